@@ -1,0 +1,34 @@
+"""qcompile compiles quantized PyTorch graphs into exact, fast native kernels."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from qcompile.errors import ArtifactError, Error, InputError, UnsupportedError, ValidationError
+from qcompile.runtime import threads as _threads  # noqa: F401  (must be there to see a fork)
+
+if TYPE_CHECKING:
+    from qcompile.api import compile
+    from qcompile.validation.check import validate
+
+__all__ = [
+    "ArtifactError",
+    "Error",
+    "InputError",
+    "UnsupportedError",
+    "ValidationError",
+    "compile",
+    "validate",
+]
+_LAZY = {"compile": "qcompile.api", "validate": "qcompile.validation.check"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'qcompile' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

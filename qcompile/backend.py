@@ -1,0 +1,103 @@
+"""The `torch.compile` backend. PyTorch finds it through an entry point."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import count
+from typing import Any
+
+import torch
+import torch.ao.quantization.fx._decomposed
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+
+from qcompile import api
+from qcompile.errors import Error, InputError, ValidationError
+from qcompile.exporter.captured import Captured, unsupported
+from qcompile.exporter.fx.partition import Partition, protect_from_decomposition
+from qcompile.targets import find_target
+from qcompile.validation.check import validate_captured
+
+
+@dataclass(frozen=True)
+class Options:
+    strict: bool = False
+    validate: bool | int = False  # True checks the first call; a number N checks every Nth
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Options:
+        if unknown := set(given) - {"strict", "validate"}:
+            raise InputError(
+                f"unknown options {sorted(unknown)}; there are 'strict' and 'validate'"
+            )
+        options = cls(**given)
+        if not isinstance(options.validate, int) or options.validate < 0:
+            raise InputError("the option 'validate' must be True, False or a number of calls")
+        return options
+
+    def validates(self, call: int) -> bool:
+        return (
+            call == 0 if self.validate is True else self.validate > 0 and call % self.validate == 0
+        )
+
+
+def backend(
+    module: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """Weights stay inputs of the compiled code, so they are never stale. `mode` has no effect."""
+    try:
+        settings = Options.parse(options or {})
+    except InputError as error:
+        return _raising(error)
+
+    def forward(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Any:
+        partition = Partition(graph)
+        if partition.problems:
+            error = unsupported(partition.problems)
+            if settings.strict:
+                return make_boxed_func(_raising(error))
+            warnings.warn(f"{error}\nThey run in eager, and the rest is compiled.", stacklevel=2)
+        joined = partition.joined(lambda captured, part: _compiled_part(captured, part, settings))
+        return make_boxed_func(joined.forward)
+
+    def backward(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Any:
+        return make_boxed_func(graph.forward)
+
+    protect_from_decomposition(module)
+    compiled: Callable[..., Any] = aot_autograd(fw_compiler=forward, bw_compiler=backward)(
+        module, example_inputs
+    )
+    return compiled
+
+
+def _raising(error: Error) -> Callable[..., Any]:
+    """Dynamo would wrap an error raised while compiling; one raised by the call keeps its type."""
+
+    def fail(*_: Any) -> Any:
+        raise error
+
+    return fail
+
+
+def _compiled_part(
+    captured: Captured, eager: torch.fx.GraphModule, options: Options
+) -> Callable[..., Any]:
+    # Built at the first call, when PyTorch's fake tensor mode is no longer active.
+    model = cache(lambda: api.compile_captured(captured, find_target("cpu")))
+    calls = count()
+
+    def qcompile_part(*inputs: Any) -> Any:
+        if options.validates(next(calls)):
+            validation = validate_captured(model(), eager, lambda: captured, inputs)
+            if not validation.ok:
+                raise ValidationError(str(validation))
+        return model()(*inputs)
+
+    return qcompile_part

@@ -1,0 +1,21 @@
+"""The exceptions that qcompile raises."""
+
+
+class Error(Exception):
+    """Base of every qcompile error."""
+
+
+class UnsupportedError(Error):
+    """The model uses something that qcompile cannot compile."""
+
+
+class InputError(Error, ValueError):
+    """An argument does not fit what the model was compiled for."""
+
+
+class ArtifactError(Error):
+    """Compiled code cannot be loaded or run on this machine."""
+
+
+class ValidationError(Error):
+    """A compiled model broke the accuracy contract."""

@@ -1,0 +1,1 @@
+"""Turns a source model into a graph. Exporters translate; they never optimise."""

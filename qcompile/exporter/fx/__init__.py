@@ -1,0 +1,1 @@
+"""The PyTorch exporter: captures FX graphs and translates their ATen ops."""

@@ -1,0 +1,242 @@
+"""Reads and writes through index tensors. A write is the matching read, run backwards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from qcompile.errors import UnsupportedError
+from qcompile.exporter.fx.aliasing import written_through
+from qcompile.exporter.fx.aten.shapes import selected, sliced
+from qcompile.exporter.fx.native import Native, Value, codes_of, moved
+from qcompile.exporter.fx.registry import Call, axis_of, moves, translates
+from qcompile.ir import build, ops
+from qcompile.ir.arithmetic import minimum
+from qcompile.ir.graph import Node
+from qcompile.ir.polynomial import Dim, product
+from qcompile.ir.types import BOOL, F32, I32, I64, U8
+
+_MOST_REPEATS = 2**40
+Operand = Value | build.Number
+
+
+def positions(call: Call, weights: Node) -> Node:
+    """Each position of a mask or of a vector of counts, as often as it says."""
+    known = build.value_of(weights)
+    if known is not None and known.dtype == BOOL:
+        return build.constant(np.flatnonzero(known).astype(I64))
+    weights = build.flatten(weights)
+    if weights.dtype != BOOL:
+        weights = build.checked(weights, _MOST_REPEATS, wrap=False)
+    return ops.Positions(call.sizes.measure(build.count(weights)))(weights)
+
+
+def _is_mask(index: Node | None) -> bool:
+    return index is not None and index.dtype in (BOOL, U8)
+
+
+@moves("index.Tensor _unsafe_index.Tensor")
+def index(call: Call, x: Node, indices: Sequence[Node | None]) -> Node:
+    picks: dict[int, Node] = {}
+    for axis, given in enumerate(indices):
+        if given is not None and _is_mask(given):
+            stop = axis + given.rank
+            for have, want in zip(given.shape, x.shape[axis:stop], strict=True):
+                call.sizes.require(minimum(have - want, want - have), f"{have} == {want}")
+            x = build.reshape(x, (*x.shape[:axis], product(x.shape[axis:stop]), *x.shape[stop:]))
+            picks[axis] = positions(call, build.cast(given, BOOL))
+        elif given is not None:
+            picks[axis] = build.checked(given, x.shape[axis], wrap=True)
+    first = min(picks)
+    if max(picks) - first >= len(picks):  # separated indices put their result in front
+        x = build.permute(x, [*picks, *(axis for axis in range(x.rank) if axis not in picks)])
+        first = 0
+    return build.gather(x, first, list(picks.values()))
+
+
+@moves("index_select.default")
+def index_select(call: Call, x: Node, dim: int, index: Node, *, wrap: bool = False) -> Node:
+    data, axis = x if x.rank else build.flatten(x), axis_of(dim, x.rank)
+    picked = build.checked(build.flatten(index), data.shape[axis], wrap=wrap)
+    result = build.gather(data, axis, [picked])
+    return result if x.rank or index.type.size != 1 else build.reshape(result, ())
+
+
+@moves("embedding")
+def embedding(call: Call, weight: Node, indices: Node, *_: Any) -> Node:
+    return build.gather(weight, 0, [build.checked(indices, weight.shape[0], wrap=False)])
+
+
+@moves("take")
+def take(call: Call, x: Node, index: Node) -> Node:
+    return build.gather(build.flatten(x), 0, [build.checked(index, x.type.size, wrap=True)])
+
+
+@moves("gather.default")
+def gather(call: Call, x: Node, dim: int, index: Node, **_: Any) -> Node:
+    x, picks = (node if node.rank else build.flatten(node) for node in (x, index))
+    axis = axis_of(dim, x.rank)
+    if picks.type.size == 0:  # torch lets an empty index have any shape
+        return build.gather(build.flatten(x), 0, [build.cast(index, I64)])
+    for other in range(x.rank):
+        if other != axis:
+            x = build.take_slice(x, other, 0, picks.shape[other])
+    indices = [build.iota(size, other, x.rank) for other, size in enumerate(picks.shape)]
+    indices[axis] = build.checked(picks, x.shape[axis], wrap=False)
+    return build.reshape(build.gather(x, 0, indices), index.shape)
+
+
+@moves("masked_select")
+def masked_select(call: Call, x: Node, mask: Node) -> Node:
+    shape = build.common_shape([x, mask])
+    picked = positions(call, build.broadcast(mask, shape))
+    return build.gather(build.flatten(build.broadcast(x, shape)), 0, [picked])
+
+
+@translates("nonzero")
+def nonzero(call: Call, x: Node) -> Node:
+    flat = positions(call, build.cast(x, BOOL))
+    columns = [build.full((flat.shape[0], 0), 0, I64)]
+    for axis, size in enumerate(x.shape):
+        outer = build.math("floor_div", flat, product(x.shape[axis + 1 :]))
+        columns.append(build.along(build.math("mod", outer, size), 0, 2))
+    return build.concat(columns, 1)
+
+
+@translates("repeat_interleave.Tensor")
+def repeated_positions(call: Call, repeats: Node, **_: Any) -> Node:
+    return build.cast(positions(call, repeats), call.dtype)
+
+
+@moves("repeat_interleave.self_Tensor")
+def repeat_by_tensor(call: Call, x: Node, repeats: Node, dim: int | None = None, **_: Any) -> Node:
+    x = build.flatten(x) if dim is None or not x.rank else x
+    axis = axis_of(dim or 0, x.rank)
+    return build.gather(x, axis, [positions(call, build.broadcast(repeats, (x.shape[axis],)))])
+
+
+def as_element_of(target: Value, value: Operand, *, fused: bool = False) -> Node:
+    """What to store in `target`, or in its codes, to give it this value."""
+    if isinstance(target, Native):
+        if isinstance(value, Native):
+            return target.recode(value)
+        real = value if isinstance(value, Node) else build.scalar(value, F32)
+        return target.encode(real, fused=fused)
+    if isinstance(value, Native):
+        raise UnsupportedError("a quantized value cannot be stored in a plain tensor")
+    if isinstance(value, Node):
+        return build.cast(value, target.dtype)
+    return build.scalar(value, target.dtype)
+
+
+def like(model: Value, codes: Node) -> Value:
+    return model.with_codes(codes) if isinstance(model, Native) else codes
+
+
+def _assigned(
+    x: Value, read: Callable[[Node], Node], values: Operand, *, accumulate: bool = False
+) -> Value:
+    if accumulate and (isinstance(x, Native) or x.dtype == BOOL or x.dtype.kind not in "iuf"):
+        raise UnsupportedError("this tensor's dtype cannot accumulate")
+    view = moved(x, read)
+    stored = as_element_of(view, values)
+    return like(x, written_through(codes_of(x), codes_of(view), stored, accumulate=accumulate))
+
+
+@translates("masked_fill", native=True)
+def masked_fill(call: Call, x: Value, mask: Node, value: Operand) -> Value:
+    return like(x, build.where(build.cast(mask, BOOL), as_element_of(x, value), codes_of(x)))
+
+
+@translates("index_put _unsafe_index_put _index_put_impl", native=True)
+def index_put(
+    call: Call,
+    x: Value,
+    indices: Sequence[Node | None],
+    values: Value,
+    accumulate: bool = False,
+    *_: Any,
+) -> Value:
+    given = [(axis, at) for axis, at in enumerate(indices) if at is not None]
+    axis, mask = given[0]
+    if len(given) == 1 and _is_mask(mask) and codes_of(values).type.size == 1 and not accumulate:
+        trailing = codes_of(x).rank - axis - mask.rank
+        value = moved(values, lambda codes: build.reshape(codes, ()))
+        return masked_fill(call, x, build.reshape(mask, mask.shape + (1,) * trailing), value)
+    if codes_of(x).dtype == I32 and isinstance(x, Native):
+        call.eager_faults.append("eager indexes qint32 tensors through float32")
+    return _assigned(x, lambda codes: index(call, codes, indices), values, accumulate=accumulate)
+
+
+@translates("scatter.src scatter.value scatter_add.default", native=True)
+def scatter(call: Call, x: Value, dim: int, index: Node, values: Operand) -> Value:
+    def used_part(source: Node) -> Node:
+        for axis, size in enumerate(index.shape[: source.rank]):
+            source = build.take_slice(source, axis, 0, size)
+        return build.reshape(source, index.shape)
+
+    if index.type.size == 0:
+        return x
+    values = moved(values, used_part) if isinstance(values, Node | Native) else values
+    adds = call.name == "scatter_add"
+    return _assigned(x, lambda codes: gather(call, codes, dim, index), values, accumulate=adds)
+
+
+@translates(
+    "index_copy.default index_fill.int_Scalar index_fill.int_Tensor index_add.default", native=True
+)
+def index_copy(
+    call: Call, x: Value, dim: int, index: Node, values: Operand, *, alpha: float = 1
+) -> Value:
+    if alpha != 1:
+        raise UnsupportedError("alpha must be 1")
+    wrap, adds = call.name == "index_fill", call.name == "index_add"
+    return _assigned(
+        x, lambda codes: index_select(call, codes, dim, index, wrap=wrap), values, accumulate=adds
+    )
+
+
+@translates("masked_scatter", native=True)
+def masked_scatter(call: Call, x: Value, mask: Node, source: Value) -> Value:
+    picked = positions(call, build.broadcast(mask, call.shape))
+    values = moved(
+        source, lambda codes: build.take_slice(build.flatten(codes), 0, 0, picked.shape[0])
+    )
+    x = moved(x, lambda codes: build.broadcast(codes, call.shape))
+    return _assigned(x, lambda codes: build.gather(build.flatten(codes), 0, [picked]), values)
+
+
+@translates("slice_scatter", native=True)
+def slice_scatter(
+    call: Call,
+    x: Value,
+    source: Value,
+    dim: int = 0,
+    start: Dim | None = None,
+    end: Dim | None = None,
+    step: Dim = 1,
+) -> Value:
+    view = sliced(call, codes_of(x), call.examples[1], dim, start, end, step)
+    return like(x, written_through(codes_of(x), view, codes_of(source)))
+
+
+@translates("select_scatter", native=True)
+def select_scatter(call: Call, x: Value, source: Value, dim: int, index: Dim) -> Value:
+    view = selected(codes_of(x), dim, index)
+    return like(x, written_through(codes_of(x), view, codes_of(source)))
+
+
+@translates("fill", native=True)
+def fill(call: Call, x: Value, value: Operand) -> Value:
+    return like(x, build.broadcast(as_element_of(x, value, fused=True), codes_of(x).shape))
+
+
+@translates("copy.default", native=True)
+def copy(call: Call, x: Value, source: Value, non_blocking: bool = False) -> Value:
+    if isinstance(x, Native) and isinstance(source, Native):  # the parameters are copied too
+        if source.codes.dtype != x.codes.dtype:
+            raise UnsupportedError("a copy between quantized tensors needs equal dtypes")
+        return source.moved(lambda codes: build.broadcast(codes, x.codes.shape))
+    return fill(call, x, source)

@@ -1,0 +1,200 @@
+"""The edges of a graph: its buffers, laid out as they are in memory, and their description."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from qcompile.errors import UnsupportedError
+from qcompile.exporter.captured import MOST_AXES, Captured, unsupported
+from qcompile.exporter.fx.aliasing import Storage
+from qcompile.exporter.fx.markers import codes_dtype
+from qcompile.exporter.fx.native import Native, Value, codes_of, native_from
+from qcompile.exporter.fx.tensors import FUNCTIONS, array_of, dtype_of, memory_order, require_plain
+from qcompile.exporter.fx.tracing import Quantization
+from qcompile.exporter.fx.translate import Translation
+from qcompile.ir import build, ops
+from qcompile.ir.evaluate import solve_sizes
+from qcompile.ir.graph import Graph, Node
+from qcompile.ir.polynomial import Dim, Shape, symbols_of
+from qcompile.ir.types import F32, F64, I64, DType, TensorType
+from qcompile.signature import FixedSpec, Leaf, Signature, SizeSpec, Structure, TensorSpec
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """What an FX graph leaves unsaid. Placeholders that are not weights are the inputs' leaves."""
+
+    names: tuple[str, ...]
+    arguments: tuple[Structure, ...]
+    result: Structure
+    weights: Mapping[str, torch.Tensor] = field(default_factory=dict)  # by placeholder name
+    natives: Mapping[int, Quantization] = field(default_factory=dict)  # by position of the leaf
+    # For each leading output that is the new value of a placeholder, that placeholder's name.
+    written: tuple[str, ...] = ()
+    ranges: Mapping[Any, Any] = field(default_factory=dict)
+    guards: Sequence[str] = ()
+    guard_names: Sequence[str] = ()  # what the guards call each leaf
+
+
+class Inputs:
+    def __init__(self, translation: Translation) -> None:
+        self._sizes = translation.sizes
+        self.nodes: list[Node] = []
+        self.given_sizes: list[tuple[Dim, str]] = []
+
+    def add(self, name: str, example: Any, native: Quantization | None = None) -> tuple[Any, Leaf]:
+        if isinstance(example, torch.SymInt):
+            self.given_sizes.append((self._sizes.declare(example, signed=True), f"input {name!r}"))
+            return example, SizeSpec(name)
+        if not isinstance(example, torch.Tensor):
+            return example, FixedSpec(name, example)
+        try:
+            require_plain(example)
+            dtype = dtype_of(codes_dtype(native.dtype) if native else example.dtype)
+            if example.dim() > MOST_AXES:
+                raise UnsupportedError(f"a tensor may have at most {MOST_AXES} axes")
+        except UnsupportedError as error:
+            raise UnsupportedError(f"input {name!r}: {error}") from None
+        shape, order = tuple(map(self._sizes.declare, example.shape)), memory_order(example)
+        for axis, dim in enumerate(shape):
+            if not isinstance(dim, int):
+                self.given_sizes.append((dim, f"dimension {axis} of input {name!r}"))
+        stored = self._buffer(dtype, tuple(shape[axis] for axis in order))
+        value: Value = build.permute(stored, ops.Permute(order).inverse.order)
+        if native is not None:
+            channels = () if native.axis is None else (shape[native.axis],)
+            dtypes = (F32, F32) if native.scheme == "per_channel_float" else (F64, I64)
+            scale, zero = (self._buffer(each, channels) for each in dtypes)
+            value = native_from(codes_of(value), scale, zero, native.axis)
+        return Storage(value), _spec(name, value, order)
+
+    def _buffer(self, dtype: DType, shape: Shape) -> Node:
+        self.nodes.append(ops.Input(len(self.nodes), TensorType(dtype, shape))())
+        return self.nodes[-1]
+
+
+def _spec(name: str, value: Value, order: tuple[int, ...]) -> TensorSpec:
+    codes = codes_of(value)
+    shape = tuple(dim if isinstance(dim, int) else str(dim) for dim in codes.shape)
+    if isinstance(value, Native):
+        return TensorSpec(name, codes.dtype.name, shape, order, value.scheme, value.axis or 0)
+    return TensorSpec(name, codes.dtype.name, shape, order)
+
+
+def _buffers(value: Value, order: tuple[int, ...]) -> list[Node]:
+    stored = build.permute(codes_of(value), order)
+    return [stored, *value.vectors()] if isinstance(value, Native) else [stored]
+
+
+def translate(
+    module: torch.fx.GraphModule, boundary: Boundary, shared: Sequence[str] = ()
+) -> Captured:
+    """`shared` names the weights that the model mutates; they become inputs."""
+    translation = Translation()
+    inputs, sizes = Inputs(translation), translation.sizes
+    placeholders = {node.name: node for node in module.graph.find_nodes(op="placeholder")}
+    given = [name for name in placeholders if name not in boundary.weights]
+    names = [
+        leaf
+        for name, structure in zip(boundary.names, boundary.arguments, strict=True)
+        for leaf in structure.leaf_names(name)
+    ]
+    operands: dict[str, Any] = {}
+    specs: dict[str, Any] = {}
+    for position, (key, name) in enumerate(zip([*given, *shared], [*names, *shared], strict=True)):
+        example = placeholders[key].meta.get("val")
+        operands[key], specs[key] = inputs.add(name, example, boundary.natives.get(position))
+    for key, tensor in boundary.weights.items():
+        operands.setdefault(key, Storage(build.constant(array_of(tensor))))
+    initial = {key: x.read() for key, x in operands.items() if isinstance(x, Storage)}
+
+    results = translation.run(module, [operands[key] for key in placeholders])
+    if translation.problems:
+        raise unsupported(list(translation.problems.values()))
+    for key, result in zip(boundary.written, results, strict=False):
+        operands[key].write(result.read())
+    mutated = [key for key, value in initial.items() if operands[key].read() is not value]
+    if newly_shared := [key for key in mutated if key not in specs]:
+        _refuse_aliases(boundary.weights, newly_shared)
+        return translate(module, boundary, [*shared, *newly_shared])
+
+    outputs: list[Node] = []
+    size_outputs: list[Dim] = []
+    leaves: list[Leaf] = []
+    returned = torch.utils._pytree.tree_leaves(module.graph.output_node().args[0])
+    for position, (result, node) in enumerate(
+        list(zip(results, returned, strict=True))[len(boundary.written) :]
+    ):
+        name = f"output_{position}"
+        if isinstance(result, Storage):
+            order = memory_order(node.meta["val"])
+            outputs += _buffers(result.read(), order)
+            leaves.append(_spec(name, result.read(), order))
+        elif isinstance(result, torch.SymInt):
+            size_outputs.append(sizes.dim(result))
+            leaves.append(SizeSpec(name))
+        elif isinstance(result, torch.SymFloat | torch.SymBool):
+            raise UnsupportedError("a result that is a Python float or bool must be a constant")
+        else:
+            leaves.append(FixedSpec(name, result))
+    updates = []
+    for key in mutated:
+        outputs += _buffers(operands[key].read(), specs[key].order)
+        updates.append(
+            (list(specs).index(key), _spec(specs[key].name, operands[key].read(), specs[key].order))
+        )
+
+    sizes.require_ranges(boundary.ranges)
+    _add_guards(translation, boundary, [placeholders[key].meta.get("val") for key in given])
+    solvable = solve_sizes((formula, 0) for formula, _ in inputs.given_sizes)
+    for formula, phrase in inputs.given_sizes:
+        if not symbols_of(formula) <= solvable.keys():
+            raise UnsupportedError(f"{phrase} is {formula}, whose symbols no other size gives")
+    graph = Graph(
+        tuple(inputs.nodes),
+        tuple(outputs),
+        tuple(inputs.given_sizes),
+        tuple(sizes.measured),
+        tuple(size_outputs),
+        tuple(sizes.conditions),
+        sizes.hints,
+    )
+    signature = Signature(
+        boundary.names,
+        boundary.arguments,
+        tuple(specs[key] for key in given),
+        boundary.result,
+        tuple(leaves),
+        tuple(specs[key] for key in shared),
+        tuple(updates),
+    )
+    state = tuple(boundary.weights[key] for key in shared)
+    return Captured(
+        graph, signature, state, FUNCTIONS, tuple(dict.fromkeys(translation.eager_faults))
+    )
+
+
+def _refuse_aliases(weights: Mapping[str, torch.Tensor], mutated: Sequence[str]) -> None:
+    addresses = [
+        tensor.untyped_storage().data_ptr() for tensor in weights.values() if tensor.numel()
+    ]
+    if any(addresses.count(weights[key].untyped_storage().data_ptr()) > 1 for key in mutated):
+        raise UnsupportedError("the model mutates a buffer that shares memory with another")
+
+
+def _add_guards(translation: Translation, boundary: Boundary, examples: Sequence[Any]) -> None:
+    known: dict[str, Dim] = {}
+    for name, example in zip(boundary.guard_names, examples, strict=False):
+        if isinstance(example, torch.SymInt):
+            known[name] = translation.sizes.dim(example)
+        elif isinstance(example, torch.Tensor):
+            for axis, size in enumerate(example.shape):
+                known[f"{name}.size()[{axis}]"] = translation.sizes.dim(size)
+    for guard in boundary.guards:
+        # The runtime lays every input out as the example was, so its strides need no guard.
+        if ".stride()" not in guard and ".storage_offset()" not in guard:
+            translation.sizes.require_guard(guard, known)

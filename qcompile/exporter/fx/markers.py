@@ -1,0 +1,71 @@
+"""Ops that mark in an FX graph what fake tensors cannot express.
+
+A native quantized tensor is traced as a float32 stand-in. These ops say where one begins and ends.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from qcompile.errors import UnsupportedError
+
+_CODES = {"quint8": torch.uint8, "qint8": torch.int8, "qint32": torch.int32}
+_library = torch.library.Library("qcompile", "DEF")
+
+
+def codes_dtype(quantized: torch.dtype) -> torch.dtype:
+    name = str(quantized).removeprefix("torch.")
+    if name not in _CODES:
+        raise UnsupportedError(f"{quantized} is not supported")
+    return _CODES[name]
+
+
+def quantized_dtype(codes: torch.dtype) -> torch.dtype:
+    name = next((name for name, dtype in _CODES.items() if dtype == codes), None)
+    if name is None:
+        raise UnsupportedError(f"no quantized dtype has codes of {codes}")
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def _define(schema: str, fake: Callable[..., Any], eager: Callable[..., Any] | None = None) -> Any:
+    name = _library.define(schema)
+    _library.impl(name, fake, "Meta")
+    if eager is not None:
+        _library.impl(name, eager, "CompositeExplicitAutograd")
+    return getattr(torch.ops.qcompile, name).default
+
+
+def _stand_in(x: torch.Tensor, *_: Any) -> torch.Tensor:
+    return torch.empty_like(x, dtype=torch.float32)
+
+
+def _parameters(x: torch.Tensor, axis: int | None, floats: bool) -> tuple[torch.Tensor, ...]:
+    dtypes = (torch.float32, torch.float32) if floats else (torch.float64, torch.int64)
+    return tuple(x.new_empty(() if axis is None else (x.shape[axis],), dtype=d) for d in dtypes)
+
+
+def _nearest(x: torch.Tensor, size: Any, factors: Any, exact: bool) -> torch.Tensor:
+    return F.interpolate(x, size, factors, "nearest-exact" if exact else "nearest")
+
+
+native = _define("native(Tensor codes, Tensor scale, Tensor zero, int? axis) -> Tensor", _stand_in)
+quantize = _define(
+    "quantize(Tensor x, Tensor scale, Tensor zero, int? axis, ScalarType codes) -> Tensor",
+    _stand_in,
+)
+dequantize = _define("dequantize(Tensor x) -> Tensor", _stand_in, torch.dequantize)
+codes = _define(
+    "codes(Tensor x, ScalarType dtype) -> Tensor", lambda x, dtype: torch.empty_like(x, dtype=dtype)
+)
+parameters = _define(
+    "parameters(Tensor x, int? axis, bool floats) -> (Tensor, Tensor)", _parameters
+)
+# Torch's own decomposition of nearest upsampling picks other pixels than its kernels do.
+nearest = _define(
+    "nearest(Tensor x, SymInt[]? size, float[]? factors, bool exact) -> Tensor", _nearest, _nearest
+)

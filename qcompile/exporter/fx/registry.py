@@ -1,0 +1,95 @@
+"""The table from torch ops to their translators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from qcompile.errors import UnsupportedError
+from qcompile.exporter.fx.native import Native, moved
+from qcompile.exporter.fx.sizes import Sizes
+from qcompile.exporter.fx.tensors import dtype_of
+from qcompile.ir.polynomial import Dim, Shape
+from qcompile.ir.types import DType
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of an op, with the fake tensors that torch's own shape rules saw and gave."""
+
+    op: torch._ops.OpOverload
+    examples: tuple[Any, ...]
+    result: Any
+    sizes: Sizes
+    eager_faults: list[str]
+
+    @property
+    def name(self) -> str:
+        return str(self.op.overloadpacket.__name__).removesuffix("_")
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_of(self.result.dtype)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(map(self.sizes.dim, self.result.shape))
+
+
+# Takes the call, then the op's arguments: nodes for tensors and polynomials for sizes.
+Translator = Callable[..., Any]
+_T = TypeVar("_T", bound=Translator)
+
+TRANSLATORS: dict[str, Translator] = {}
+NATIVE_TRANSLATORS: dict[str, Translator] = {}
+
+
+def _register(names: str, translator: Translator, *tables: dict[str, Translator]) -> None:
+    for name in names.split():
+        for table in tables:
+            table[name if "::" in name else f"aten::{name}"] = translator
+
+
+def translates(names: str, *, plain: bool = True, native: bool = False) -> Callable[[_T], _T]:
+    """A name without an overload covers them all. `native` admits native quantized operands."""
+
+    def register(translator: _T) -> _T:
+        tables = [TRANSLATORS] * plain + [NATIVE_TRANSLATORS] * native
+        _register(names, translator, *tables)
+        return translator
+
+    return register
+
+
+def moves(names: str) -> Callable[[_T], _T]:
+    """For a translator that only applies moves to its first operand, and so serves any tensor."""
+
+    def register(translator: _T) -> _T:
+        def on_any_tensor(call: Call, x: Any, *args: Any, **kwargs: Any) -> Any:
+            if any(isinstance(arg, Native) for arg in args):
+                raise UnsupportedError("a quantized tensor cannot be an index")
+            return moved(x, lambda codes: translator(call, codes, *args, **kwargs))
+
+        _register(names, on_any_tensor, TRANSLATORS, NATIVE_TRANSLATORS)
+        return translator
+
+    return register
+
+
+def find(op: torch._ops.OpOverload, *, native: bool) -> Translator | None:
+    table = NATIVE_TRANSLATORS if native else TRANSLATORS
+    name = op._schema.name
+    return table.get(f"{name}.{op._overloadname}") or table.get(name)
+
+
+def axis_of(dim: Dim, rank: int) -> int:
+    return static(dim, "an axis") % max(rank, 1)
+
+
+def static(value: Dim, what: str) -> int:
+    if not isinstance(value, int):
+        raise UnsupportedError(f"{what} must be a constant")
+    return value

@@ -1,0 +1,176 @@
+"""Torch's symbolic sizes and guards, as polynomials and conditions."""
+
+from __future__ import annotations
+
+import ast
+import math
+import operator
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+
+from qcompile.errors import UnsupportedError
+from qcompile.exporter.fx.tensors import UNKNOWN_SIZE_HINT
+from qcompile.ir.arithmetic import (
+    ceil_divide,
+    choose,
+    floor_divide,
+    is_nonnegative,
+    maximum,
+    minimum,
+    remainder,
+    scaled,
+)
+from qcompile.ir.graph import Condition, Node, at_most
+from qcompile.ir.polynomial import Atom, Dim, Symbol
+
+# A truth value is a margin: it holds where the margin is not negative.
+_RELATIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
+    ">=": lambda a, b: a - b,
+    "<=": lambda a, b: b - a,
+    ">": lambda a, b: a - b - 1,
+    "<": lambda a, b: b - a - 1,
+    "==": lambda a, b: minimum(a - b, b - a),
+    "!=": lambda a, b: maximum(a - b, b - a) - 1,
+}
+_FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
+    **dict.fromkeys(["FloorDiv", "CleanDiv"], floor_divide),
+    **dict.fromkeys(["Mod", "PythonMod"], remainder),
+    **dict.fromkeys(["Max", "max", "Or"], maximum),
+    **dict.fromkeys(["Min", "min", "And"], minimum),
+    **dict.fromkeys(["Mul", "Mult"], operator.mul),
+    "Add": operator.add,
+    "Sub": operator.sub,
+}
+_AST_RELATIONS = {"GtE": ">=", "LtE": "<=", "Gt": ">", "Lt": "<", "Eq": "==", "NotEq": "!="}
+
+
+class Sizes:
+    """The symbols of one graph, and what must hold for them."""
+
+    def __init__(self) -> None:
+        self._dims: dict[sympy.Symbol, Dim] = {}
+        self.hints: dict[Atom, int] = {}
+        self.measured: list[tuple[Symbol, Node]] = []
+        self.conditions: list[Condition] = []
+
+    def declare(self, size: int | torch.SymInt, *, signed: bool = False) -> Dim:
+        """A size that the caller supplies. Its symbols are named in the order of appearance."""
+        if isinstance(size, torch.SymInt):
+            values = size.node.shape_env.backed_var_to_val
+            for symbol in sorted(size.node.expr.free_symbols - self._dims.keys(), key=str):
+                negative = signed and size.node.shape_env.var_to_range[symbol].lower < 0
+                made = Symbol(f"s{len(self.hints)}", -math.inf if negative else 0)
+                self._dims[symbol] = made.value
+                self.hints[made] = int(values.get(symbol, UNKNOWN_SIZE_HINT))
+        return self.dim(size)
+
+    def measure(self, value: Node, *, signed: bool = False) -> Dim:
+        """A size that depends on data: the value of an int64 scalar."""
+        known = next((symbol for symbol, node in self.measured if node is value), None)
+        symbol = known or Symbol(f"n{len(self.measured)}", -math.inf if signed else 0)
+        if known is None:
+            self.measured.append((symbol, value))
+            self.hints[symbol] = UNKNOWN_SIZE_HINT
+        return symbol.value
+
+    def dim(self, size: int | torch.SymInt | torch.SymBool) -> Dim:
+        return size if isinstance(size, int) else self._convert(size.node.expr)
+
+    def settled(self, size: int | torch.SymInt, own: Dim) -> Dim:
+        """Torch's form of a size that we derived too. A new symbol of torch's takes our form."""
+        if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+            self._dims.setdefault(size.node.expr, own)
+        theirs = self.dim(size)
+        if theirs != own:
+            self.require(_RELATIONS["=="](own, theirs), f"{own} == {theirs}")
+        return theirs
+
+    def require(self, margin: Dim, text: str) -> None:
+        if not is_nonnegative(margin):
+            self.conditions.append(Condition(margin, text))
+
+    def require_true(self, truth: bool | torch.SymBool) -> None:
+        if not isinstance(truth, bool):
+            names = {symbol: sympy.Symbol(f"{dim}") for symbol, dim in self._dims.items()}
+            self.require(self.dim(truth), str(truth.node.expr.xreplace(names)))
+
+    def require_ranges(self, ranges: Mapping[Any, Any]) -> None:
+        for expression, limits in ranges.items():
+            if expression.free_symbols <= self._dims.keys():
+                dim = self._convert(expression)
+                # Torch reasons as if sizes were at least 2, yet lets 0 and 1 through, as we do.
+                if limits.lower.is_Integer and limits.lower > 2:
+                    self.conditions.append(at_most(int(limits.lower), dim))
+                if limits.upper.is_Integer and limits.upper < 2**62:
+                    self.conditions.append(at_most(dim, int(limits.upper)))
+
+    def require_guard(self, code: str, inputs: Mapping[str, Dim]) -> None:
+        """A guard of an exported program. Its text is parsed, never run."""
+        text = code
+        for access in sorted(inputs, key=len, reverse=True):
+            text = text.replace(access, f"({inputs[access]})")
+        self.require(_from_python(ast.parse(code, mode="eval").body, inputs), text)
+
+    def _convert(self, expression: Any) -> Dim:
+        kind, args = type(expression).__name__, expression.args
+        if expression.is_Integer:
+            return int(expression)
+        if expression in self._dims:
+            return self._dims[expression]
+        if kind in ("BooleanTrue", "BooleanFalse"):
+            return 0 if expression else -1
+        if expression.is_Relational:
+            return _RELATIONS[expression.rel_op](*map(self._convert, args))
+        if kind in _FUNCTIONS:
+            return reduce(_FUNCTIONS[kind], map(self._convert, args))
+        if kind in ("Pow", "PowByNatural") and args[1].is_Integer and 0 < args[1] < 64:
+            return reduce(operator.mul, [self._convert(args[0])] * int(args[1]))
+        if kind == "Not":
+            return -1 - self._convert(args[0])
+        if kind == "Abs":
+            return choose(value := self._convert(args[0]), value, -value)
+        if kind in ("TruncToInt", "FloorToInt", "CeilToInt"):
+            factor, rest = args[0].as_coeff_Mul()
+            if type(rest).__name__ == "IntTrueDiv" and factor == 1:
+                divide = ceil_divide if kind == "CeilToInt" else floor_divide
+                return divide(*map(self._convert, rest.args))
+            if type(rest).__name__ == "ToFloat" and factor > 0 and kind != "CeilToInt":
+                return scaled(self._convert(rest.args[0]), float(factor))
+        raise UnsupportedError(f"the size {expression} cannot be derived from the inputs")
+
+
+def _from_python(tree: ast.expr, inputs: Mapping[str, Dim]) -> Dim:
+    def each(*trees: ast.expr) -> list[Dim]:
+        return [_from_python(child, inputs) for child in trees]
+
+    text = ast.unparse(tree)
+    match tree:
+        case _ if text in inputs:
+            return inputs[text]
+        case ast.Constant(value=int(value)):
+            return value
+        case ast.UnaryOp(op=ast.USub() | ast.Not() as op, operand=operand):
+            return -each(operand)[0] - isinstance(op, ast.Not)
+        case ast.BinOp(left=left, op=ast.Pow(), right=ast.Constant(value=int(n))) if 0 < n < 64:
+            return reduce(operator.mul, each(left) * n)
+        case ast.BinOp(left=left, op=op, right=right) if type(op).__name__ in _FUNCTIONS:
+            return _FUNCTIONS[type(op).__name__](*each(left, right))
+        case ast.BoolOp(op=op, values=values):
+            return reduce(_FUNCTIONS[type(op).__name__], each(*values))
+        case ast.Compare(left=left, ops=relations, comparators=rest):
+            sides = each(left, *rest)
+            names = (_AST_RELATIONS[type(relation).__name__] for relation in relations)
+            return reduce(minimum, (_RELATIONS[n](*sides[i : i + 2]) for i, n in enumerate(names)))
+        case ast.Call(func=ast.Name(id="max" | "min" as name), args=args):
+            return reduce(_FUNCTIONS[name], each(*args))
+        case ast.Call(func=ast.Attribute(attr="trunc" | "floor"), args=[ast.BinOp() as scaling]):
+            match scaling:
+                case ast.BinOp(ast.Constant(float(factor)), ast.Mult(), ast.Call(args=[size])):
+                    return scaled(each(size)[0], factor)
+                case ast.BinOp(left, ast.Div(), right):
+                    return floor_divide(*each(left, right))
+    raise UnsupportedError(f"the guard on {text} cannot be checked")

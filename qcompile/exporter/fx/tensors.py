@@ -1,0 +1,74 @@
+"""Dtypes, data and memory order of torch tensors, in the IR's terms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from qcompile.errors import UnsupportedError
+from qcompile.ir.types import BF16, DTYPES, Array, DType
+
+_DTYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
+TORCH_DTYPES = {dtype: key for key, dtype in _DTYPES.items()}
+# Stands in for a size that depends on data, wherever a typical value is wanted.
+UNKNOWN_SIZE_HINT = 64
+
+
+def dtype_of(dtype: torch.dtype) -> DType:
+    if dtype not in _DTYPES:
+        raise UnsupportedError(f"{dtype} is not supported")
+    return _DTYPES[dtype]
+
+
+def require_plain(tensor: torch.Tensor) -> None:
+    if tensor.device.type != "cpu":
+        raise UnsupportedError(f"the tensor is on {tensor.device}, not on the CPU")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise UnsupportedError("sparse and nested tensors are not supported")
+    if hasattr(tensor, "__tensor_flatten__"):
+        raise UnsupportedError(f"the tensor subclass {type(tensor).__name__} is not supported")
+
+
+def array_of(tensor: torch.Tensor) -> Array:
+    """Shares the tensor's memory."""
+    require_plain(tensor)
+    dtype = dtype_of(tensor.dtype)
+    tensor = tensor.detach().resolve_neg()
+    return (tensor.view(torch.int16) if dtype == BF16 else tensor).numpy().view(dtype)
+
+
+def hint_of(size: int | torch.SymInt) -> int:
+    if isinstance(size, int):
+        return size
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    known = size.node.expr.xreplace(size.node.shape_env.backed_var_to_val)
+    return int(known.xreplace(dict.fromkeys(known.free_symbols, UNKNOWN_SIZE_HINT)))
+
+
+def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Axes from outermost to innermost. Axes of size one, which fit anywhere, keep their place."""
+    axes = [axis for axis, size in enumerate(tensor.shape) if hint_of(size) > 1]
+    strides = {axis: hint_of(tensor.stride(axis)) for axis in axes}
+    ranked = iter(axes if 0 in strides.values() else sorted(axes, key=lambda axis: -strides[axis]))
+    return tuple(next(ranked) if axis in strides else axis for axis in range(tensor.dim()))
+
+
+def _on_arrays(function: Callable[..., torch.Tensor]) -> Callable[..., Array]:
+    return lambda *arrays: function(*(torch.from_numpy(np.array(a)) for a in arrays)).numpy()
+
+
+FUNCTIONS = {
+    name: _on_arrays(function)
+    for name, function in {
+        **{name: getattr(torch, name) for name in ("exp", "expm1", "log", "log1p", "pow", "sin")},
+        **{name: getattr(torch, name) for name in ("cos", "tanh", "erf", "sigmoid")},
+        "silu": F.silu,
+        "gelu": F.gelu,
+        "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    }.items()
+}

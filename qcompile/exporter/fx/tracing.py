@@ -1,0 +1,276 @@
+"""The mode under which a model is traced: it stands in for native tensors and notes source lines."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.weak import WeakIdKeyDictionary
+
+from qcompile.errors import UnsupportedError
+from qcompile.exporter.fx import markers
+from qcompile.signature import Scheme
+
+_LIBRARY_FOLDERS = tuple(
+    os.path.dirname(path) + os.sep
+    for path in (torch.__file__, os.path.dirname(os.path.dirname(__file__)))
+)
+_READS = {"item", "tolist", "__float__", "__int__", "__bool__", "__index__"}
+_KEEPS_AXES = {"clone", "contiguous", "detach", "empty_like", "empty_quantized", "relu"}
+_QSCHEMES = {
+    "per_tensor": "per_tensor_affine",
+    "per_channel": "per_channel_affine",
+    "per_channel_float": "per_channel_affine_float_qparams",
+}
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What Python code may ask of a native tensor without reading its parameters."""
+
+    dtype: torch.dtype
+    scheme: Scheme = "per_tensor"
+    axis: int | None = None
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Quantization:
+        markers.codes_dtype(tensor.dtype)
+        if "tensor" in str(tensor.qscheme()):
+            return cls(tensor.dtype)
+        return cls.per_channel(
+            tensor.dtype, tensor.q_per_channel_zero_points(), tensor.q_per_channel_axis()
+        )
+
+    @classmethod
+    def per_channel(cls, dtype: torch.dtype, zeros: torch.Tensor, axis: int) -> Quantization:
+        return cls(dtype, "per_channel_float" if zeros.is_floating_point() else "per_channel", axis)
+
+    def known_axis(self) -> int:
+        if self.axis is None:
+            raise UnsupportedError(
+                "read a per-channel tensor's parameters before moving it, not after"
+            )
+        return self.axis
+
+
+def split_native(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    if Quantization.of(tensor).axis is not None:
+        return tensor.int_repr(), tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+    return tensor.int_repr(), *_scalars(tensor.q_scale(), tensor.q_zero_point())
+
+
+def _scalars(scale: Any, zero: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.as_tensor(scale, dtype=torch.float64), torch.as_tensor(zero, dtype=torch.int64)
+
+
+class Tracing(TorchFunctionMode):
+    def __init__(self, module_names: Mapping[int, str]) -> None:
+        super().__init__()
+        self.natives = WeakIdKeyDictionary()
+        self.read_into_python: list[torch.Tensor] = []
+        self._module_names = module_names
+        self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor, int]] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        name = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
+        if name in _READS and not isinstance(args[0], FakeTensor):
+            self.read_into_python.append(args[0])
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                return func(*args)
+        args, kwargs = pytree.tree_map_only(torch.Tensor, self._traceable, (args, kwargs or {}))
+        result = self._call(name.removesuffix(".default"), func, args, kwargs)
+        self._note_source()
+        return result
+
+    def changed_natives(self) -> bool:
+        return any(fake._version != version for _, fake, version in self._stand_ins.values())
+
+    def _traceable(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A real native tensor, such as a buffer, enters the graph as its codes and parameters."""
+        if isinstance(tensor, FakeTensor) or not tensor.is_quantized:
+            return tensor
+        if id(tensor) not in self._stand_ins:
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                info, parts = Quantization.of(tensor), split_native(tensor)
+            fake = self.marked(markers.native(*parts, info.axis), info)
+            self._stand_ins[id(tensor)] = tensor, fake, fake._version
+        return self._stand_ins[id(tensor)][1]
+
+    def marked(self, stand_in: torch.Tensor, info: Quantization) -> torch.Tensor:
+        self.natives[stand_in] = info
+        return stand_in
+
+    def _call(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        is_native_op = (
+            "quantized_decomposed" not in str(func) if name.startswith("quantize") else True
+        )
+        if is_native_op and (constructor := getattr(self, f"_new_{name.lstrip('_')}", None)):
+            return constructor(*args, **kwargs)
+        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        info: Quantization | None = next(
+            (self.natives[x] for x in tensors if x in self.natives), None
+        )
+        if info is None:
+            return func(*args, **kwargs)
+        if (answer := _answer(name, tensors[0], info)) is not None:
+            return answer
+        if name == "empty_quantized":
+            func = _empty_quantized
+        kwargs = {key: value for key, value in kwargs.items() if value is not info.dtype}
+        result = func(*args, **kwargs)
+        for x in pytree.tree_leaves(result):
+            if (
+                isinstance(x, torch.Tensor)
+                and x.dtype == torch.float32
+                and not any(x is t for t in tensors)
+            ):
+                self.natives[x] = info if name in _KEEPS_AXES else replace(info, axis=None)
+        return result
+
+    def _new_quantize_per_tensor(
+        self, input: torch.Tensor, scale: Any, zero_point: Any, dtype: torch.dtype
+    ) -> torch.Tensor:
+        codes = markers.codes_dtype(dtype)
+        return self.marked(
+            markers.quantize(input, *_scalars(scale, zero_point), None, codes), Quantization(dtype)
+        )
+
+    def _new_quantize_per_channel(
+        self,
+        input: torch.Tensor,
+        scales: torch.Tensor,
+        zero_points: torch.Tensor,
+        axis: int,
+        dtype: torch.dtype,
+    ) -> torch.Tensor:
+        result = markers.quantize(input, scales, zero_points, axis, markers.codes_dtype(dtype))
+        return self.marked(result, Quantization.per_channel(dtype, zero_points, axis))
+
+    def _new_make_per_tensor_quantized_tensor(
+        self, input: torch.Tensor, scale: Any, zero_point: Any
+    ) -> torch.Tensor:
+        result = markers.native(input, *_scalars(scale, zero_point), None)
+        return self.marked(result, Quantization(markers.quantized_dtype(input.dtype)))
+
+    def _new_make_per_channel_quantized_tensor(
+        self, input: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor, axis: int
+    ) -> torch.Tensor:
+        info = Quantization.per_channel(markers.quantized_dtype(input.dtype), zero_point, axis)
+        return self.marked(markers.native(input, scale, zero_point, axis), info)
+
+    def _new_empty_affine_quantized(
+        self,
+        size: Any,
+        *,
+        dtype: torch.dtype,
+        scale: Any = 1.0,
+        zero_point: Any = 0,
+        **options: Any,
+    ) -> torch.Tensor:
+        codes = torch.empty(size, dtype=markers.codes_dtype(dtype), **options)
+        return self._new_make_per_tensor_quantized_tensor(codes, scale, zero_point)
+
+    def _new_empty_per_channel_affine_quantized(
+        self,
+        size: Any,
+        *,
+        dtype: torch.dtype,
+        scales: Any,
+        zero_points: Any,
+        axis: int,
+        **options: Any,
+    ) -> torch.Tensor:
+        codes = torch.empty(size, dtype=markers.codes_dtype(dtype), **options)
+        return self._new_make_per_channel_quantized_tensor(codes, scales, zero_points, axis)
+
+    def _note_source(self) -> None:
+        proxy_mode = get_proxy_mode()
+        place = None
+        for node in reversed(proxy_mode.tracer.graph.nodes) if proxy_mode else ():
+            if "qcompile" in node.meta.get("custom", {}):
+                break
+            place = place or self._place(inspect.currentframe())
+            node.meta["custom"] = {**node.meta.get("custom", {}), "qcompile": place}
+
+    def _place(self, frame: FrameType | None) -> tuple[str, str]:
+        """The innermost line of the user's code, and the innermost module."""
+        location, module = "", None
+        while frame is not None and frame.f_code.co_name != "_run_source":
+            owner = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
+            if (
+                isinstance(owner, torch.fx.GraphModule)
+                and (node := _node_at(owner, frame)) is not None
+            ):
+                return place_of(node)
+            if module is None:
+                module = self._module_names.get(id(owner))
+            if not location and not frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+                location = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            frame = frame.f_back
+        return location, module or ""
+
+
+def _node_at(module: torch.fx.GraphModule, frame: FrameType) -> torch.fx.Node | None:
+    lines = getattr(module, "_lineno_map", None) or {}
+    position = lines.get(frame.f_lineno - frame.f_code.co_firstlineno)
+    nodes = module.graph.nodes
+    return next((node for at, node in enumerate(nodes) if at == position), None)
+
+
+def place_of(node: torch.fx.Node) -> tuple[str, str]:
+    """The source line and the module path of an FX node."""
+    if noted := node.meta.get("custom", {}).get("qcompile"):
+        return str(noted[0]), str(noted[1])
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not frame[0].startswith(_LIBRARY_FOLDERS)] or frames
+    modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    return ":".join(own[-1]) if own else "", modules[-1] if modules else ""
+
+
+def _answer(name: str, x: torch.Tensor, info: Quantization) -> Any:
+    """The result of a function that looks inside a native tensor, or None for any other."""
+    match name:
+        case "dtype":
+            return info.dtype
+        case "is_quantized" | "is_floating_point":
+            return name == "is_quantized"
+        case "element_size" | "itemsize":
+            return markers.codes_dtype(info.dtype).itemsize
+        case "qscheme":
+            if info.scheme != "per_tensor":
+                info.known_axis()
+            return getattr(torch, _QSCHEMES[info.scheme])
+        case "dequantize":
+            return markers.dequantize(x)
+        case "int_repr":
+            return markers.codes(x, markers.codes_dtype(info.dtype))
+        case "q_scale" | "q_zero_point":
+            return markers.parameters(x, None, False)[name != "q_scale"]
+        case "q_per_channel_scales" | "q_per_channel_zero_points":
+            floats = info.scheme == "per_channel_float"
+            return markers.parameters(x, info.known_axis(), floats)[name.endswith("points")]
+        case "q_per_channel_axis":
+            return info.known_axis()
+    return None
+
+
+def _empty_quantized(
+    size: Any, qtensor: torch.Tensor, *, memory_format: torch.memory_format | None = None, **_: Any
+) -> torch.Tensor:
+    return qtensor.new_empty(size).contiguous(
+        memory_format=memory_format or torch.contiguous_format
+    )

@@ -1,0 +1,322 @@
+"""Walks an FX graph and translates each op, through torch's decompositions where need be."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from qcompile.errors import UnsupportedError
+from qcompile.exporter.captured import MOST_AXES, MOST_NODES
+from qcompile.exporter.fx import aten, registry  # noqa: F401  (aten registers the translators)
+from qcompile.exporter.fx.aliasing import Storage, View
+from qcompile.exporter.fx.native import Native, Value, codes_of, moved
+from qcompile.exporter.fx.sizes import Sizes
+from qcompile.exporter.fx.tensors import array_of, dtype_of, require_plain
+from qcompile.exporter.fx.tracing import place_of
+from qcompile.ir import build, ops
+from qcompile.ir.graph import Node, Origin, coming_from
+from qcompile.ir.types import I32, GraphError, TensorType
+
+_MOST_NESTED_DECOMPOSITIONS = 16
+_SYMBOLIC = (torch.SymInt, torch.SymBool, torch.SymFloat)
+# Wrappers around a subgraph, with the position of the subgraph among their arguments.
+_WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+_MAY_RETURN_OPERAND = {"dropout", "feature_dropout", "type_as"}
+Arguments = tuple[Sequence[Any], dict[str, Any]]
+
+
+class Unknown(Storage):
+    """The result of an op that could not be translated, if nothing is known even of its type."""
+
+    def __init__(self) -> None:
+        pass
+
+    def read(self) -> Value:
+        raise _UnknownOperandError
+
+
+class _UnknownOperandError(Exception):
+    pass
+
+
+class Translation:
+    """Values are `Storage`s for tensors. Symbolic numbers stay torch's until an op needs them."""
+
+    def __init__(self) -> None:
+        self.sizes = Sizes()
+        self.eager_faults: list[str] = []
+        self.values: dict[torch.fx.Node, Any] = {}
+        self.problems: dict[torch.fx.Node, tuple[Origin, str]] = {}
+        self.skipped: set[torch.fx.Node] = set()
+        self._depth = 0
+
+    def run(self, module: torch.fx.GraphModule, operands: Sequence[Any]) -> list[Any]:
+        if len(module.graph.nodes) > MOST_NODES:
+            raise UnsupportedError(f"the graph has more than {MOST_NODES:,} nodes")
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self.values.update(zip(placeholders, operands, strict=True))
+        for node in module.graph.nodes:
+            if node.op in ("placeholder", "output"):
+                continue
+            origin = Origin(
+                f"{len(self.values)}:{node.name}", _op_name(node.target), *place_of(node)
+            )
+            try:
+                with coming_from(origin):
+                    self.values[node] = self._node(module, node)
+            except (UnsupportedError, GraphError) as error:
+                self.problems[node] = origin, str(error)
+                self.values[node] = self._placeholder_for(node)
+            except _UnknownOperandError:
+                self.skipped.add(node)
+                self.values[node] = self._placeholder_for(node)
+        returned = module.graph.output_node().args[0]
+        return list(torch.fx.map_arg(pytree.tree_leaves(returned), self.values.__getitem__))
+
+    def _placeholder_for(self, node: torch.fx.Node) -> Any:
+        """Lets the walk go on, so that one error can list every unsupported op."""
+        operands = pytree.tree_leaves([self.values[x] for x in node.all_input_nodes])
+        may_be_native = _op_name(node.target) != "dequantize" and any(
+            isinstance(x, Unknown) or (isinstance(x, Storage) and isinstance(x.read(), Native))
+            for x in operands
+        )
+
+        def stand_in(example: torch.Tensor) -> Storage:
+            if "quantize_" in _op_name(node.target) or may_be_native:
+                if example.dtype == torch.float32:
+                    return Unknown()
+            try:
+                require_plain(example)
+                shape = tuple(map(self.sizes.declare, example.shape))
+                return Storage(ops.Input(-1, TensorType(dtype_of(example.dtype), shape))())
+            except UnsupportedError:
+                return Unknown()
+
+        example = node.meta.get("val")
+        return (
+            Unknown() if example is None else pytree.tree_map_only(torch.Tensor, stand_in, example)
+        )
+
+    def _node(self, module: torch.fx.GraphModule, node: torch.fx.Node) -> Any:
+        if node.op == "get_attr":
+            attribute = operator.attrgetter(str(node.target))(module)
+            is_tensor = isinstance(attribute, torch.Tensor)
+            return Storage(build.constant(array_of(attribute))) if is_tensor else attribute
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        result = node.meta.get("val")
+        if node.target is operator.getitem:
+            return args[0] if isinstance(args[0], Unknown) else args[0][args[1]]
+        if isinstance(result, (*_SYMBOLIC, int, float)) and _op_name(node.target) not in (
+            "item",
+            "_local_scalar_dense",
+        ):
+            return result
+        position = _WRAPPERS.get(_op_name(node.target))
+        if position is not None and not (position == 4 and args[2]):
+            return self.run(args[position], args[position + 1 :])
+        if not isinstance(node.target, torch._ops.OpOverload):
+            raise UnsupportedError("control flow and calls outside ATen are not supported")
+        examples = torch.fx.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
+        return self.apply(node.target, (args, kwargs), examples, result)
+
+    def apply(
+        self, op: torch._ops.OpOverload, given: Arguments, examples: Arguments, result: Any
+    ) -> Any:
+        if op._schema.is_mutable:
+            return self._apply_in_place(op, given, examples, result)
+        leaves = pytree.tree_leaves(given)
+        native = any(isinstance(x, Storage) and isinstance(x.read(), Native) for x in leaves)
+        translator = registry.find(op, native=native)
+        if translator is None:
+            return self._decompose(op, given, examples, result, native=native)
+        for example in pytree.tree_leaves(result):
+            if isinstance(example, torch.Tensor):
+                require_plain(example)
+                if example.dim() > MOST_AXES:
+                    raise UnsupportedError(f"a tensor may have at most {MOST_AXES} axes")
+        call = registry.Call(op, tuple(examples[0]), result, self.sizes, self.eager_faults)
+
+        def translated() -> Any:
+            if call.name == "_assert_scalar":
+                return translator(call)
+            args, kwargs = _by_position(op, *pytree.tree_map(self._operand, given))
+            values = translator(call, *args, **kwargs)
+            if isinstance(values, list | tuple):
+                return [self._conformed(*pair) for pair in zip(values, result, strict=True)]
+            return self._conformed(values, result)
+
+        values = translated()
+        if native and call.name == "index" and codes_of(values).dtype == I32:
+            self.eager_faults.append("eager indexes qint32 tensors through float32")
+        returns = op._schema.returns
+        may_alias = (returns and returns[0].alias_info) or call.name in _MAY_RETURN_OPERAND
+
+        def stored(value: Any, replay: Callable[[], Value]) -> Any:
+            if not isinstance(value, Node | Native):
+                return value
+            if not may_alias:
+                return Storage(value)
+            return View(value, given[0][0], replay, lambda: _shares_memory(op, examples))
+
+        if isinstance(values, list):
+            return [stored(v, lambda at=at: translated()[at]) for at, v in enumerate(values)]  # type: ignore[misc]
+        return stored(values, translated)
+
+    def _operand(self, value: Any) -> Any:
+        if isinstance(value, Storage):
+            return value.read()
+        if isinstance(value, torch.SymFloat | torch.SymBool):
+            raise UnsupportedError("a Python float or bool must not change between calls")
+        return self.sizes.dim(value) if isinstance(value, torch.SymInt) else value
+
+    def _conformed(self, value: Any, example: Any) -> Any:
+        """Gives the result torch's form of each size, which the ops after it will use."""
+        if isinstance(example, torch.SymInt):
+            self.sizes.settled(example, value)
+            return example
+        if not isinstance(value, Node | Native):
+            return value
+        shape = list(map(self.sizes.settled, example.shape, codes_of(value).shape))
+        return moved(value, lambda codes: build.reshape(codes, shape))
+
+    def _apply_in_place(
+        self, op: torch._ops.OpOverload, given: Arguments, examples: Arguments, result: Any
+    ) -> Storage:
+        name = op.overloadpacket.__name__
+        name = name.replace("__i", "__") if name.startswith("__i") else name.removesuffix("_")
+        written = [x for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
+        packet = getattr(getattr(torch.ops, op.namespace), name, None)
+        pure = getattr(packet, op._overloadname, None) or getattr(packet, "int", None)
+        if (
+            pure is None
+            or pure is op
+            or [x.name for x in written] != [op._schema.arguments[0].name]
+        ):
+            raise UnsupportedError("this way of writing to a tensor is not supported")
+        target: Storage = given[0][0]
+        outcome: Storage = self.apply(pure, given, examples, result)
+        if torch.Tag.inplace_view in op.tags:
+            return outcome
+        old, new = target.read(), outcome.read()
+        if isinstance(old, Native) != isinstance(new, Native):
+            raise UnsupportedError("it would change whether the tensor is quantized")
+        if isinstance(old, Node) and isinstance(new, Node):
+            new = build.cast(new, old.dtype)
+        target.write(new)
+        return target
+
+    def _decompose(
+        self,
+        op: torch._ops.OpOverload,
+        given: Arguments,
+        examples: Arguments,
+        result: Any,
+        *,
+        native: bool,
+    ) -> Any:
+        decomposition = _decompositions().get(op)
+        if op._can_decompose():
+            decomposition = op.decompose
+        elif native and registry.find(op, native=False) is not None:
+            decomposition = None
+        if decomposition is None or self._depth >= _MOST_NESTED_DECOMPOSITIONS:
+            raise UnsupportedError(
+                "not supported on quantized tensors" if native else "not supported"
+            )
+        tensors = zip(pytree.tree_leaves(examples), pytree.tree_leaves(given), strict=True)
+        recorder = _Recorder(self, [pair for pair in tensors if isinstance(pair[0], torch.Tensor)])
+        fake_mode = detect_fake_mode(pytree.tree_leaves((examples, result)))
+        assert fake_mode is not None
+        self._depth += 1
+        try:
+            with torch.no_grad(), fake_mode, enable_python_dispatcher(), recorder:
+                outputs = decomposition(*examples[0], **examples[1])
+        except UnsupportedError as error:
+            raise UnsupportedError(
+                str(error).split(" (it uses ")[0] + f" (it uses {recorder.last})"
+            ) from None
+        except (RuntimeError, AssertionError, NotImplementedError) as error:
+            raise UnsupportedError(f"not supported ({str(error).splitlines()[0]})") from None
+        finally:
+            self._depth -= 1
+        if outputs is NotImplemented:
+            raise UnsupportedError("not supported with these arguments")
+        values = pytree.tree_map_only(torch.Tensor, recorder.storage_of, outputs)
+        for storage, example in zip(
+            pytree.tree_leaves(values), pytree.tree_leaves(result), strict=False
+        ):
+            if isinstance(storage, Storage) and isinstance(example, torch.Tensor):
+                list(map(self.sizes.settled, example.shape, codes_of(storage.read()).shape))
+        return values
+
+
+class _Recorder(TorchDispatchMode):
+    """Translates the ops that a decomposition runs on fake tensors."""
+
+    def __init__(self, translation: Translation, known: list[tuple[torch.Tensor, Storage]]) -> None:
+        super().__init__()
+        self._translation = translation
+        self._known = {id(tensor): (tensor, storage) for tensor, storage in known}
+        self.last = ""
+
+    def storage_of(self, tensor: torch.Tensor) -> Storage:
+        if id(tensor) in self._known:
+            return self._known[id(tensor)][1]
+        real = getattr(tensor, "constant", tensor)
+        if real is None:
+            raise UnsupportedError("not supported")
+        with torch.utils._python_dispatch._disable_current_modes():
+            return Storage(build.constant(array_of(real)))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        examples = (args, kwargs or {})
+        result = func(*args, **examples[1])
+        if func.namespace == "prim" or func.overloadpacket.__name__.startswith(("sym_", "is_")):
+            return result
+        self.last = _op_name(func)
+        given = pytree.tree_map_only(torch.Tensor, self.storage_of, examples)
+        with torch.utils._python_dispatch._disable_current_modes():
+            values = self._translation.apply(func, given, examples, result)
+        for tensor, storage in zip(
+            pytree.tree_leaves(result), pytree.tree_leaves(values), strict=False
+        ):
+            self._known[id(tensor)] = tensor, storage
+        return result
+
+
+@cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    from torch._decomp import _core_aten_decompositions_post_autograd
+
+    return dict(_core_aten_decompositions_post_autograd())
+
+
+def _by_position(
+    op: torch._ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Arguments:
+    """Translators see only keyword-only arguments by keyword."""
+    args, kwargs = list(args), dict(kwargs)
+    positional = [argument for argument in op._schema.arguments if not argument.kwarg_only]
+    while any(argument.name in kwargs for argument in positional[len(args) :]):
+        argument = positional[len(args)]
+        args.append(kwargs.pop(argument.name, argument.default_value))
+    return args, kwargs
+
+
+def _shares_memory(op: torch._ops.OpOverload, examples: Arguments) -> bool:
+    operand = examples[0][0]
+    with operand.fake_mode:
+        first = pytree.tree_leaves(op(*examples[0], **examples[1]))[0]
+    return bool(first.untyped_storage()._cdata == operand.untyped_storage()._cdata)
+
+
+def _op_name(target: Any) -> str:
+    return str(getattr(getattr(target, "overloadpacket", target), "__name__", target))

@@ -1,0 +1,1 @@
+"""A small SSA graph of typed tensors with symbolic sizes."""

@@ -1,0 +1,332 @@
+"""Division, remainder and choice on polynomials, simplified by what their ranges prove."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+
+from qcompile.ir.polynomial import (
+    Atom,
+    Dim,
+    Interval,
+    Monomial,
+    Substitution,
+    Symbol,
+    atoms_of,
+    coefficient,
+    divide,
+    exact_quotient,
+    from_terms,
+    map_atoms,
+    product,
+    short_key,
+    single_atom,
+    terms_of,
+    varies,
+)
+
+_MOST_CASE_SPLITS = 3
+
+
+class Loop(Symbol):
+    """A coordinate that runs over `range(extent)`."""
+
+    varies = True
+
+    def __init__(self, name: str, extent: Dim) -> None:
+        super().__init__(name, 0, max(interval(extent)[1] - 1, 0))
+        self.extent = extent
+
+    @cached_property
+    def bounds(self) -> tuple[Dim | None, Dim | None]:
+        return 0, self.extent - 1
+
+
+class Quotient(Atom):
+    """Floor division by a positive divisor."""
+
+    def __init__(self, dividend: Dim, divisor: Dim) -> None:
+        self.operands = (dividend, divisor)
+        self.key = short_key(f"({_grouped(dividend)} // {_grouped(divisor)})")
+        self.varies = varies(dividend)
+        least = max(interval(divisor)[0], 1)
+        low, high = (v // least if math.isfinite(v) else v for v in interval(dividend))
+        self.interval = (low, high) if isinstance(divisor, int) else (min(low, 0), max(high, 0))
+
+    @cached_property
+    def bounds(self) -> tuple[Dim | None, Dim | None]:
+        dividend, divisor = self.operands
+        low, high = (None if b is None else floor_divide(b, divisor) for b in bounds(dividend))
+        return low, high
+
+    def rebuilt(self, substitution: Substitution) -> Dim:
+        return floor_divide(*map(substitution, self.operands))
+
+
+class Remainder(Atom):
+    """What floor division by a positive divisor leaves."""
+
+    def __init__(self, dividend: Dim, divisor: Dim) -> None:
+        self.operands = (dividend, divisor)
+        self.key = short_key(f"({_grouped(dividend)} % {_grouped(divisor)})")
+        self.varies = varies(dividend)
+        self.interval = (0, max(interval(divisor)[1] - 1, 0))
+
+    @cached_property
+    def bounds(self) -> tuple[Dim | None, Dim | None]:
+        return 0, self.operands[1] - 1
+
+    def rebuilt(self, substitution: Substitution) -> Dim:
+        return remainder(*map(substitution, self.operands))
+
+
+class Choice(Atom):
+    """`then` where `test >= 0`, else `otherwise`."""
+
+    def __init__(self, test: Dim, then: Dim, otherwise: Dim) -> None:
+        self.operands = (test, then, otherwise)
+        self.varies = any(map(varies, self.operands))
+        lows, highs = zip(interval(then), interval(otherwise), strict=True)
+        if test == then - otherwise:
+            text, self.interval = f"max({then}, {otherwise})", (max(lows), max(highs))
+        elif test == otherwise - then:
+            text, self.interval = f"min({then}, {otherwise})", (min(lows), min(highs))
+        else:
+            text, self.interval = (
+                f"({then} if {test} >= 0 else {otherwise})",
+                (min(lows), max(highs)),
+            )
+        self.key = short_key(text)
+
+    @cached_property
+    def bounds(self) -> tuple[Dim | None, Dim | None]:
+        (low_a, high_a), (low_b, high_b) = map(bounds, self.operands[1:])
+        return (
+            None if low_a is None or low_b is None else minimum(low_a, low_b),
+            None if high_a is None or high_b is None else maximum(high_a, high_b),
+        )
+
+    def rebuilt(self, substitution: Substitution) -> Dim:
+        test, then, otherwise = self.operands
+        if test in substitution.facts:
+            return substitution(then if substitution.facts[test] else otherwise)
+        return choose(*map(substitution, self.operands))
+
+
+class Scaled(Atom):
+    """A size times a positive double, truncated: how resizing ops derive their output size."""
+
+    def __init__(self, size: Dim, factor: float) -> None:
+        self.operands, self.factor = (size,), factor
+        self.key = short_key(f"int({_grouped(size)} * {factor!r})")
+        self.interval = (0, math.inf)
+
+    def rebuilt(self, substitution: Substitution) -> Dim:
+        return scaled(substitution(self.operands[0]), self.factor)
+
+
+def _grouped(dim: Dim) -> str:
+    return f"({dim})" if len(terms_of(dim)) > 1 else str(dim)
+
+
+def scaled(size: Dim, factor: float) -> Dim:
+    if isinstance(size, int):
+        return int(size * factor)
+    return size * int(factor) if factor == int(factor) else Scaled(size, factor).value
+
+
+def choose(test: Dim, then: Dim, otherwise: Dim) -> Dim:
+    if then == otherwise or is_nonnegative(test):
+        return then
+    if is_nonnegative(-1 - test):
+        return otherwise
+    return Choice(test, then, otherwise).value
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    return b if is_nonnegative(b - a) else choose(a - b, a, b)
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    return b if is_nonnegative(a - b) else choose(b - a, a, b)
+
+
+def ceil_divide(dividend: Dim, divisor: Dim) -> Dim:
+    return floor_divide(dividend + divisor - 1, divisor)
+
+
+def floor_divide(dividend: Dim, divisor: Dim) -> Dim:
+    """Division by zero gives zero: it arises only in index maps of empty tensors."""
+    return _divide(dividend, divisor)[0]
+
+
+def remainder(dividend: Dim, divisor: Dim) -> Dim:
+    return _divide(dividend, divisor)[1]
+
+
+def _divide(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
+    if divisor == 0:
+        return 0, 0
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return divmod(dividend, divisor)
+    if _is_below(dividend, divisor):
+        return 0, dividend
+    whole, rest = divide(dividend, divisor)
+    if isinstance(divisor, int):
+        carried = terms_of(rest).get((), 0) // divisor
+        whole, rest = whole + carried, rest - carried * divisor
+    for carry in (0, -1, 1):
+        if _is_below(rest - divisor * carry, divisor):
+            return whole + carry, rest - divisor * carry
+    for common in _common_factors(rest, divisor):
+        high, low = divide(rest, common)
+        if isinstance(common, int):
+            carried = terms_of(low).get((), 0) // common
+            high, low = high + carried, low - carried * common
+        smaller = exact_quotient(divisor, common)
+        if smaller is not None and _is_below(low, common):
+            quotient, left = _divide(high, smaller)
+            return whole + quotient, left * common + low
+    atom = single_atom(rest)
+    if isinstance(atom, Quotient):
+        nested = Quotient(atom.operands[0], atom.operands[1] * divisor)
+        return whole + nested.value, Remainder(rest, divisor).value
+    if isinstance(atom, Remainder) and exact_quotient(atom.operands[1], divisor) is not None:
+        return whole + Quotient(rest, divisor).value, remainder(atom.operands[0], divisor)
+    return whole + Quotient(rest, divisor).value, Remainder(rest, divisor).value
+
+
+def _common_factors(dividend: Dim, divisor: Dim) -> list[Dim]:
+    found: list[Dim] = []
+    for atom in atoms_of(dividend):
+        factor = coefficient(dividend, atom)
+        if isinstance(factor, int):
+            factor = math.gcd(factor, *terms_of(divisor).values())
+        if factor != 1 and not varies(factor) and is_nonnegative(factor, _lows_given(divisor)):
+            found.append(factor)
+    return found
+
+
+def _is_below(dim: Dim, limit: Dim) -> bool:
+    lows = _lows_given(limit)
+    return is_nonnegative(dim, lows) and is_nonnegative(limit - 1 - dim, lows)
+
+
+def _lows_given(positive: Dim) -> dict[Atom, float]:
+    """Lower limits of atoms that follow from `positive >= 1`."""
+    terms = dict(terms_of(positive))
+    offset = terms.pop((), 0)
+    if len(terms) != 1:
+        return {}
+    ((atoms, factor),) = terms.items()
+    least = -((offset - 1) // factor)
+    if factor < 0 or least < 1 or any(atom.interval[0] < 0 for atom in atoms):
+        return {}
+    return {atom: least if len(atoms) == 1 else 1 for atom in atoms}
+
+
+def recombine(dim: Dim) -> Dim:
+    """Turn `x // n * n + x % n` back into `x`, which a reshape of contiguous data leaves behind."""
+
+    def divisions(value: Dim) -> int:
+        return sum(isinstance(atom, Quotient | Remainder) for atom in atoms_of(value))
+
+    def opened(value: Dim, chosen: list[Atom]) -> Dim:
+        def replace(atom: Atom) -> Dim:
+            if atom not in chosen:
+                return atom.value
+            dividend, divisor = atom.operands
+            return dividend - divisor * floor_divide(dividend, divisor)
+
+        return map_atoms(value, replace)
+
+    while remainders := [atom for atom in atoms_of(dim) if isinstance(atom, Remainder)]:
+        groups: list[list[Atom]] = [[*remainders], *([atom] for atom in remainders)]
+        best = min((opened(dim, group) for group in groups), key=divisions)
+        if divisions(best) >= divisions(dim):
+            break
+        dim = best
+    return dim
+
+
+def interval(dim: Dim) -> Interval:
+    """Numeric limits, each possibly infinite."""
+    low: float = 0
+    high: float = 0
+    for atoms, factor in terms_of(dim).items():
+        term: Interval = (factor, factor)
+        for atom in atoms:
+            corners = [a * b if a and b else 0 for a in term for b in atom.interval]
+            term = (min(corners), max(corners))
+        low, high = low + term[0], high + term[1]
+    return low, high
+
+
+def bounds(dim: Dim, lows: Mapping[Atom, float] | None = None) -> tuple[Dim | None, Dim | None]:
+    """Inclusive limits over every element of a kernel, in terms of sizes alone."""
+    if not varies(dim):
+        return dim, dim
+    groups: dict[Monomial, dict[Monomial, int]] = {}
+    for atoms, factor in terms_of(dim).items():
+        moving = tuple(atom for atom in atoms if atom.varies)
+        groups.setdefault(moving, {})[tuple(atom for atom in atoms if not atom.varies)] = factor
+    low: Dim | None = from_terms(groups.pop((), {}))
+    high = low
+    for moving, terms in groups.items():
+        weight = from_terms(terms)
+        least, most = moving[0].bounds if len(moving) == 1 else (None, None)
+        if not is_nonnegative(weight, lows):
+            least, most = (most, least) if is_nonnegative(-weight, lows) else (None, None)
+        low = None if low is None or least is None else low + weight * least
+        high = None if high is None or most is None else high + weight * most
+    return low, high
+
+
+def is_nonnegative(
+    dim: Dim, lows: Mapping[Atom, float] | None = None, splits: int = _MOST_CASE_SPLITS
+) -> bool:
+    """True only where that is proved for all values of all symbols."""
+    if isinstance(dim, int):
+        return dim >= 0
+    if interval(dim)[0] >= 0:
+        return True
+    if varies(dim):
+        low = bounds(dim, lows)[0]
+        return low is not None and is_nonnegative(low, lows, splits)
+    floors = {
+        atom: max(atom.interval[0], (lows or {}).get(atom, -math.inf)) for atom in atoms_of(dim)
+    }
+    if all(map(math.isfinite, floors.values())):
+        shifted = map_atoms(dim, lambda atom: atom.value + int(floors[atom]))
+        if all(factor >= 0 for factor in terms_of(shifted).values()):
+            return True
+    choice = next((atom for atom in floors if isinstance(atom, Choice)), None)
+    if choice is None or not splits:
+        return False
+    test, then, otherwise = choice.operands
+
+    def holds(branch: Dim, known: Dim) -> bool:
+        case = map_atoms(dim, lambda atom: branch if atom == choice else atom.value)
+        return any(is_nonnegative(case - slack, lows, splits - 1) for slack in (0, known))
+
+    return holds(then, test) and holds(otherwise, -1 - test)
+
+
+def strides_of(shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def flat_index(coordinates: tuple[Dim, ...], shape: tuple[Dim, ...]) -> Dim:
+    flat: Dim = 0
+    for coordinate, extent in zip(coordinates, shape, strict=True):
+        flat = flat * extent + coordinate
+    return recombine(flat)
+
+
+def split_index(flat: Dim, shape: tuple[Dim, ...]) -> tuple[Dim, ...]:
+    coordinates: list[Dim] = []
+    for extent in reversed(shape[1:]):
+        flat, coordinate = _divide(flat, extent)
+        coordinates.append(coordinate)
+    return (0 if shape[0] == 1 else flat, *reversed(coordinates)) if shape else ()

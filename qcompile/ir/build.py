@@ -1,0 +1,142 @@
+"""Short ways to make nodes. They broadcast as NumPy does, and skip ops that would do nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qcompile.ir import ops
+from qcompile.ir.graph import Node
+from qcompile.ir.ops.elementwise import convert
+from qcompile.ir.polynomial import Dim, Expr, Shape
+from qcompile.ir.types import I64, Array, DType, expect, replaced
+
+Number = float | Dim
+
+
+def constant(value: Array) -> Node:
+    return ops.Constant(value)()
+
+
+def scalar(value: Number, dtype: DType) -> Node:
+    if isinstance(value, Expr):
+        return cast(ops.Size(value)(), dtype)
+    with np.errstate(all="ignore"):
+        return constant(convert(np.array(value), dtype))
+
+
+def full(shape: Shape, value: Number, dtype: DType) -> Node:
+    return broadcast(scalar(value, dtype), shape)
+
+
+def value_of(node: Node) -> Array | None:
+    return node.op.value if isinstance(node.op, ops.Constant) else None
+
+
+def cast(x: Node, dtype: DType) -> Node:
+    return x if x.dtype == dtype else ops.Cast(dtype)(x)
+
+
+def reshape(x: Node, shape: Sequence[Dim]) -> Node:
+    return x if x.shape == tuple(shape) else ops.Reshape(tuple(shape))(x)
+
+
+def flatten(x: Node) -> Node:
+    return reshape(x, (x.type.size,))
+
+
+def permute(x: Node, order: Sequence[int]) -> Node:
+    return x if list(order) == list(range(x.rank)) else ops.Permute(tuple(order))(x)
+
+
+def along(x: Node, axis: int, rank: int) -> Node:
+    """A vector, laid along one axis of a tensor of this rank."""
+    return reshape(x, replaced((1,) * rank, axis, x.type.size))
+
+
+def iota(length: Dim, axis: int = 0, rank: int = 1) -> Node:
+    return along(ops.Iota(length)(), axis, rank)
+
+
+def fitted(x: Node, shape: Shape) -> Node:
+    """`x` at the rank of `shape`. Sizes that are equal only at run time take `shape`'s form."""
+    if not x.shape:
+        return x
+    own = x.shape
+    while len(own) > len(shape) and own[0] == 1:
+        own = own[1:]
+    expect(len(own) <= len(shape), f"cannot broadcast {x.type} to {shape}")
+    own = (1,) * (len(shape) - len(own)) + own
+    for have, want in zip(own, shape, strict=True):
+        static = isinstance(have, int) and isinstance(want, int)
+        expect(have in (1, want) or not static, f"cannot broadcast {x.type} to {shape}")
+    return reshape(x, [1 if have == 1 else want for have, want in zip(own, shape, strict=True)])
+
+
+def broadcast(x: Node, shape: Sequence[Dim]) -> Node:
+    x = fitted(x, tuple(shape))
+    return x if x.shape == tuple(shape) else ops.Broadcast(tuple(shape))(x)
+
+
+def common_shape(operands: Sequence[Node]) -> Shape:
+    rank = max(x.rank for x in operands)
+    columns = zip(*((1,) * (rank - x.rank) + x.shape for x in operands), strict=True)
+    return tuple(next((dim for dim in dims if dim != 1), 1) for dims in columns)
+
+
+def aligned(operands: Sequence[Node]) -> list[Node]:
+    shape = common_shape(operands)
+    return [fitted(x, shape) for x in operands]
+
+
+def elementwise(op: ops.Elementwise, *operands: Node) -> Node:
+    return op(*aligned(operands))
+
+
+def math(function: str, *operands: Node | Number) -> Node:
+    """Numbers take the dtype of the first node."""
+    dtype = next(x.dtype for x in operands if isinstance(x, Node))
+    nodes = (x if isinstance(x, Node) else scalar(x, dtype) for x in operands)
+    return elementwise(ops.Math(function), *nodes)
+
+
+def where(mask: Node, then: Node, otherwise: Node) -> Node:
+    return elementwise(ops.Where(), mask, then, otherwise)
+
+
+def take_slice(x: Node, axis: int, start: Dim, count: Dim, step: int = 1) -> Node:
+    if (start, step, count) == (0, 1, x.shape[axis]):
+        return x
+    return ops.Slice(axis, start, step, count)(x)
+
+
+def concat(parts: Sequence[Node], axis: int) -> Node:
+    kept = [x for x in parts if x.shape[axis] != 0] or [parts[0]]
+    kept = [reshape(x, replaced(kept[0].shape, axis, x.shape[axis])) for x in kept]
+    return kept[0] if len(kept) == 1 else ops.Concat(axis)(*kept)
+
+
+def pad_with(x: Node, axis: int, before: Dim, after: Dim, value: Node) -> Node:
+    """Pads one axis with a value that broadcasts. Negative widths crop."""
+    start, end = (
+        -width if isinstance(width, int) and width < 0 else 0 for width in (before, after)
+    )
+    x = take_slice(x, axis, start, x.shape[axis] - start - end)
+    first, last = (
+        broadcast(value, replaced(x.shape, axis, n)) for n in (before + start, after + end)
+    )
+    return concat([first, x, last], axis)
+
+
+def checked(index: Node, size: Dim, *, wrap: bool) -> Node:
+    return ops.CheckIndex(size, wrap)(index)
+
+
+def gather(x: Node, axis: int, indices: Sequence[Node]) -> Node:
+    return ops.Gather(axis)(x, *aligned(indices))
+
+
+def count(weights: Node) -> Node:
+    """The sum of a vector, as a scalar."""
+    return reshape(ops.Reduce("add", (0,))(cast(weights, I64)), ())

@@ -1,0 +1,73 @@
+"""Runs a graph in NumPy: the definition of what every pass and kernel must preserve."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import numpy as np
+
+from qcompile.ir import ops
+from qcompile.ir.arithmetic import floor_divide
+from qcompile.ir.graph import Graph, Node, topological
+from qcompile.ir.polynomial import Atom, Dim, Substitution, atoms_of, coefficient, symbols_of
+from qcompile.ir.types import Array
+
+# The source framework's own versions of the approximate functions, by name.
+Functions = Mapping[str, Callable[..., Array]]
+
+
+def evaluate_nodes(
+    roots: Sequence[Node],
+    known: Mapping[Node, Array],
+    sizes: Mapping[Atom, int] | None = None,
+    functions: Functions | None = None,
+) -> list[Array]:
+    values = dict(known)
+    substitution = Substitution(sizes or {})
+    order = topological(roots, known)
+    last_user = {operand: node for node in order for operand in node.inputs}
+    with np.errstate(all="ignore"):
+        for node in order:
+            operands = [values[operand] for operand in node.inputs]
+            if functions and isinstance(node.op, ops.Math) and node.op.function in functions:
+                values[node] = functions[node.op.function](*operands)
+            else:
+                values[node] = node.op.evaluate(substitution, *operands)
+            for operand in set(node.inputs):
+                if last_user[operand] is node and operand not in roots:
+                    del values[operand]
+    return [values[root] for root in roots]
+
+
+def solve_sizes(given: Iterable[tuple[Dim, Dim]]) -> dict[Atom, Dim]:
+    """Values for the symbols, from pairs of a formula and its value. Nothing is checked."""
+    solved: dict[Atom, Dim] = {}
+    pending = list(given)
+    while True:
+        before = len(solved)
+        for formula, value in pending:
+            unknown = [symbol for symbol in symbols_of(formula) if symbol not in solved]
+            if len(unknown) == 1 and unknown[0] in atoms_of(formula):
+                factor = coefficient(formula, unknown[0])
+                rest = formula - factor * unknown[0].value
+                if isinstance(factor, int) and factor > 0 and unknown[0] not in symbols_of(rest):
+                    solved[unknown[0]] = floor_divide(value - Substitution(solved)(rest), factor)
+        if len(solved) == before:
+            return solved
+
+
+def evaluate(
+    graph: Graph,
+    inputs: Sequence[Array],
+    given_sizes: Sequence[int] = (),
+    functions: Functions | None = None,
+) -> tuple[list[Array], list[int]]:
+    """The outputs, and the sizes that are outputs."""
+    known = dict(zip(graph.inputs, inputs, strict=True))
+    formulas = (formula for formula, _ in graph.given_sizes)
+    solved = solve_sizes(zip(formulas, given_sizes, strict=True))
+    sizes = {symbol: Substitution({}).integer(value) for symbol, value in solved.items()}
+    for symbol, node in graph.measured_sizes:
+        sizes[symbol] = int(evaluate_nodes([node], known, sizes, functions)[0])
+    size_outputs = list(map(Substitution(sizes).integer, graph.size_outputs))
+    return evaluate_nodes(graph.outputs, known, sizes, functions), size_outputs

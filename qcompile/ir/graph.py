@@ -1,0 +1,166 @@
+"""The immutable SSA graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from qcompile.ir.polynomial import Atom, Dim, Shape, Substitution, Symbol
+from qcompile.ir.types import Array, DType, TensorType
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The op of the source model that a node came from."""
+
+    name: str = ""  # unique within the model
+    op: str = ""
+    location: str = ""
+    module: str = ""
+
+    def __str__(self) -> str:
+        place = ", ".join(part for part in (self.module, self.location) if part)
+        return f"{self.op} ({place})" if place else self.op
+
+
+_origin: ContextVar[Origin | None] = ContextVar("origin", default=None)
+
+
+@contextmanager
+def coming_from(origin: Origin) -> Iterator[None]:
+    """Nodes made inside the block get this origin."""
+    token = _origin.set(origin)
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """The sizes of a call must make `margin >= 0`."""
+
+    margin: Dim
+    text: str
+
+
+def at_most(small: Dim, large: Dim) -> Condition:
+    return Condition(large - small, f"{small} <= {large}")
+
+
+def same_size(a: Dim, b: Dim) -> list[Condition]:
+    return [Condition(a - b, f"{a} == {b}"), Condition(b - a, f"{a} == {b}")]
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operation with its attributes. Calling it on nodes makes a node."""
+
+    @property
+    def name(self) -> str:
+        words = "".join(f"_{c.lower()}" if c.isupper() else c for c in type(self).__name__)
+        return words.lstrip("_")
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        raise NotImplementedError
+
+    def evaluate(self, sizes: Substitution, *operands: Array) -> Array:
+        raise NotImplementedError
+
+    def conditions(self, *operands: TensorType) -> Iterable[Condition]:
+        """What symbolic sizes must satisfy for every access to stay in bounds."""
+        return ()
+
+    def __call__(self, *inputs: Node) -> Node:
+        result = self.infer(*(node.type for node in inputs))
+        return Node(self, inputs, result, _origin.get() or Origin())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    op: Op
+    inputs: tuple[Node, ...]
+    type: TensorType
+    origin: Origin
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return self.type.rank
+
+    def with_inputs(self, *inputs: Node) -> Node:
+        if inputs == self.inputs:
+            return self
+        with coming_from(self.origin):
+            return self.op(*inputs)
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name} {self.type}>"
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    # Each symbolic size that the caller supplies, in call order, with a phrase that names it.
+    given_sizes: tuple[tuple[Dim, str], ...] = ()
+    # Sizes that depend on data, in program order, each with the scalar that holds its value.
+    measured_sizes: tuple[tuple[Symbol, Node], ...] = ()
+    size_outputs: tuple[Dim, ...] = ()
+    conditions: tuple[Condition, ...] = ()
+    # Typical values of the symbols. They steer tuning and reports, never results.
+    hints: Mapping[Atom, int] = field(default_factory=dict)
+
+    @property
+    def roots(self) -> tuple[Node, ...]:
+        return (*(node for _, node in self.measured_sizes), *self.outputs)
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return topological(self.roots)
+
+    @cached_property
+    def users(self) -> dict[Node, list[Node]]:
+        users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for operand in dict.fromkeys(node.inputs):
+                users[operand].append(node)
+        return users
+
+    def map_roots(self, function: Callable[[Node], Node]) -> Graph:
+        measured = tuple((symbol, function(node)) for symbol, node in self.measured_sizes)
+        return replace(self, measured_sizes=measured, outputs=tuple(map(function, self.outputs)))
+
+
+def topological(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
+    """The roots and what they need, operands first, short of the nodes in `stop`."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen and node not in stop:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((operand, False) for operand in reversed(node.inputs))
+    return order
+
+
+def substituted(root: Node, replacements: Mapping[Node, Node]) -> Node:
+    """`root`, computed from other nodes."""
+    done = dict(replacements)
+    for node in topological([root], replacements):
+        done[node] = node.with_inputs(*(done[operand] for operand in node.inputs))
+    return done[root]

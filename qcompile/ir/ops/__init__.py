@@ -1,0 +1,30 @@
+"""Every op, with its type rule and its NumPy evaluator."""
+
+from qcompile.ir.ops.elementwise import Cast, CheckIndex, Elementwise, Math, Where
+from qcompile.ir.ops.movement import (
+    AxisMove,
+    Broadcast,
+    Concat,
+    Gather,
+    Move,
+    Pad,
+    Permute,
+    Positions,
+    Reindex,
+    Repeat,
+    Reshape,
+    Roll,
+    Scatter,
+    Slice,
+    Tile,
+)
+from qcompile.ir.ops.quantization import Dequantize, Lookup, Quantize, Rescale, Rounding
+from qcompile.ir.ops.reduction import Reduce
+from qcompile.ir.ops.sources import Constant, Input, Iota, Size
+
+__all__ = [
+    "AxisMove", "Broadcast", "Cast", "CheckIndex", "Concat", "Constant", "Dequantize",
+    "Elementwise", "Gather", "Input", "Iota", "Lookup", "Math", "Move", "Pad", "Permute",
+    "Positions", "Quantize", "Reduce", "Reindex", "Repeat", "Rescale", "Reshape", "Roll",
+    "Rounding", "Scatter", "Size", "Slice", "Tile", "Where",
+]  # fmt: skip

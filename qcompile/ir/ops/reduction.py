@@ -1,0 +1,44 @@
+"""Ops that combine the elements along axes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from qcompile.ir.graph import Op
+from qcompile.ir.polynomial import Substitution
+from qcompile.ir.types import F32, F64, Array, DType, TensorType, expect, is_integer, limits
+
+Reducer = Literal["add", "max", "min"]
+
+
+def identity(function: Reducer, dtype: DType) -> float:
+    if function == "add":
+        return 0
+    low, high = limits(dtype) if is_integer(dtype) else (-np.inf, np.inf)
+    return low if function == "max" else high
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """The reduced axes stay, with size one."""
+
+    function: Reducer
+    axes: tuple[int, ...]
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        expect(all(0 <= axis < x.rank for axis in self.axes), f"{x} has no axes {self.axes}")
+        expect(is_integer(x.dtype) or x.dtype in (F32, F64), f"cannot reduce {x.dtype.name}")
+        shape = tuple(1 if axis in self.axes else dim for axis, dim in enumerate(x.shape))
+        return TensorType(x.dtype, shape)
+
+    def evaluate(self, sizes: Substitution, *operands: Array) -> Array:
+        (x,) = operands
+        ufunc = {"add": np.add, "max": np.maximum, "min": np.minimum}[self.function]
+        wide = F64 if x.dtype == F32 else x.dtype
+        start = identity(self.function, x.dtype)
+        result = ufunc.reduce(x, self.axes, wide, keepdims=True, initial=start)
+        return np.asarray(result).astype(x.dtype)

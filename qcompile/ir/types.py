@@ -1,0 +1,89 @@
+"""Tensor types."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from qcompile.errors import Error
+from qcompile.ir.polynomial import Dim, Shape, product
+
+DType = np.dtype[Any]
+Array = np.ndarray[Any, Any]
+
+BOOL: DType = np.dtype(bool)
+U8: DType = np.dtype(np.uint8)
+I8: DType = np.dtype(np.int8)
+U16: DType = np.dtype(np.uint16)
+I16: DType = np.dtype(np.int16)
+I32: DType = np.dtype(np.int32)
+I64: DType = np.dtype(np.int64)
+BF16: DType = np.dtype(ml_dtypes.bfloat16)
+F16: DType = np.dtype(np.float16)
+F32: DType = np.dtype(np.float32)
+F64: DType = np.dtype(np.float64)
+
+DTYPES = {dtype.name: dtype for dtype in (BOOL, U8, I8, U16, I16, I32, I64, BF16, F16, F32, F64)}
+
+
+class GraphError(Error):
+    """A node breaks the type rule of its op."""
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype in (BF16, F16, F32, F64)
+
+
+def is_integer(dtype: DType) -> bool:
+    return dtype.kind in "iu"
+
+
+def limits(dtype: DType) -> tuple[int, int]:
+    info = np.iinfo(dtype)
+    return int(info.min), int(info.max)
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    @property
+    def nbytes(self) -> Dim:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
+
+
+def expect(condition: object, message: str) -> None:
+    if not condition:
+        raise GraphError(message)
+
+
+def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
+    """Operands are scalars or share one rank, so an axis means the same in each of them."""
+    ranked = [shape for shape in shapes if shape]
+    expect(len({len(shape) for shape in ranked}) <= 1, f"operands differ in rank: {ranked}")
+    result: list[Dim] = []
+    for dims in zip(*ranked, strict=True):
+        sizes = {dim for dim in dims if dim != 1}
+        expect(len(sizes) <= 1, f"shapes do not broadcast: {ranked}")
+        result.append(sizes.pop() if sizes else 1)
+    return tuple(result)
+
+
+def replaced(shape: Shape, axis: int, dim: Dim) -> Shape:
+    return (*shape[:axis], dim, *shape[axis + 1 :])

@@ -1,0 +1,49 @@
+"""Places the tensors that are neither inputs nor outputs in one block of scratch memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from qcompile.ir.graph import Node
+from qcompile.ir.polynomial import Substitution
+
+ALIGNMENT = 64
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Arena:
+    """Each tensor starts where the highest of those `below` it ends, whatever their sizes are."""
+
+    below: dict[Node, list[Node]]  # lowest first
+    typical_bytes: int
+
+
+def plan_arena(lifetimes: Mapping[Node, range], typical: Substitution) -> Arena:
+    """The order comes from typical sizes: largest first, each into the lowest gap that fits."""
+    sizes = {node: aligned(max(typical.integer(node.type.nbytes), 1)) for node in lifetimes}
+    offsets: dict[Node, int] = {}
+
+    def neighbours(node: Node) -> list[Node]:
+        life = lifetimes[node]
+        meeting = (
+            x for x in offsets if lifetimes[x].start < life.stop and life.start < lifetimes[x].stop
+        )
+        return sorted(meeting, key=offsets.__getitem__)
+
+    for node in sorted(lifetimes, key=sizes.__getitem__, reverse=True):
+        offset = 0
+        for other in neighbours(node):
+            if offsets[other] >= offset + sizes[node]:
+                break
+            offset = max(offset, offsets[other] + sizes[other])
+        offsets[node] = offset
+    below = {
+        node: [other for other in neighbours(node) if offsets[other] < offsets[node]]
+        for node in sorted(offsets, key=offsets.__getitem__)
+    }
+    return Arena(below, max((offsets[node] + sizes[node] for node in offsets), default=0))

@@ -1,0 +1,163 @@
+"""Lowers each stored node to the launches that compute it."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+from qcompile.ir import ops
+from qcompile.ir.arithmetic import flat_index
+from qcompile.ir.graph import Node, topological
+from qcompile.ir.polynomial import product, single_atom, total
+from qcompile.ir.types import BOOL, I64
+from qcompile.lowering import tables
+from qcompile.lowering.emit import Emitter
+from qcompile.lowering.expand import Expander
+from qcompile.lowering.fusion import is_given
+from qcompile.lowering.nests import Nest, linearize
+from qcompile.lowering.routine import Launch, Routine
+from qcompile.lowering.scalar import Apply, Checked, Reduction, walk
+from qcompile.lowering.schedules.loops import PIECE_BYTES, piece_count, serially, shared_out
+from qcompile.lowering.schedules.pointwise import SCHEDULES, Job
+from qcompile.lowering.tir import Variable
+from qcompile.report import Kernel
+from qcompile.targets import Target
+
+# The cost of one element, in bytes of a plain copy.
+_SCALAR_COST = 8
+
+
+@dataclass
+class Lowered:
+    """One kernel. Its launches run in order."""
+
+    result: Node
+    fused: list[Node]
+    launches: list[Launch] = field(default_factory=list)
+    schedules: list[str] = field(default_factory=list)
+    checks: list[Node] = field(default_factory=list)
+
+    def described(self) -> Kernel:
+        unnamed = ops.Reshape | ops.CheckIndex | ops.Iota | ops.Size | ops.Broadcast
+        names = [node.op.name for node in self.fused if not isinstance(node.op, unnamed)]
+        schedule = "; ".join(dict.fromkeys(self.schedules)) or "nothing to write"
+        return Kernel("+".join(dict.fromkeys(names)) or "copy", schedule, str(self.result.type))
+
+
+class KernelBuilder:
+    def __init__(self, target: Target, stored: Container[Node]) -> None:
+        self._target, self._stored = target, stored
+        self._checked: set[Node] = set()
+
+    def lower(self, result: Node) -> Lowered:
+        fused = [x for x in topological(result.inputs, self._stored) if not is_given(x)]
+        kernel = Lowered(result, [*fused, result])
+        expander = Expander(self._stored)
+        if isinstance(result.op, ops.Positions):
+            self._positions(kernel, expander)
+        elif isinstance(result.op, ops.Scatter):
+            self._scatter(kernel, expander, result.op)
+        else:
+            loops, at = expander.loops(result.shape, fuse_checks=True)
+            if result.type.size != 0:
+                self._run(
+                    kernel,
+                    expander,
+                    Nest(loops, flat_index(at, result.shape), expander.compute(result, at)),
+                )
+        kernel.checks = [
+            x for x in kernel.fused if isinstance(x.op, ops.CheckIndex) and x not in self._checked
+        ]
+        self._checked.update(kernel.checks)
+        unfused = [x for x in kernel.checks if x not in expander.fused_checks and x.type.size != 0]
+        kernel.launches[:0] = filter(None, map(self._check, unfused))
+        return kernel
+
+    def _run(
+        self, kernel: Lowered, expander: Expander, whole: Nest, *, accumulate: bool = False
+    ) -> None:
+        """All the nests of a kernel share each piece, so they touch the same memory at one time."""
+        routine = Routine(self._target)
+        emitter, work = Emitter(routine), []
+        nests = linearize(whole, expander.loop)
+        for nest in nests:
+            job = Job(emitter, nest, kernel.result, expander.loop, accumulate)
+            with (
+                routine.code.when(routine.code.value(emitter.index(nest.size)) > 0),
+                emitter.guarded(),
+            ):
+                name = next(filter(None, (schedule(job) for schedule in SCHEDULES)))
+            is_scalar = name.startswith("single")
+            kernel.schedules.append(", ".join([name, *self._table_methods(nest, is_scalar)]))
+            work.append(nest.size * (_SCALAR_COST if is_scalar else kernel.result.dtype.itemsize))
+            for item in walk(nest.value):
+                if isinstance(item, Reduction):
+                    rows = (loop.extent for loop in nest.loops if loop in item.symbols)
+                    work.append(product(rows) * product(item.dims) * item.dtype.itemsize)
+        pieces = piece_count(total(work), PIECE_BYTES * (1 + len(nests) // 8))
+        kernel.launches.append(routine.launch(pieces, whole.size))
+
+    def _table_methods(self, nest: Nest, is_scalar: bool) -> list[str]:
+        lookups = [(x.op, x.children[0]) for x in walk(nest.value) if isinstance(x, Apply)]
+        methods = (
+            "table" if is_scalar else tables.method(op, codes.dtype, self._target)
+            for op, codes in lookups
+            if isinstance(op, ops.Lookup)
+        )
+        return list(dict.fromkeys(methods))
+
+    def _scatter(self, kernel: Lowered, expander: Expander, op: ops.Scatter) -> None:
+        data, values, *indices = kernel.result.inputs
+        if data.type.size == 0:
+            return
+        loops, at = expander.loops(data.shape)
+        self._run(
+            kernel, expander, Nest(loops, flat_index(at, data.shape), expander.read(data, at))
+        )
+        if values.type.size != 0:
+            loops, at = expander.loops(values.shape)
+            place = expander.indexed(data, op.axis, indices, at)
+            # A loop that is itself a coordinate of the place never meets the same element twice.
+            ordered = frozenset(loops) - set(map(single_atom, place))
+            nest = Nest(loops, flat_index(place, data.shape), expander.read(values, at), ordered)
+            self._run(kernel, expander, nest, accumulate=op.accumulate)
+
+    def _check(self, check: Node) -> Launch | None:
+        expander, routine = Expander(self._stored), Routine(self._target)
+        loops, at = expander.loops(check.shape)
+        index = expander.compute(check, at)
+        if not isinstance(index, Checked):  # proved to be in range
+            return None
+        emitter = Emitter(routine)
+        with shared_out(emitter, loops):
+            emitter.value(Checked(check, index.name, index.children[0], reports=True))
+        return routine.launch(piece_count(check.type.size * _SCALAR_COST), check.type.size)
+
+    def _positions(self, kernel: Lowered, expander: Expander) -> None:
+        (weights,), routine = kernel.result.inputs, Routine(self._target)
+        emitter, code = Emitter(routine), routine.code
+        if weights.type.size == 0:
+            return
+        loops, at = expander.loops(weights.shape)
+        memory, last = (
+            routine.memory(kernel.result),
+            code.value(emitter.index(kernel.result.shape[0] - 1)),
+        )
+        written = Variable(code, code.constant(0))
+        with serially(emitter, loops):
+            weight, start = emitter.value(expander.read(weights, at)).to(I64), written.get()
+            position = code.value(emitter.index(at[0]))
+            if (
+                weights.dtype == BOOL
+            ):  # written whether or not the bit is set: no branch to mispredict
+                with code.when(start <= last):
+                    memory.store(start * 8, position)
+            else:
+                with code.loop(weight.at_most(last + 1 - start), start) as slot:
+                    memory.store(slot * 8, position)
+            written.set(start + weight)
+        # Only if another thread changed the weights since they were counted.
+        with code.loop(last + 1 - written.get(), written.get()) as slot:
+            memory.store(slot * 8, code.constant(0))
+        kernel.launches.append(routine.launch(1, kernel.result.type.size))
+        kernel.schedules.append("serial scan")

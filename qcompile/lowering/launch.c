@@ -1,0 +1,64 @@
+// Runs the pieces of a kernel on the caller's OpenMP pool. The call frame names that pool's entry
+// points, so a model shares PyTorch's threads and links against no threading library itself.
+#include <stdatomic.h>
+#include <stdint.h>
+
+typedef int32_t Kernel(const int64_t* arguments, int64_t piece, int64_t pieces);
+typedef void Parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+typedef int ThreadNumber(void);
+
+#define KERNEL(number) extern Kernel qcompile_kernel_##number;
+#include "kernels.inc"
+#undef KERNEL
+#define KERNEL(number) qcompile_kernel_##number,
+static Kernel* const kernels[] = {
+#include "kernels.inc"
+    0};
+
+enum { MOST_THREADS = 256 };
+
+typedef struct {
+  Kernel* kernel;
+  const int64_t* arguments;
+  int64_t pieces, threads;
+  ThreadNumber* thread_number;
+  struct { _Alignas(64) atomic_int_fast64_t next; } shares[MOST_THREADS];
+} Job;
+
+// A thread starts on its own share, which is still in its cache from the last kernel, and then
+// helps the others. So the job also finishes when the pool grants fewer threads than were asked for.
+static void work(void* data) {
+  Job* job = data;
+  const int64_t own = job->thread_number();
+  for (int64_t turn = 0; turn < job->threads; turn++) {
+    const int64_t share = (own + turn) % job->threads;
+    const int64_t end = (share + 1) * job->pieces / job->threads;
+    atomic_int_fast64_t* next = &job->shares[share].next;
+    while (atomic_load_explicit(next, memory_order_relaxed) < end) {
+      const int64_t piece = atomic_fetch_add_explicit(next, 1, memory_order_relaxed);
+      if (piece < end) job->kernel(job->arguments, piece, job->pieces);
+    }
+  }
+}
+
+__attribute__((visibility("hidden"))) int32_t qcompile_launch(
+    const int64_t* call, int64_t number, const int64_t* arguments, int64_t pieces) {
+  int64_t threads = call[PARALLEL] ? call[THREADS] : 1;
+  if (threads > pieces) threads = pieces;
+  if (threads > MOST_THREADS) threads = MOST_THREADS;
+  if (threads <= 1) {
+    for (int64_t piece = 0; piece < pieces; piece++) kernels[number](arguments, piece, pieces);
+    return 0;
+  }
+  Job job;
+  job.kernel = kernels[number];
+  job.arguments = arguments;
+  job.pieces = pieces;
+  job.threads = threads;
+  job.thread_number = (ThreadNumber*)call[THREAD_NUMBER];
+  for (int64_t share = 0; share < threads; share++)
+    atomic_init(&job.shares[share].next, share * pieces / threads);
+  // Always the whole pool: GNU OpenMP ends and restarts threads when a team changes size.
+  ((Parallel*)call[PARALLEL])(work, &job, (unsigned)call[THREADS], 0);
+  return 0;
+}

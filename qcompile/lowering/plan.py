@@ -1,0 +1,91 @@
+"""Orders the kernels, and gives every tensor a home."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from qcompile.ir import ops
+from qcompile.ir.graph import Graph, Node, topological
+from qcompile.ir.polynomial import Substitution, Symbol
+from qcompile.lowering.arena import Arena, aligned, plan_arena
+from qcompile.lowering.fusion import is_given, stored_nodes, without_reshapes
+from qcompile.lowering.kernels import KernelBuilder, Lowered
+from qcompile.targets import Target
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Kernels whose sizes are all known before the first runs. A measured size ends a stage."""
+
+    kernels: list[Lowered]
+    arena: Arena
+    measures: tuple[Symbol, Node] | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: Graph
+    stages: list[Stage]
+    outputs: list[Node]  # for each output of the graph, the node that is written there
+    weights: dict[Node, int]  # the offset of each constant
+    weight_bytes: int
+
+    @property
+    def kernels(self) -> list[Lowered]:
+        return [kernel for stage in self.stages for kernel in stage.kernels]
+
+
+def make_plan(graph: Graph, target: Target) -> Plan:
+    stored = stored_nodes(graph)
+    builder = KernelBuilder(target, stored)
+    done: set[Node] = set()
+
+    def kernels_for(roots: list[Node]) -> list[Lowered]:
+        needed = [node for node in topological(roots, done) if node in stored]
+        done.update(needed)
+        return [builder.lower(node) for node in needed]
+
+    measured = [(symbol, without_reshapes(node)) for symbol, node in graph.measured_sizes]
+    groups = [kernels_for([node]) for _, node in measured]
+    outputs: list[Node] = []
+    for output in graph.outputs:
+        node = without_reshapes(output)
+        if is_given(node) or node in done or node in outputs:  # results are fresh memory
+            node = ops.Reshape(node.shape)(node)
+            stored.add(node)
+        outputs.append(node)
+    groups.append(kernels_for(outputs))
+
+    weights: dict[ops.Constant, int] = {}
+    offsets: dict[Node, int] = {}
+    size = 0
+    last_use: dict[Node, tuple[int, int]] = {}
+    for stage, kernels in enumerate(groups):
+        uses = [
+            (step, x)
+            for step, k in enumerate(kernels)
+            for launch in k.launches
+            for x in launch.arguments
+        ]
+        for step, node in [
+            *uses,
+            *((len(kernels), node) for _, node in measured[stage : stage + 1]),
+        ]:
+            if isinstance(node, Node):
+                last_use[node] = stage, step
+                if isinstance(node.op, ops.Constant):
+                    if node.op not in weights:
+                        weights[node.op], size = size, aligned(size + node.op.value.nbytes)
+                    offsets[node] = weights[node.op]
+    stages = []
+    for stage, kernels in enumerate(groups):
+        lifetimes = {}
+        for step, kernel in enumerate(kernels):
+            if kernel.result not in outputs:
+                last_stage, last_step = last_use.get(kernel.result, (stage, step))
+                lifetimes[kernel.result] = range(
+                    step, 1 + (last_step if last_stage == stage else len(kernels))
+                )
+        arena = plan_arena(lifetimes, Substitution(graph.hints))
+        stages.append(Stage(kernels, arena, measured[stage] if stage < len(measured) else None))
+    return Plan(graph, stages, outputs, offsets, size)

@@ -1,0 +1,1 @@
+"""Rewrite rules on the graph, and the order in which they run."""

@@ -1,0 +1,54 @@
+"""`quantize(move(x))` becomes `move(quantize(x))`.
+
+This direction serves moves that bring in other values: each operand is rounded once, straight
+to the parameters of the result.
+"""
+
+from __future__ import annotations
+
+from qcompile.ir import build, ops, parameters
+from qcompile.ir.graph import Node, substituted
+from qcompile.ir.polynomial import Dim
+from qcompile.passes.analysis import from_codes, moved_operands, source
+
+
+def hoist_quantize(node: Node) -> Node | None:
+    if not isinstance(node.op, ops.Quantize):
+        return None
+    real, scale, zero = node.inputs
+    move = source(real)
+    op = move.op
+
+    def quantized(operand: Node, *given: Node) -> Node:
+        return node.op(substituted(real, {move: operand}), *(given or (scale, zero)))
+
+    if isinstance(op, ops.Broadcast) and not from_codes(move):
+        return build.broadcast(quantized(move.inputs[0]), node.shape)
+    if not moved_operands(move) or not from_codes(move):
+        return None
+    if isinstance(op, ops.Where):
+        mask, then, otherwise = move.inputs
+        return move.with_inputs(mask, quantized(then), quantized(otherwise))
+    if isinstance(op, ops.Scatter):
+        data, values, *indices = move.inputs
+        written = (parameters.gathered(p, op.axis, indices) for p in (scale, zero))
+        return move.with_inputs(quantized(data), quantized(values, *written), *indices)
+    if isinstance(op, ops.Concat):
+        parts = []
+        start: Dim = 0
+        for part in move.inputs:
+            length = part.shape[op.axis]
+            parts.append(quantized(part, *(_cut(p, op.axis, start, length) for p in (scale, zero))))
+            start = start + length
+        return move.with_inputs(*parts)
+    earlier_scale, earlier_zero = (parameters.before(move, p) for p in (scale, zero))
+    if earlier_scale is None or earlier_zero is None:
+        return None
+    return move.with_inputs(
+        quantized(move.inputs[0], earlier_scale, earlier_zero), *move.inputs[1:]
+    )
+
+
+def _cut(parameter: Node, axis: int, start: Dim, length: Dim) -> Node:
+    varies = axis in parameters.varying_axes(parameter)
+    return build.take_slice(parameter, axis, start, length) if varies else parameter

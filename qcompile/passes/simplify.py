@@ -1,0 +1,57 @@
+"""Rules that make a graph smaller without regard to quantization."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qcompile.ir import build, ops
+from qcompile.ir.evaluate import Functions, evaluate_nodes
+from qcompile.ir.graph import Node
+from qcompile.ir.polynomial import total
+
+_ALWAYS_FOLDED_BYTES = 4096
+
+
+def fold_constants(node: Node, functions: Functions) -> Node | None:
+    """Never makes weights larger: a dequantized or a tiled constant stays as it is stored."""
+    if not node.inputs or any(build.value_of(operand) is None for operand in node.inputs):
+        return None
+    size, stored = node.type.nbytes, total(operand.type.nbytes for operand in node.inputs)
+    if isinstance(node.op, ops.Dequantize | ops.Broadcast) or not isinstance(size, int):
+        return None
+    assert isinstance(stored, int)
+    if size > max(stored, _ALWAYS_FOLDED_BYTES) and not isinstance(node.op, ops.CheckIndex):
+        return None
+    try:
+        return build.constant(evaluate_nodes([node], {}, functions=functions)[0])
+    except KeyError:  # an attribute is symbolic
+        return None
+
+
+def merge_moves(node: Node) -> Node | None:
+    if not isinstance(node.op, ops.Reshape | ops.Permute | ops.Broadcast):
+        return None
+    (operand,) = node.inputs
+    if type(operand.op) is not type(node.op):
+        return None
+    (data,) = operand.inputs
+    if isinstance(node.op, ops.Permute) and isinstance(operand.op, ops.Permute):
+        return build.permute(data, [operand.op.order[axis] for axis in node.op.order])
+    rebuild = build.reshape if isinstance(node.op, ops.Reshape) else build.broadcast
+    return rebuild(data, node.shape)
+
+
+def regular_gather(node: Node) -> Node | None:
+    """A constant index that counts evenly is a slice or a repeat, which moves whole runs."""
+    if not isinstance(node.op, ops.Gather) or len(node.inputs) != 2:
+        return None
+    axis, data, index = node.op.axis, node.inputs[0], build.value_of(node.inputs[1])
+    if index is None or index.ndim != 1 or index.size < 2:
+        return None
+    times = int(np.argmax(index != index[0])) or index.size
+    distinct = index[::times]
+    step = int(distinct[1] - distinct[0]) if distinct.size > 1 else 1
+    if not np.array_equal(index, np.repeat(index[0] + step * np.arange(distinct.size), times)):
+        return None
+    sliced = build.take_slice(data, axis, int(index[0]), distinct.size, step)
+    return ops.Repeat(axis, times)(sliced) if times > 1 else sliced

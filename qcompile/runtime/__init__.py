@@ -1,0 +1,1 @@
+"""Calls compiled programs. Nothing here needs the compiler."""

@@ -1,0 +1,78 @@
+"""One call's arguments, checked against the signature, and the assembly of its result."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from qcompile.errors import InputError
+from qcompile.runtime.tensors import NumpyTensors
+from qcompile.signature import Leaf, Signature, SizeSpec, TensorSpec
+
+
+class Arguments:
+    def __init__(
+        self,
+        signature: Signature,
+        inputs: Sequence[Any],
+        named: dict[str, Any],
+        state: Sequence[Any],
+    ) -> None:
+        self._signature = signature
+        self._leaves = [*signature.flatten(inputs, named), *state]
+        self.tensors = _library_of(self._leaves)
+        self.buffers: list[Any] = []
+        self.given_sizes: list[int] = []
+        for spec, leaf in zip((*signature.inputs, *signature.state), self._leaves, strict=True):
+            self._add(spec, leaf)
+        for position, spec in signature.updates:
+            self.tensors.check_writable(spec, self._leaves[position])
+            self._refuse_overlap(spec, position)
+
+    def _add(self, spec: Leaf, leaf: Any) -> None:
+        if isinstance(spec, TensorSpec):
+            self.buffers += self.tensors.buffers(spec, leaf)
+            dims = zip(leaf.shape, spec.shape, strict=True)
+            self.given_sizes += (have for have, want in dims if isinstance(want, str))
+        elif isinstance(spec, SizeSpec):
+            if type(leaf) is not int or abs(leaf) >= 2**63:
+                raise InputError(f"input {spec.name!r} must be a 64-bit int, not {leaf!r}")
+            self.given_sizes.append(leaf)
+        elif type(leaf) is not type(spec.value) or repr(leaf) != repr(spec.value):
+            raise InputError(
+                f"input {spec.name!r} was compiled in as {spec.value!r}, so it cannot be {leaf!r}"
+            )
+
+    def _refuse_overlap(self, spec: TensorSpec, position: int) -> None:
+        low, high = self.tensors.span(self._leaves[position])
+        others = (x for at, x in enumerate(self._leaves) if at != position and hasattr(x, "shape"))
+        if any(max(low, start) < min(high, end) for start, end in map(self.tensors.span, others)):
+            raise InputError(
+                f"the model writes to {spec.name!r}, so no other input may share its memory"
+            )
+
+    def finish(self, outputs: Sequence[Any], size_outputs: Sequence[int]) -> Any:
+        """Writes the updates back, and returns the outputs in the source's structure."""
+        buffers, sizes = iter(outputs), iter(size_outputs)
+
+        def result(spec: Leaf) -> Any:
+            if isinstance(spec, TensorSpec):
+                return self.tensors.result(spec, [next(buffers) for _ in spec.buffer_dtypes])
+            return next(sizes) if isinstance(spec, SizeSpec) else spec.value
+
+        results = list(map(result, self._signature.outputs))
+        for position, spec in self._signature.updates:
+            self.tensors.assign(spec, self._leaves[position], result(spec))
+        return self._signature.result.fill(iter(results))
+
+
+def _library_of(leaves: Sequence[Any]) -> Any:
+    """NumPy in gives NumPy out; anything else gives torch tensors where torch is loaded."""
+    torch = sys.modules.get("torch")
+    has_arrays = any(type(leaf).__module__ == "numpy" for leaf in leaves)
+    if torch is None or (has_arrays and not any(isinstance(x, torch.Tensor) for x in leaves)):
+        return NumpyTensors
+    from qcompile.runtime.torch_tensors import TorchTensors
+
+    return TorchTensors

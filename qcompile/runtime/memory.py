@@ -1,0 +1,39 @@
+"""Aligned blocks of memory, and the reuse of scratch blocks between calls."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+_ALIGNMENT = 64
+
+
+def aligned_bytes(size: int) -> Array:
+    block = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % _ALIGNMENT
+    return block[start : start + size]
+
+
+class Scratch:
+    def __init__(self, size: int) -> None:
+        self.block = aligned_bytes(size)
+        self.address: int = self.block.ctypes.data
+
+
+class ScratchPool:
+    """Each concurrent call takes a block of its own. Fresh pages would cost a fault each."""
+
+    def __init__(self) -> None:
+        self._free: list[Scratch] = []
+
+    def take(self, size: int) -> Scratch:
+        try:
+            scratch = self._free.pop()  # atomic, so no lock can be held across a fork
+        except IndexError:
+            return Scratch(size)
+        return scratch if scratch.block.size >= size else Scratch(size)
+
+    def give_back(self, scratch: Scratch) -> None:
+        self._free.append(scratch)

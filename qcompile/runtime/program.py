@@ -1,0 +1,132 @@
+"""Native code with its weights, called on addresses and sizes."""
+
+from __future__ import annotations
+
+import ctypes
+import tempfile
+import weakref
+from _ctypes import dlclose
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from qcompile.errors import ArtifactError, InputError
+from qcompile.report import printable
+from qcompile.runtime import frame, threads
+from qcompile.runtime.frame import Failure, Layout
+from qcompile.runtime.memory import Array, Scratch, ScratchPool
+from qcompile.targets import Target
+
+
+@dataclass(frozen=True)
+class Program:
+    target: Target
+    library: bytes
+    weights: Array
+    layout: Layout
+    failures: tuple[Failure, ...]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A filled size table. With several stages, it is complete only up to the current one."""
+
+    table: array[int]
+    arena_bytes: int
+    output_shapes: list[tuple[int, ...]]
+    size_outputs: list[int]
+
+
+class Runner:
+    """Keeps no state of a call, so any number of threads may call it at once."""
+
+    def __init__(self, program: Program) -> None:
+        if missing := program.target.missing_here():
+            raise ArtifactError(
+                f"the model was compiled for {program.target.name}, but this CPU lacks {', '.join(missing)}"
+            )
+        self._program, self._layout = program, program.layout
+        self._weights: int = program.weights.ctypes.data
+        self._scratch = ScratchPool()
+        self._no_arenas = [0] * program.layout.stages
+        library = _load(program.library)
+        weakref.finalize(self, dlclose, library._handle).atexit = False
+        self._derive, self._run = library.qcompile_sizes, library.qcompile_run
+        self._derive.argtypes = self._run.argtypes = [ctypes.c_int64, ctypes.c_int64]
+
+    def sizes(self, given: Sequence[int]) -> Sizes:
+        table = array("q", bytes(8 * self._layout.size_words))
+        table[frame.GIVEN_SIZES : self._layout.symbols_slot] = array("q", given)
+        return self._derived(table, 0)
+
+    def _derived(self, table: array[int], stage: int) -> Sizes:
+        layout = self._layout
+        self._derive(table.buffer_info()[0], stage)
+        if table[frame.STATUS]:
+            failure = self._program.failures[table[frame.STATUS] - 1]
+            known = layout.symbols[: len(layout.symbols) - layout.stages + 1 + stage]
+            values = ", ".join(
+                f"{name} = {table[slot]}" for slot, name in enumerate(known, layout.symbols_slot)
+            )
+            found = "" if failure.slot is None else f", not {table[failure.slot]}"
+            raise InputError(printable(f"{failure.text}{found} (here {values})"))
+        results = iter(table[layout.results_slot : layout.arena_bytes_slot])
+        shapes = [
+            tuple(next(results) if d is None else d for d in shape)
+            for shape in layout.output_shapes
+        ]
+        return Sizes(table, table[layout.arena_bytes_slot], shapes, list(results))
+
+    def run(self, sizes: Sizes, inputs: list[int], allocate: Callable[[Sizes], list[int]]) -> Sizes:
+        """`allocate` gives the addresses of the outputs, once their shapes are known."""
+        table, stages = array("q", sizes.table), self._layout.stages
+        arenas: list[Scratch] = []
+        for stage in range(stages):
+            sizes = self._derived(table, stage) if stage else sizes
+            arenas.append(self._scratch.take(sizes.arena_bytes))
+            outputs = allocate(sizes) if stage == stages - 1 else [0] * len(sizes.output_shapes)
+            addresses = inputs + outputs + [arena.address for arena in arenas]
+            self._call(table.buffer_info()[0], addresses, stage)
+        while arenas:
+            self._scratch.give_back(arenas.pop())
+        return sizes
+
+    def prepared(self, sizes: Sizes) -> Callable[[list[int]], None]:
+        """For a program of one stage: a function of the addresses of its inputs and outputs."""
+        table = sizes.table.buffer_info()[0]
+
+        def run(addresses: list[int]) -> None:
+            if not sizes.arena_bytes:
+                return self._call(table, addresses, 0)
+            arena = self._scratch.take(sizes.arena_bytes)
+            self._call(table, [*addresses, arena.address], 0)
+            return self._scratch.give_back(arena)
+
+        return run
+
+    def _call(self, table: int, addresses: list[int], stage: int) -> None:
+        call = array(
+            "q", [0, 0, 0, *threads.pool(), self._weights, table, *addresses, *self._no_arenas]
+        )
+        self._run(call.buffer_info()[0], stage)
+        if call[frame.STATUS]:
+            raise self._index_error(call)
+
+    def _index_error(self, call: array[int]) -> IndexError:
+        failure = self._program.failures[call[frame.STATUS] - 1]
+        index, size = call[frame.BAD_INDEX], call[frame.BAD_AXIS_SIZE]
+        detail = f": index {index} is out of range for an axis of size {size}"
+        return IndexError(printable(failure.text + (detail if failure.kind == "index" else "")))
+
+
+def _load(code: bytes) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory(prefix="qcompile-") as folder:
+        path = Path(folder) / "model.so"
+        path.write_bytes(code)
+        try:
+            return ctypes.CDLL(str(path))
+        except OSError as error:
+            raise ArtifactError(
+                f"cannot load compiled code: {error}. TMPDIR must be a folder that allows execution."
+            ) from None

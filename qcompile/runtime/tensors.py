@@ -1,0 +1,74 @@
+"""Checks a caller's tensors against their specs, and makes the results: the NumPy side."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from qcompile.errors import InputError
+from qcompile.runtime.memory import Array, aligned_bytes
+from qcompile.signature import TensorSpec
+
+
+def check_type(spec: TensorSpec, dtype: str, shape: tuple[int, ...]) -> None:
+    if dtype != spec.dtype:
+        raise InputError(f"input {spec.name!r} must have dtype {spec.dtype}, not {dtype}")
+    pairs = zip(spec.shape, shape, strict=False)
+    if len(shape) != len(spec.shape) or any(
+        isinstance(want, int) and want != have for want, have in pairs
+    ):
+        expected = ", ".join(map(str, spec.shape))
+        raise InputError(
+            f"input {spec.name!r} must have shape ({expected}), not {shape}; "
+            "compile with dynamic_shapes to let a dimension vary"
+        )
+
+
+def logical_order(spec: TensorSpec) -> list[int]:
+    """The permutation from a buffer as stored to the tensor that the caller sees."""
+    return [spec.order.index(axis) for axis in range(len(spec.order))]
+
+
+class NumpyTensors:
+    @staticmethod
+    def buffers(spec: TensorSpec, value: Any) -> list[Array]:
+        if not isinstance(value, np.ndarray | np.generic):
+            raise InputError(f"input {spec.name!r} must be a tensor, not {type(value).__name__}")
+        if spec.scheme is not None:
+            raise InputError(f"input {spec.name!r} must be a native quantized torch tensor")
+        check_type(spec, value.dtype.name if value.dtype.isnative else value.dtype.str, value.shape)
+        return [np.asarray(np.asarray(value).transpose(spec.order), order="C")]
+
+    @staticmethod
+    def address(buffer: Array) -> int:
+        return int(buffer.__array_interface__["data"][0])
+
+    @staticmethod
+    def empty(dtype: str, shape: tuple[int, ...]) -> Array:
+        if dtype == "bfloat16":
+            import ml_dtypes  # noqa: F401  (registers the dtype)
+        size = np.dtype(dtype).itemsize * int(np.prod(shape, dtype=np.int64))
+        return aligned_bytes(size).view(dtype).reshape(shape)
+
+    @staticmethod
+    def result(spec: TensorSpec, buffers: list[Array]) -> Array:
+        if spec.scheme is not None:
+            raise InputError(
+                "the model returns a native quantized tensor, so call it with torch tensors"
+            )
+        return buffers[0].transpose(logical_order(spec))
+
+    @staticmethod
+    def span(value: Array) -> tuple[int, int]:
+        low, high = np.lib.array_utils.byte_bounds(value)
+        return low, high
+
+    @staticmethod
+    def assign(spec: TensorSpec, target: Array, value: Array) -> None:
+        target[...] = value
+
+    @staticmethod
+    def check_writable(spec: TensorSpec, value: Array) -> None:
+        if not isinstance(value, np.ndarray) or not value.flags.writeable:
+            raise InputError(f"the model writes to input {spec.name!r}, which is read-only")

@@ -1,0 +1,180 @@
+"""Checks a caller's tensors against their specs, and makes the results: the PyTorch side.
+
+Imported only once a caller has passed a torch tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from qcompile.errors import InputError
+from qcompile.runtime.program import Runner, Sizes
+from qcompile.runtime.tensors import NumpyTensors, check_type, logical_order
+from qcompile.signature import Signature, TensorSpec
+
+_NATIVE_DTYPES = {"uint8": "quint8", "int8": "qint8", "int32": "qint32"}
+_SCHEMES = {
+    "torch.per_tensor_affine": "per_tensor",
+    "torch.per_channel_affine": "per_channel",
+    "torch.per_channel_affine_float_qparams": "per_channel_float",
+}
+# The allocator that Inductor's generated code calls: a third of the time of `torch.empty`.
+_empty_strided = torch._C._dynamo.guards._empty_strided_cpu
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class TorchTensors:
+    @staticmethod
+    def buffers(spec: TensorSpec, value: Any) -> list[Any]:
+        if not isinstance(value, torch.Tensor):
+            return list(NumpyTensors.buffers(spec, value))
+        name = f"input {spec.name!r}"
+        if not value.is_cpu:
+            raise InputError(f"{name} is on {value.device}, but the model was compiled for the CPU")
+        if value.layout != torch.strided or value.is_nested or not _has_memory(value):
+            raise InputError(f"{name} must be a dense tensor that holds its own data")
+        if value.requires_grad and torch.is_grad_enabled():
+            raise InputError(
+                f"{name} requires gradients, which compiled models do not compute; detach it, or call under torch.no_grad()"
+            )
+        expected = spec.dtype if spec.scheme is None else _NATIVE_DTYPES[spec.dtype]
+        if _name(value.dtype) != expected:
+            raise InputError(f"{name} must have dtype {expected}, not {_name(value.dtype)}")
+        check_type(spec, spec.dtype, tuple(value.shape))
+        if spec.scheme is None:
+            return [_as_stored(spec, value.resolve_neg())]
+        scheme = _SCHEMES.get(str(value.qscheme()), "")
+        if scheme != spec.scheme:
+            raise InputError(
+                f"{name} must be quantized {spec.scheme}, not {scheme}".replace("per_", "per-")
+            )
+        if scheme == "per_tensor":
+            parameters: list[Any] = [
+                np.array(value.q_scale(), np.float64),
+                np.array(value.q_zero_point(), np.int64),
+            ]
+        elif value.q_per_channel_axis() != spec.axis:
+            raise InputError(
+                f"{name} must have its channels on axis {spec.axis}, not {value.q_per_channel_axis()}"
+            )
+        else:
+            dtypes = (
+                (torch.float64, torch.int64) if scheme == "per_channel" else (torch.float32,) * 2
+            )
+            given = (value.q_per_channel_scales(), value.q_per_channel_zero_points())
+            parameters = [
+                each.to(dtype).contiguous() for each, dtype in zip(given, dtypes, strict=True)
+            ]
+            if any(each.numel() != value.shape[spec.axis] for each in parameters):
+                raise InputError(f"{name} must have one scale and one zero point for each channel")
+        return [_as_stored(spec, _codes_in_place(value, spec.dtype)), *parameters]
+
+    @staticmethod
+    def address(buffer: Any) -> int:
+        return (
+            buffer.data_ptr() if isinstance(buffer, torch.Tensor) else NumpyTensors.address(buffer)
+        )
+
+    @staticmethod
+    def empty(dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+
+    @staticmethod
+    def result(spec: TensorSpec, buffers: list[torch.Tensor]) -> torch.Tensor:
+        codes = buffers[0]
+        if spec.order != tuple(range(len(spec.order))):
+            codes = codes.permute(logical_order(spec)).detach()
+        return codes if spec.scheme is None else _native(spec, codes, *buffers[1:])
+
+    @staticmethod
+    def shortcut(
+        runner: Runner, signature: Signature, sizes: Sizes
+    ) -> Callable[[tuple[Any, ...]], Any]:
+        """The call with all that depends on shapes alone worked out, for tensors already checked."""
+        specs = [spec for spec in signature.outputs if isinstance(spec, TensorSpec)]
+        examples = [
+            torch.empty(shape, dtype=getattr(torch, spec.dtype), device="meta").permute(
+                logical_order(spec)
+            )
+            for spec, shape in zip(specs, sizes.output_shapes, strict=True)
+        ]
+        layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in examples]
+        run, is_bare = runner.prepared(sizes), signature.result.kind == "leaf"
+
+        def call(inputs: tuple[Any, ...]) -> Any:
+            outputs = [_empty_strided(*layout) for layout in layouts]
+            run([x.data_ptr() for x in (*inputs, *outputs)])
+            return outputs[0] if is_bare else signature.result.fill(iter(outputs))
+
+        return call
+
+    @staticmethod
+    def span(value: Any) -> tuple[int, int]:
+        if not isinstance(value, torch.Tensor):
+            return NumpyTensors.span(value)
+        last = sum(
+            (size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True)
+        )
+        return value.data_ptr(), value.data_ptr() + (last + 1) * value.element_size() * bool(
+            value.numel()
+        )
+
+    @staticmethod
+    def assign(spec: TensorSpec, target: Any, value: torch.Tensor) -> None:
+        with torch.no_grad():
+            torch.as_tensor(target).copy_(value)
+
+    @staticmethod
+    def check_writable(spec: TensorSpec, value: Any) -> None:
+        if not isinstance(value, torch.Tensor):
+            NumpyTensors.check_writable(spec, value)
+        elif any(
+            size > 1 and step == 0 for size, step in zip(value.shape, value.stride(), strict=True)
+        ):
+            raise InputError(
+                f"the model writes to input {spec.name!r}, whose elements share memory"
+            )
+
+
+def _has_memory(value: torch.Tensor) -> bool:
+    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    try:
+        return bool(value.data_ptr()) or not value.numel()
+    except RuntimeError:
+        return False
+
+
+def _as_stored(spec: TensorSpec, value: torch.Tensor) -> torch.Tensor:
+    """The tensor itself if it is laid out like the example, else a copy that is."""
+    in_order = spec.order == tuple(range(len(spec.order)))
+    return (value if in_order else value.permute(spec.order)).contiguous()
+
+
+def _codes_in_place(value: torch.Tensor, dtype: str) -> torch.Tensor:
+    """`int_repr` without the copy."""
+    codes = torch.empty(0, dtype=getattr(torch, dtype), device="cpu")
+    return codes.set_(value.untyped_storage(), value.storage_offset(), value.shape, value.stride())
+
+
+def _native(
+    spec: TensorSpec, codes: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor
+) -> torch.Tensor:
+    """A native tensor over the codes' own memory."""
+    dtype = getattr(torch, _NATIVE_DTYPES[spec.dtype])
+    if spec.scheme == "per_tensor":
+        result = torch._empty_affine_quantized(
+            (0,), scale=scale.item(), zero_point=int(zero), dtype=dtype
+        )
+    else:
+        result = torch._empty_per_channel_affine_quantized(
+            (0,), scales=scale, zero_points=zero, axis=spec.axis, dtype=dtype
+        )
+    return result.set_(codes.untyped_storage(), 0, codes.shape, codes.stride())

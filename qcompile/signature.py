@@ -1,0 +1,123 @@
+"""What a compiled model takes and returns. The exporters describe it and the runtime enforces it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from qcompile.errors import InputError
+
+Scheme = Literal["per_tensor", "per_channel", "per_channel_float"]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One tensor. A native quantized one is three buffers: codes, scales and zero points."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]  # a symbolic dimension is its formula
+    order: tuple[int, ...]  # the axes from outermost to innermost in memory
+    scheme: Scheme | None = None
+    axis: int = 0
+
+    @property
+    def buffer_dtypes(self) -> tuple[str, ...]:
+        if self.scheme is None:
+            return (self.dtype,)
+        floats = self.scheme == "per_channel_float"
+        return (self.dtype, "float32", "float32") if floats else (self.dtype, "float64", "int64")
+
+
+@dataclass(frozen=True)
+class SizeSpec:
+    """A Python integer that may change between calls."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class FixedSpec:
+    """A Python value that was compiled in."""
+
+    name: str
+    value: Any
+
+
+Leaf = TensorSpec | SizeSpec | FixedSpec
+
+
+@dataclass(frozen=True)
+class Structure:
+    """How leaves nest in tuples, lists and dicts."""
+
+    kind: Literal["leaf", "tuple", "list", "dict"] = "leaf"
+    children: tuple[Structure, ...] = ()
+    keys: tuple[Any, ...] = ()
+    # Builds the source's own container, such as a named tuple, from its children.
+    rebuild: Callable[[list[Any]], Any] | None = field(default=None, compare=False)
+
+    def flatten(self, value: Any, name: str) -> Iterator[Any]:
+        if self.kind == "leaf":
+            yield value
+            return
+        if self.kind == "dict":
+            fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            fits = all(key in fields for key in self.keys)
+            if not fits or (fields is value and len(fields) != len(self.keys)):
+                raise InputError(f"input {name!r} must be a dict with the keys {list(self.keys)}")
+            items = [(key, fields[key]) for key in self.keys]
+        elif isinstance(value, tuple | list) and len(value) == len(self.children):
+            items = list(enumerate(value))
+        else:
+            raise InputError(f"input {name!r} must be a {self.kind} of {len(self.children)} items")
+        for child, (key, item) in zip(self.children, items, strict=True):
+            yield from child.flatten(item, f"{name}[{key!r}]")
+
+    def fill(self, leaves: Iterator[Any]) -> Any:
+        if self.kind == "leaf":
+            return next(leaves)
+        items = [child.fill(leaves) for child in self.children]
+        if self.rebuild is not None:
+            return self.rebuild(items)
+        if self.kind == "dict":
+            return dict(zip(self.keys, items, strict=True))
+        return tuple(items) if self.kind == "tuple" else items
+
+    def leaf_names(self, name: str) -> Iterator[str]:
+        if self.kind == "leaf":
+            yield name
+        for position, child in enumerate(self.children):
+            yield from child.leaf_names(
+                f"{name}[{self.keys[position] if self.keys else position!r}]"
+            )
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Graph buffers follow `inputs` then `state`, and `outputs` then `updates`."""
+
+    names: tuple[str, ...]
+    arguments: tuple[Structure, ...]
+    inputs: tuple[Leaf, ...]
+    result: Structure
+    outputs: tuple[Leaf, ...]
+    state: tuple[TensorSpec, ...] = ()  # buffers that the model mutates
+    # The new value of each mutated tensor, with its position in `inputs + state`.
+    updates: tuple[tuple[int, TensorSpec], ...] = ()
+
+    def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """The leaves of a call's arguments, in the order of `inputs`."""
+        rest = self.names[len(args) :]
+        if len(args) > len(self.names) or set(kwargs) != set(rest):
+            given = f"{len(args)} by position" + (
+                f" and {sorted(kwargs)} by name" if kwargs else ""
+            )
+            raise InputError(f"the model takes the inputs {list(self.names)}, but got {given}")
+        values = (*args, *(kwargs[name] for name in rest))
+        return [
+            leaf
+            for name, structure, value in zip(self.names, self.arguments, values, strict=True)
+            for leaf in structure.flatten(value, name)
+        ]

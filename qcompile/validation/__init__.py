@@ -1,0 +1,1 @@
+"""Checks compiled models against the accuracy contract."""

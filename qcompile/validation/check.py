@@ -1,0 +1,149 @@
+"""Runs a compiled model beside its reference."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from qcompile import api
+from qcompile.errors import InputError, UnsupportedError
+from qcompile.exporter.captured import Captured
+from qcompile.exporter.fx.capture import load_program
+from qcompile.ir import ops
+from qcompile.ir.ops.elementwise import APPROXIMATE
+from qcompile.ir.types import is_float
+from qcompile.passes.pipeline import optimize
+from qcompile.report import printable
+from qcompile.validation.compare import differences
+from qcompile.validation.reference import run_as_written
+
+
+@dataclass(frozen=True)
+class Validation:
+    """`ok` tells whether the accuracy contract holds. Printing it tells what differs, and where."""
+
+    differences: tuple[str, ...]
+    method: str
+
+    @property
+    def ok(self) -> bool:
+        return not self.differences
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        lines = [
+            f"{'ok' if self.ok else 'MISMATCH'}: {self.method}",
+            *(f"  {x}" for x in self.differences),
+        ]
+        return "\n".join(map(printable, lines))
+
+
+def validate(compiled: Callable[..., Any], reference: Any, inputs: Sequence[Any]) -> Validation:
+    """Compares results, and any inputs and buffers that the model writes to, with the reference's.
+
+    `reference` is anything that `compile` takes. The caller's tensors stay as they were.
+    """
+    if not isinstance(inputs, tuple | list):
+        raise InputError(
+            f"inputs must be a tuple, not {type(inputs).__name__}; write (x,) for one input"
+        )
+    if isinstance(reference, str | os.PathLike):
+        reference = load_program(reference)
+    eager = reference.module() if isinstance(reference, torch.export.ExportedProgram) else reference
+    return validate_captured(compiled, eager, lambda: api.capture(reference, inputs), inputs)
+
+
+def validate_captured(
+    compiled: Callable[..., Any],
+    eager: Callable[..., Any],
+    capture: Callable[[], Captured],
+    inputs: Sequence[Any],
+) -> Validation:
+    @cache
+    def captured() -> Captured | None:
+        try:
+            return capture()
+        except (UnsupportedError, IndexError):
+            return None
+
+    buffers = list(eager.buffers()) if isinstance(eager, torch.nn.Module) else []
+    state = list(getattr(compiled, "_state", ()))
+    actual = _outcome(compiled, inputs, state, buffers)
+    faults: tuple[str, ...] = ()
+    try:
+        expected = _outcome(eager, inputs, state, buffers)
+    except (RuntimeError, NotImplementedError) as error:
+        if captured() is None:
+            raise
+        faults = (f"eager refuses it ({str(error).splitlines()[0][:80]})",)
+    else:
+        if not _compare(actual, expected, exact=True):
+            return Validation((), "equal to eager, bit for bit")
+    graph = captured()
+    name = "eager"
+    if graph is not None and (faults := faults or graph.eager_faults):
+        expected = _outcome(lambda *given: run_as_written(graph, given), inputs, state, buffers)
+        name = f"the same ops on the codes, as {faults[0]}"
+    exact = graph is None or _is_exact(graph)
+    method = f"compared {'bit for bit' if exact else 'within the tolerance of its float ops'} with {name}"
+    return Validation(_compare(actual, expected, exact=exact), method)
+
+
+def _is_exact(captured: Captured) -> bool:
+    """Whether equal bits are promised. They are for a function that became a table."""
+    nodes = optimize(captured.graph, captured.functions)[0].nodes
+    steps = [step for x in nodes if isinstance(x.op, ops.Rescale) for step, _ in x.op.steps]
+    return not any(
+        isinstance(op, ops.Math) and op.function in APPROXIMATE
+        for op in [*steps, *(x.op for x in nodes)]
+    ) and not any(isinstance(x.op, ops.Reduce) and is_float(x.dtype) for x in nodes)
+
+
+def _compare(actual: dict[str, Any], expected: dict[str, Any], *, exact: bool) -> tuple[str, ...]:
+    return tuple(
+        x for name in actual for x in differences(name, actual[name], expected[name], exact=exact)
+    )
+
+
+def _outcome(
+    model: Callable[..., Any],
+    inputs: Sequence[Any],
+    state: list[torch.Tensor],
+    buffers: list[torch.Tensor],
+) -> dict[str, Any]:
+    given = pytree.tree_map(_copy, tuple(inputs))
+    with torch.no_grad(), _restored([*state, *buffers]):
+        result = pytree.tree_map_only(torch.Tensor, _snapshot, model(*given))
+        return {"output": result, "after the call, input": given, "buffer": list(map(_copy, state))}
+
+
+def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """A result may be a view of a buffer that is about to be restored."""
+    return tensor if tensor.is_quantized else tensor.clone()
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value.copy("K"))
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+
+@contextmanager
+def _restored(tensors: list[torch.Tensor]) -> Iterator[None]:
+    saved = [(tensor, tensor.clone()) for tensor in tensors if not tensor.is_quantized]
+    try:
+        yield
+    finally:
+        for tensor, before in saved:
+            if not torch.equal(tensor, before):
+                tensor.copy_(before)

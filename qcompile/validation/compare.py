@@ -1,0 +1,74 @@
+"""Compares two results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from qcompile.exporter.fx.tensors import array_of
+from qcompile.ir.types import BF16, F16, F32, F64, Array, is_float
+
+# Relative and absolute, for results of the functions whose last bits no two libraries share.
+TOLERANCES = {F64: (1e-12, 1e-14), F32: (1e-5, 1e-6), F16: (1e-3, 1e-5), BF16: (8e-3, 1e-5)}
+
+
+def differences(name: str, actual: Any, expected: Any, *, exact: bool) -> Iterator[str]:
+    """Without `exact`, floats may differ within their tolerance, and codes by one step."""
+    ours, theirs = (dict(_leaves(name, value)) for value in (actual, expected))
+    if list(ours) != list(theirs):
+        yield f"{name}: has the parts {list(ours)}, but the reference has {list(theirs)}"
+        return
+    for path, value in ours.items():
+        other = theirs[path]
+        if isinstance(value, np.ndarray) and isinstance(other, np.ndarray):
+            if found := array_difference(value, other, exact=exact):
+                yield f"{path}: {found}"
+        elif type(value) is not type(other) or value != other:
+            yield f"{path}: is {value!r}, but the reference has {other!r}"
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """A native quantized tensor counts as its codes and its parameters."""
+    for keys, leaf in pytree.tree_leaves_with_path(value):
+        path = name + pytree.keystr(keys)
+        if not isinstance(leaf, torch.Tensor):
+            yield path, np.asarray(leaf) if isinstance(leaf, np.generic) else leaf
+        elif not leaf.is_quantized:
+            yield path, array_of(leaf)
+        else:
+            yield f"{path} codes", array_of(leaf.int_repr())
+            if "tensor" in str(leaf.qscheme()):
+                yield f"{path} scale", leaf.q_scale()
+                yield f"{path} zero point", leaf.q_zero_point()
+            else:
+                yield f"{path} axis", leaf.q_per_channel_axis()
+                yield f"{path} scales", array_of(leaf.q_per_channel_scales())
+                yield f"{path} zero points", array_of(leaf.q_per_channel_zero_points())
+
+
+def array_difference(actual: Array, expected: Array, *, exact: bool) -> str | None:
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        ours, theirs = (f"{x.dtype.name}{list(x.shape)}" for x in (actual, expected))
+        return f"is {ours}, but the reference is {theirs}"
+    bits = np.dtype(f"u{actual.dtype.itemsize}")
+    unequal = np.asarray(actual.view(bits) != expected.view(bits))
+    with np.errstate(invalid="ignore"):
+        ours_there, theirs_there = (x[unequal].astype(F64) for x in (actual, expected))
+        distance = np.abs(ours_there - theirs_there)
+    wrong = ~(np.isnan(ours_there) & np.isnan(theirs_there))
+    if not exact and is_float(actual.dtype):
+        relative, absolute = TOLERANCES[actual.dtype]
+        wrong &= ~(np.isfinite(distance) & (distance <= absolute + relative * np.abs(theirs_there)))
+    elif not exact and actual.dtype.kind != "b":
+        wrong &= distance > 1
+    if not wrong.any():
+        return None
+    first = tuple(map(int, np.unravel_index(np.flatnonzero(unequal)[wrong][0], actual.shape)))
+    return (
+        f"{int(wrong.sum()):,} of {actual.size:,} elements differ, by up to {distance[wrong].max():g}; "
+        f"the first is at {list(first)}: {actual[first]} against the reference's {expected[first]}"
+    )
