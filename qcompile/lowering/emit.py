@@ -219,7 +219,7 @@ class Emitter:
             return index.bits_as(U64).at_most((size - 1).bits_as(U64)).bits_as(I64)
         # Branches, not selects: they are predicted, so a plain index costs one fused compare.
         result = Variable(self.code, given)
-        with self.code.when(given.bits_as(U64) >= size.bits_as(U64)):
+        with self.code.when((given.bits_as(U64) >= size.bits_as(U64)).call("llvm.expect", False)):
             wrapped = given + size if checked.wrap else given
             result.set(wrapped)
             with self.code.when(wrapped.bits_as(U64) >= size.bits_as(U64)):

@@ -17,8 +17,9 @@ from qcompile.lowering.fusion import is_given
 from qcompile.lowering.nests import Nest, linearize
 from qcompile.lowering.routine import Launch, Routine
 from qcompile.lowering.scalar import Apply, Checked, Reduction, walk
+from qcompile.lowering.schedules import SCHEDULES
+from qcompile.lowering.schedules.job import Job
 from qcompile.lowering.schedules.loops import PIECE_BYTES, piece_count, serially, shared_out
-from qcompile.lowering.schedules.pointwise import SCHEDULES, Job
 from qcompile.lowering.tir import Variable
 from qcompile.report import Kernel
 from qcompile.targets import Target

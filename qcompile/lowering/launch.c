@@ -34,9 +34,13 @@ static void work(void* data) {
     const int64_t share = (own + turn) % job->threads;
     const int64_t end = (share + 1) * job->pieces / job->threads;
     atomic_int_fast64_t* next = &job->shares[share].next;
-    while (atomic_load_explicit(next, memory_order_relaxed) < end) {
-      const int64_t piece = atomic_fetch_add_explicit(next, 1, memory_order_relaxed);
-      if (piece < end) job->kernel(job->arguments, piece, job->pieces);
+    int64_t left;
+    while ((left = end - atomic_load_explicit(next, memory_order_relaxed)) > 0) {
+      // Half of what is left: each claim waits for the stores before it, so make few.
+      const int64_t claimed = (left + 1) / 2;
+      const int64_t first = atomic_fetch_add_explicit(next, claimed, memory_order_relaxed);
+      for (int64_t piece = first; piece < first + claimed && piece < end; piece++)
+        job->kernel(job->arguments, piece, job->pieces);
     }
   }
 }

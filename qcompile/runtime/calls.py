@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from qcompile.errors import InputError
 from qcompile.runtime.tensors import NumpyTensors
 from qcompile.signature import Leaf, Signature, SizeSpec, TensorSpec
+
+
+class Shortcut(NamedTuple):
+    """A call with all checks and sizes worked out, for tensors just like those of an earlier call."""
+
+    inputs: int
+    fits: Callable[..., bool]
+    call: Callable[..., Any]
 
 
 class Arguments:

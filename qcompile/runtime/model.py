@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from qcompile.report import Report
-from qcompile.runtime.calls import Arguments
+from qcompile.runtime.calls import Arguments, Shortcut
 from qcompile.runtime.program import Program, Runner, Sizes
 from qcompile.signature import Signature, TensorSpec
 
@@ -28,21 +28,19 @@ class CompiledModel:
             if isinstance(spec, TensorSpec)
             for dtype in spec.buffer_dtypes
         ]
-        # By the types, shapes and strides of a call's tensors: a call that needs no checks.
-        self._shortcuts: dict[tuple[Any, ...], Callable[[tuple[Any, ...]], Any]] = {}
+        self._shortcuts: dict[tuple[Any, ...], Shortcut] = {}
+        self._latest = Shortcut(-1, bool, bool)
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
-        try:
-            key = tuple(
-                [
-                    (type(x), x.dtype, x.shape, x.stride(), x.is_cpu, x.requires_grad, x.is_neg())
-                    for x in inputs
-                ]
-            )
-        except (AttributeError, RuntimeError):
-            return self._checked_call(inputs, named, None)
+        count, fits, call = self._latest
+        if len(inputs) == count and not named and fits(*inputs):
+            return call(*inputs)
+        key = tuple(getattr(x, "shape", None) for x in inputs)
         shortcut = None if named else self._shortcuts.get(key)
-        return self._checked_call(inputs, named, key) if shortcut is None else shortcut(inputs)
+        if shortcut is None or not shortcut.fits(*inputs):
+            return self._checked_call(inputs, named, key)
+        self._latest = shortcut
+        return shortcut.call(*inputs)
 
     @property
     def _runner(self) -> Runner:
@@ -50,7 +48,7 @@ class CompiledModel:
         return self._loaded
 
     def _checked_call(
-        self, inputs: tuple[Any, ...], named: dict[str, Any], key: tuple[Any, ...] | None
+        self, inputs: tuple[Any, ...], named: dict[str, Any], key: tuple[Any, ...]
     ) -> Any:
         arguments = Arguments(self._signature, inputs, named, self._state)
         tensors, outputs = arguments.tensors, list[Any]()
@@ -62,10 +60,10 @@ class CompiledModel:
         addresses = list(map(tensors.address, arguments.buffers))
         sizes = self._runner.sizes(arguments.given_sizes)
         final = self._runner.run(sizes, addresses, allocate)
-        if key is not None and not named and self._is_direct(inputs, addresses):
+        if not named and self._is_direct(inputs, addresses):
             if len(self._shortcuts) >= _MOST_REMEMBERED_SHAPES:
                 self._shortcuts.clear()
-            self._shortcuts[key] = tensors.shortcut(self._runner, self._signature, sizes)
+            self._shortcuts[key] = tensors.shortcut(self._runner, self._signature, sizes, inputs)
         return arguments.finish(outputs, final.size_outputs)
 
     def _is_direct(self, inputs: tuple[Any, ...], addresses: list[int]) -> bool:
@@ -77,7 +75,7 @@ class CompiledModel:
             and self._program.layout.stages == 1
             and not signature.updates
             and all(isinstance(spec, TensorSpec) and spec.scheme is None for spec in specs)
-            and not any(x.requires_grad for x in inputs)
+            and all(hasattr(x, "data_ptr") and not x.requires_grad for x in inputs)
             and all(x.numel() for x in inputs)
             and [x.data_ptr() for x in inputs] == addresses
         )

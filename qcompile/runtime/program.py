@@ -10,6 +10,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from qcompile.errors import ArtifactError, InputError
 from qcompile.report import printable
@@ -49,7 +50,6 @@ class Runner:
         self._program, self._layout = program, program.layout
         self._weights: int = program.weights.ctypes.data
         self._scratch = ScratchPool()
-        self._no_arenas = [0] * program.layout.stages
         library = _load(program.library)
         weakref.finalize(self, dlclose, library._handle).atexit = False
         self._derive, self._run = library.qcompile_sizes, library.qcompile_run
@@ -87,31 +87,45 @@ class Runner:
             arenas.append(self._scratch.take(sizes.arena_bytes))
             outputs = allocate(sizes) if stage == stages - 1 else [0] * len(sizes.output_shapes)
             addresses = inputs + outputs + [arena.address for arena in arenas]
-            self._call(table.buffer_info()[0], addresses, stage)
+            call = self._frame(table.buffer_info()[0], addresses)
+            self._run(call.buffer_info()[0], stage)
+            if call[frame.STATUS]:
+                raise self._index_error(call)
         while arenas:
             self._scratch.give_back(arenas.pop())
         return sizes
 
-    def prepared(self, sizes: Sizes) -> Callable[[list[int]], None]:
-        """For a program of one stage: a function of the addresses of its inputs and outputs."""
-        table = sizes.table.buffer_info()[0]
+    def prepared(self, sizes: Sizes) -> Callable[[Sequence[Any]], None]:
+        """For a program of one stage: a function of its input and output torch tensors.
 
-        def run(addresses: list[int]) -> None:
-            if not sizes.arena_bytes:
-                return self._call(table, addresses, 0)
-            arena = self._scratch.take(sizes.arena_bytes)
-            self._call(table, [*addresses, arena.address], 0)
-            return self._scratch.give_back(arena)
-
-        return run
-
-    def _call(self, table: int, addresses: list[int], stage: int) -> None:
-        call = array(
-            "q", [0, 0, 0, *threads.pool(), self._weights, table, *addresses, *self._no_arenas]
+        It does as little as it can, since a large kernel leaves Python's own data out of cache.
+        """
+        blank = self._frame(
+            sizes.table.buffer_info()[0], [0] * (self._layout.arenas_slot - frame.INPUTS)
         )
-        self._run(call.buffer_info()[0], stage)
-        if call[frame.STATUS]:
-            raise self._index_error(call)
+        run, thread_count, scratch = self._run, threads.count, self._scratch
+
+        def call(tensors: Sequence[Any]) -> None:
+            words = blank[:]
+            words[frame.THREADS] = thread_count()
+            for slot, tensor in enumerate(tensors, frame.INPUTS):
+                words[slot] = tensor.data_ptr()
+            if sizes.arena_bytes:
+                words[-1] = (arena := scratch.take(sizes.arena_bytes)).address
+            run(words.buffer_info()[0], 0)
+            if sizes.arena_bytes:
+                scratch.give_back(arena)
+            if words[frame.STATUS]:
+                raise self._index_error(words)
+
+        return call
+
+    def _frame(self, table: int, addresses: list[int]) -> array[int]:
+        head = [0, 0, 0, *threads.entry_points(), threads.count(), self._weights, table]
+        words = array("q", head + addresses)
+        return words + array(
+            "q", [0] * (self._layout.arenas_slot + self._layout.stages - len(words))
+        )
 
     def _index_error(self, call: array[int]) -> IndexError:
         failure = self._program.failures[call[frame.STATUS] - 1]

@@ -30,9 +30,13 @@ def _entry_points(library: str) -> tuple[int, int]:
     return parallel, thread_number
 
 
-def pool() -> tuple[int, int, int]:
-    """The addresses of `GOMP_parallel` and `omp_get_thread_num`, and the number of threads."""
+def entry_points() -> tuple[int, int]:
+    """The addresses of `GOMP_parallel` and `omp_get_thread_num`."""
     torch = sys.modules.get("torch")
-    if _forked or torch is None:  # a forked child would wait for threads that it does not have
-        return 0, 0, 1
-    return *_entry_points(torch._C.__file__), torch.get_num_threads()
+    return (0, 0) if torch is None else _entry_points(torch._C.__file__)
+
+
+def count() -> int:
+    torch = sys.modules.get("torch")
+    # A forked child would wait for threads that it does not have.
+    return 1 if _forked or torch is None else int(torch.get_num_threads())

@@ -5,13 +5,14 @@ Imported only once a caller has passed a torch tensor.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from qcompile.errors import InputError
+from qcompile.runtime.calls import Shortcut
 from qcompile.runtime.program import Runner, Sizes
 from qcompile.runtime.tensors import NumpyTensors, check_type, logical_order
 from qcompile.signature import Signature, TensorSpec
@@ -22,7 +23,8 @@ _SCHEMES = {
     "torch.per_channel_affine": "per_channel",
     "torch.per_channel_affine_float_qparams": "per_channel_float",
 }
-# The allocator that Inductor's generated code calls: a third of the time of `torch.empty`.
+# What Dynamo checks inputs with and Inductor allocates with: several times faster than Python's.
+_TensorGuards = torch._C._dynamo.guards.TensorGuards
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu
 
 
@@ -95,9 +97,8 @@ class TorchTensors:
 
     @staticmethod
     def shortcut(
-        runner: Runner, signature: Signature, sizes: Sizes
-    ) -> Callable[[tuple[Any, ...]], Any]:
-        """The call with all that depends on shapes alone worked out, for tensors already checked."""
+        runner: Runner, signature: Signature, sizes: Sizes, inputs: Sequence[Any]
+    ) -> Shortcut:
         specs = [spec for spec in signature.outputs if isinstance(spec, TensorSpec)]
         examples = [
             torch.empty(shape, dtype=getattr(torch, spec.dtype), device="meta").permute(
@@ -106,14 +107,22 @@ class TorchTensors:
             for spec, shape in zip(specs, sizes.output_shapes, strict=True)
         ]
         layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in examples]
-        run, is_bare = runner.prepared(sizes), signature.result.kind == "leaf"
+        run = runner.prepared(sizes)
 
-        def call(inputs: tuple[Any, ...]) -> Any:
+        def call_for_one(*tensors: Any) -> Any:
+            output = _empty_strided(*layouts[0])
+            run((*tensors, output))
+            return output
+
+        def call(*tensors: Any) -> Any:
             outputs = [_empty_strided(*layout) for layout in layouts]
-            run([x.data_ptr() for x in (*inputs, *outputs)])
-            return outputs[0] if is_bare else signature.result.fill(iter(outputs))
+            run((*tensors, *outputs))
+            return signature.result.fill(iter(outputs))
 
-        return call
+        guards = _TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return Shortcut(
+            len(inputs), guards.check, call_for_one if signature.result.kind == "leaf" else call
+        )
 
     @staticmethod
     def span(value: Any) -> tuple[int, int]:

@@ -67,6 +67,7 @@ def in_vectors(
     count: Index,
     lanes: int,
     body: Callable[[int], None],
+    unroll: int = 1,
 ) -> None:
     """Covers `count` steps. The last vector overlaps the one before it, so no tail is scalar."""
     code = emitter.code
@@ -75,8 +76,19 @@ def in_vectors(
 
     def with_lanes(width: int) -> None:
         whole = count // width if isinstance(count, int) else unsigned_divided(count, width)
-        with code.loop(whole, start, width) as first, emitter.at(loop, first, width):
-            body(width)
+        group = unroll if width == lanes else 1
+        groups = whole // group if isinstance(whole, int) else unsigned_divided(whole, group)
+        for steps, begin, together in (
+            (groups, 0, group),
+            (whole - groups * group, groups * group, 1),
+        ):
+            if isinstance(steps, Value) or steps:
+                with code.loop(steps, start + begin * width, together * width) as first:
+                    for at in range(together):
+                        with emitter.at(loop, first + at * width, width):
+                            body(width)
+            if group == 1:
+                break
         if isinstance(count, int):
             if count % width:
                 tail = 1 << (count % width - 1).bit_length()
