@@ -57,7 +57,7 @@ def compile_captured(captured: Captured, target: Target) -> CompiledModel:
     report = Report(
         folded=[chain for chain in chains if chain.reason is None],
         unfolded=[chain for chain in chains if chain.reason is not None],
-        kernels=[kernel.described() for kernel in plan.kernels],
+        kernels=plan.described(),
         arena_bytes=sum(stage.arena.typical_bytes for stage in plan.stages),
     )
     return CompiledModel(program, captured.signature, report, captured.state)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import count
 
 from qcompile.ir.polynomial import Atom, Dim, Shape, Substitution, Symbol
 from qcompile.ir.types import Array, DType, TensorType
@@ -85,6 +86,7 @@ class Node:
     inputs: tuple[Node, ...]
     type: TensorType
     origin: Origin
+    serial: int = field(default_factory=count().__next__)  # above those of its operands
 
     @property
     def dtype(self) -> DType:
@@ -159,8 +161,14 @@ def topological(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]
 
 
 def substituted(root: Node, replacements: Mapping[Node, Node]) -> Node:
-    """`root`, computed from other nodes."""
+    """`root`, computed from other nodes. Only what was made after them is searched."""
     done = dict(replacements)
-    for node in topological([root], replacements):
-        done[node] = node.with_inputs(*(done[operand] for operand in node.inputs))
-    return done[root]
+    oldest = min(node.serial for node in replacements)
+
+    class Settled:
+        def __contains__(self, node: object) -> bool:
+            return isinstance(node, Node) and (node in done or node.serial < oldest)
+
+    for node in topological([root], Settled()):
+        done[node] = node.with_inputs(*(done.get(operand, operand) for operand in node.inputs))
+    return done.get(root, root)

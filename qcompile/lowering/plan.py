@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qcompile.ir import ops
 from qcompile.ir.graph import Graph, Node, topological
@@ -10,6 +10,7 @@ from qcompile.ir.polynomial import Substitution, Symbol
 from qcompile.lowering.arena import Arena, aligned, plan_arena
 from qcompile.lowering.fusion import is_given, stored_nodes, without_reshapes
 from qcompile.lowering.kernels import KernelBuilder, Lowered
+from qcompile.report import Kernel
 from qcompile.targets import Target
 
 
@@ -33,6 +34,21 @@ class Plan:
     @property
     def kernels(self) -> list[Lowered]:
         return [kernel for stage in self.stages for kernel in stage.kernels]
+
+    def described(self) -> list[Kernel]:
+        """A pass that only prepares indices or sizes is listed with the kernel that follows it."""
+        counts = [stage.measures[1] for stage in self.stages if stage.measures]
+        kernels, passes = [], []
+        for kernel in self.kernels:
+            node, description = kernel.result, kernel.described()
+            prepares = isinstance(node.op, ops.Positions | ops.LastWriter) or node in counts
+            if prepares and node not in self.outputs and kernel is not self.kernels[-1]:
+                passes.append("count" if node in counts else node.op.name)
+                continue
+            after = f"index passes ({', '.join(passes)}); " if passes else ""
+            kernels.append(replace(description, schedule=after + description.schedule))
+            passes = []
+        return kernels
 
 
 def make_plan(graph: Graph, target: Target) -> Plan:

@@ -190,6 +190,8 @@ def matched(*values: Value) -> list[Value]:
 def shuffle(vectors: Sequence[Value], picks: Sequence[int]) -> Value:
     indices = [_immediate(pick, I32) for pick in picks]
     first = vectors[0]
+    # TVM takes no more picks than it is given lanes.
+    vectors = [*vectors] * -(-len(picks) // sum(vector.lanes for vector in vectors))
     return first.code.bind(
         tirx.Shuffle([v.expr for v in vectors], indices), first.dtype, len(picks)
     )

@@ -10,6 +10,7 @@ from qcompile.ir import build, ops, parameters
 from qcompile.ir.graph import Node, substituted
 from qcompile.ir.polynomial import Dim
 from qcompile.passes.analysis import from_codes, moved_operands, source
+from qcompile.passes.merges import as_where
 
 
 def hoist_quantize(node: Node) -> Node | None:
@@ -43,9 +44,27 @@ def hoist_quantize(node: Node) -> Node | None:
         return move.with_inputs(*parts)
     earlier_scale, earlier_zero = (parameters.before(move, p) for p in (scale, zero))
     if earlier_scale is None or earlier_zero is None:
-        return None
+        return _quantize_each_side(node)
     return move.with_inputs(
         quantized(move.inputs[0], earlier_scale, earlier_zero), *move.inputs[1:]
+    )
+
+
+def _quantize_each_side(node: Node) -> Node | None:
+    """The quantize cannot pass these moves, so the moves pass the merge that comes before them."""
+    real, scale, zero = node.inputs
+    moves = [source(real)]
+    while isinstance(moves[-1].op, ops.Move):
+        moves.append(source(moves[-1].inputs[0]))
+    merge = moves.pop()
+    choice = as_where(merge) if moved_operands(merge) else None
+    if choice is None:
+        return None
+    mask, *sides = (build.broadcast(x, merge.shape) for x in choice.inputs)
+    for move in reversed(moves):
+        mask = move.with_inputs(mask, *move.inputs[1:])
+    return choice.with_inputs(
+        mask, *(node.op(substituted(real, {merge: x}), scale, zero) for x in sides)
     )
 
 

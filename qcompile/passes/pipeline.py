@@ -7,7 +7,7 @@ from functools import partial
 from qcompile.ir.evaluate import Functions
 from qcompile.ir.graph import Graph
 from qcompile.ir.verify import verify
-from qcompile.passes import hoist, rescale, simplify, sink
+from qcompile.passes import hoist, merges, rescale, simplify, sink
 from qcompile.passes.chains import describe_chains
 from qcompile.passes.driver import Rule, rewrite
 from qcompile.report import Chain
@@ -24,6 +24,7 @@ def optimize(graph: Graph, functions: Functions) -> tuple[Graph, list[Chain]]:
         [hoist.hoist_quantize],
         [sink.sink_dequantize, sink.sink_through_concat],
         [partial(rescale.fold_requantize, functions=functions), rescale.merge_tables],
+        [merges.read_through_scatter],
     ]
     verify(graph)
     original = graph = rewrite(graph, tidy[:1])

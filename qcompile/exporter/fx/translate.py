@@ -294,9 +294,14 @@ class _Recorder(TorchDispatchMode):
 
 @cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
-    from torch._decomp import _core_aten_decompositions_post_autograd
+    from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table
 
-    return dict(_core_aten_decompositions_post_autograd())
+    pointwise = {
+        op: f
+        for op, f in decomposition_table.items()
+        if torch.Tag.pointwise in getattr(op, "tags", ())
+    }
+    return {**pointwise, **_core_aten_decompositions_post_autograd()}
 
 
 def _by_position(

@@ -6,6 +6,7 @@ from qcompile.ir.ops.movement import (
     Broadcast,
     Concat,
     Gather,
+    LastWriter,
     Move,
     Pad,
     Permute,
@@ -24,7 +25,7 @@ from qcompile.ir.ops.sources import Constant, Input, Iota, Size
 
 __all__ = [
     "AxisMove", "Broadcast", "Cast", "CheckIndex", "Concat", "Constant", "Dequantize",
-    "Elementwise", "Gather", "Input", "Iota", "Lookup", "Math", "Move", "Pad", "Permute",
+    "Elementwise", "Gather", "Input", "Iota", "LastWriter", "Lookup", "Math", "Move", "Pad", "Permute",
     "Positions", "Quantize", "Reduce", "Reindex", "Repeat", "Rescale", "Reshape", "Roll",
     "Rounding", "Scatter", "Size", "Slice", "Tile", "Where",
 ]  # fmt: skip

@@ -293,6 +293,11 @@ class Scatter(Op):
 
 
 @dataclass(frozen=True)
+class LastWriter(Scatter):
+    """A scatter of the writes' own numbers: for each place, which write reaches it last."""
+
+
+@dataclass(frozen=True)
 class Concat(Op):
     axis: int
 

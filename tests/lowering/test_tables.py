@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from qcompile.lowering.fixed_point import find_line
+from qcompile.targets import find_target
+from tests.graphs import IN, dq, matches_eager, q, schedule_of
+
+ALL = torch.arange(256).to(torch.uint8)
+
+
+@settings(max_examples=200)
+@given(st.integers(0, 2**32))
+def test_calibrated_parameters_have_a_fixed_point_form(seed):
+    random = np.random.default_rng(seed)
+    scales, zeros = (
+        np.exp(random.uniform(-5.5, -3, 2)).tolist(),
+        random.integers(20, 236, 2).tolist(),
+    )
+    table = q(dq(ALL, scales[0], zeros[0]), scales[1], zeros[1]).numpy()
+    line = find_line(table.tobytes())
+    assert line is not None
+    assert np.array_equal(np.clip(line.unclamped(), line.low, line.high), table)
+
+
+def test_ties_to_even_lie_on_no_line():
+    assert find_line(q(dq(ALL, 0.5, 0), 1.0, 0).numpy().tobytes()) is None
+
+
+@pytest.mark.parametrize("target", ["cpu", "generic"])
+@pytest.mark.parametrize("source", [torch.uint8, torch.int8])
+@pytest.mark.parametrize(
+    ("method", "function"),
+    [
+        ("saturating add", lambda x: q(x.relu(), IN[0], -100, torch.int8)),
+        ("fixed-point", lambda x: q(x)),
+        ("fixed-point", lambda x: q(x.relu(), 0.0317, -9, torch.int8, (-100, 20))),
+        ("table", lambda x: q((x * 9).sin(), 0.008, 128)),
+    ],
+)
+def test_every_code_in_every_width(method, function, source, target):
+    def model(x):
+        return [function(dq(x.view(-1, width), IN[0], 12).flip(0)) for width in (4, 8, 16, 64)]
+
+    compiled = matches_eager(model, ALL.view(source), target=target)
+    assert method in schedule_of(compiled)
+    if method == "table" and find_target(target).has_avx2:
+        assert "byte-shuffle" in schedule_of(compiled)

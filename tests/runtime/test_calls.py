@@ -1,0 +1,169 @@
+import ctypes
+import mmap
+import multiprocessing
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import qcompile
+from tests.graphs import assert_same, codes, dq, matches_eager, q
+
+INDEX = torch.randint(0, 64, (512,), generator=torch.Generator().manual_seed(0))
+
+
+def rows(table, index):
+    return q(dq(table)[index])
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    return matches_eager(rows, codes(64, 1000), INDEX)
+
+
+def test_any_layout_in_any_order_of_calls(compiled):
+    pool = codes(200_000)
+    unaligned_index = torch.from_numpy(
+        np.frombuffer(bytearray(b"\0" + INDEX.numpy().tobytes()), np.int64, offset=1)
+    )
+    for table in 2 * [
+        pool[1:64001].view(64, 1000),
+        pool[:64000].view(1000, 64).T,
+        pool[:128000].view(64, 2000)[:, ::2],
+        pool[:1000].expand(64, 1000),
+    ]:
+        for index in (INDEX, unaligned_index, INDEX.repeat_interleave(2)[::2]):
+            assert_same(compiled(table, index), rows(table, INDEX))
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (1,)])
+def test_scalars_and_empty_tensors(shape):
+    matches_eager(
+        lambda x: (q(dq(x).unsqueeze(0).repeat_interleave(2, 0)), q(dq(x)), x), codes(*shape)
+    )
+
+
+def test_results_are_fresh_memory():
+    x = codes(4)
+    compiled = qcompile.compile(lambda x: (x, x.view(2, 2), y := x.flip(0), y), (x,))
+    results = [*compiled(x), *compiled(x), *compiled(x)]
+    assert len({each.data_ptr() for each in (x, *results)}) == 13
+
+
+def test_numpy_in_gives_numpy_out(compiled):
+    table = codes(64, 1000)
+    result = compiled(np.asfortranarray(table.numpy()), INDEX.numpy())
+    assert isinstance(result, np.ndarray)
+    assert np.array_equal(result, rows(table, INDEX).numpy())
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (torch.zeros(64, 1000, dtype=torch.int8), "dtype uint8, not int8"),
+        (torch.zeros(64, 999, dtype=torch.uint8), r"shape \(64, 1000\), not \(64, 999\)"),
+        (torch.zeros(64000, dtype=torch.uint8), "shape"),
+        (torch.zeros(64, 1000, dtype=torch.uint8, device="meta"), "on meta"),
+        (torch.zeros(64, 1000, dtype=torch.uint8).to_sparse(), "dense"),
+        ([1, 2], "must be a tensor, not list"),
+        (None, "must be a tensor"),
+    ],
+)
+def test_a_wrong_input_is_named(compiled, table, message):
+    for _ in range(3):  # so that the shortcut for repeated calls is in place
+        compiled(codes(64, 1000), INDEX)
+    with pytest.raises(qcompile.InputError, match=f"input 'table' .*{message}"):
+        compiled(table, INDEX)
+
+
+def test_gradients_are_not_silently_dropped():
+    x = torch.rand(3)
+    compiled = qcompile.compile(torch.neg, (x,))
+    compiled(x), compiled(x)
+    with torch.no_grad():
+        assert_same(compiled(x.requires_grad_()), -x)
+    with pytest.raises(qcompile.InputError, match="requires gradients"):
+        compiled(x)
+
+
+def test_no_kernel_reads_outside_its_input():
+    """The input fills a page whose neighbours fault."""
+    page, libc = mmap.PAGESIZE, ctypes.CDLL(None)
+    region = mmap.mmap(-1, 3 * page)
+    x = torch.frombuffer(region, dtype=torch.uint8, count=page, offset=page).view(64, -1)
+    x.copy_(codes(*x.shape))
+    for start in (x.data_ptr() - page, x.data_ptr() + page):
+        assert libc.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(page), 0) == 0
+
+    def model(x, i):
+        views = x.flip(0, 1), x[:, 1::2], x.flatten()[3::4], x.t().contiguous(), x[:, i], x[i, -37:]
+        return [q(dq(view)) for view in (*views, F.pad(x, (3, 3, 1, 1)), x.roll(5))]
+
+    matches_eager(model, x, INDEX[:70] - 64)
+
+
+def test_threads_follow_torch_and_add_none(compiled):
+    table = codes(64, 1000)
+    expected = rows(table, INDEX)
+    threads = len(os.listdir("/proc/self/task"))
+    assert_same(compiled(table, INDEX), expected)
+    assert len(os.listdir("/proc/self/task")) <= threads
+
+    def threads_started(count):  # each calling thread has an OpenMP team of its own
+        torch.set_num_threads(count)
+        before = set(os.listdir("/proc/self/task"))
+        result = compiled(table, INDEX)
+        return len(set(os.listdir("/proc/self/task")) - before), result
+
+    for count in (1, 3, 5):
+        with ThreadPoolExecutor(1) as pool:
+            started, result = pool.submit(threads_started, count).result()
+        assert started == count - 1
+        assert_same(result, expected)
+
+
+def test_concurrent_calls_share_no_state():
+    def model(table, mask, index):
+        return q(dq(table)[index][mask])
+
+    compiled = qcompile.compile(model, (codes(64, 1000), INDEX > 9, INDEX))
+
+    def call(number):
+        inputs = codes(64, 1000), number < INDEX, INDEX
+        if number % 5 == 0:
+            with pytest.raises(IndexError):
+                compiled(*inputs[:2], INDEX + 64)
+        return torch.equal(compiled(*inputs), model(*inputs))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(call, range(60)))
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_threads(compiled):
+    table = codes(64, 1000)
+    expected = compiled(table, INDEX).numpy()
+
+    def child():
+        os._exit(0 if np.array_equal(compiled(table, INDEX).numpy(), expected) else 1)
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    process.kill()
+    assert process.exitcode == 0
+
+
+def test_dataloader_workers(compiled):
+    tables = [codes(64, 1000) for _ in range(4)]
+    loader = torch.utils.data.DataLoader(
+        tables,
+        batch_size=None,
+        collate_fn=lambda x: compiled(x, INDEX),
+        num_workers=2,
+        multiprocessing_context="fork",
+        timeout=60,
+    )
+    assert_same(list(loader), [rows(table, INDEX) for table in tables])

@@ -1,0 +1,89 @@
+import pytest
+import torch
+
+import qcompile
+from tests import graphs
+from tests.graphs import codes, dq, native, q
+
+
+def validated(source, reference, *inputs):
+    return qcompile.validate(qcompile.compile(source, inputs), reference, inputs)
+
+
+def test_equal_bits_pass_and_nan_equals_nan():
+    result = validated(torch.neg, torch.neg, torch.tensor([1.0, torch.nan]))
+    assert result.ok and "bit for bit" in str(result)
+
+
+def test_one_step_in_one_element_is_found_and_located():
+    x = torch.arange(200).byte().view(2, 100)
+
+    def reference(x):
+        return q(dq(x).flip(0)) + (x == 107).byte()
+
+    result = validated(lambda x: q(dq(x).flip(0)), reference, x)
+    assert not result.ok
+    assert "1 of 200 elements differ, by up to 1; the first is at [1, 7]" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [
+        (lambda x: x + 0.0, "1 of 2 elements"),  # -0.0 becomes 0.0
+        (lambda x: x.double(), "the reference is float64"),
+        (lambda x: x[None], r"[1, 2]"),
+        (lambda x: (x, x), "has the parts"),
+        (lambda x: x.clone() if x.add_(1) is None else x - 1, "after the call, input[0]"),
+    ],
+)
+def test_other_differences(reference, message):
+    x = torch.tensor([-0.0, 2.0])
+    assert message in str(validated(torch.clone, reference, x))
+    assert x.tolist() == [0, 2]
+
+
+def test_native_tensors_compare_by_codes_and_parameters():
+    def rescaled(x):
+        return torch._make_per_tensor_quantized_tensor(x.int_repr(), 0.2, 3)
+
+    assert validated(torch.clone, torch.clone, native(5)).ok
+    assert "output scale: is 0.1, but the reference has 0.2" in str(
+        validated(torch.clone, rescaled, native(5))
+    )
+
+
+def test_where_eager_refuses_the_codes_are_the_reference():
+    result = validated(lambda x: x.roll(1), lambda x: x.roll(1), native(9))
+    assert result.ok and "eager refuses" in str(result)
+    assert not validated(lambda x: x.roll(1), lambda x: x.roll(2), native(9)).ok
+
+
+def test_undefined_elements_are_not_compared_with_eager():
+    assert validated(torch.empty_like, torch.empty_like, native(999)).ok
+
+
+def test_float_functions_get_their_tolerance_and_no_more():
+    x = torch.randn(999)
+    assert validated(torch.tanh, torch.tanh, x).ok
+    assert not validated(torch.tanh, lambda x: torch.tanh(x * 1.0001), x).ok
+
+
+def test_a_table_gets_no_tolerance():
+    x = torch.arange(256).byte()
+    assert not validated(
+        lambda x: q(dq(x).tanh()), lambda x: q(dq(x).tanh(), zero=graphs.OUT[1] + 1), x
+    ).ok
+
+
+def test_buffers_are_compared_and_left_as_they_were():
+    class Counter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(3, dtype=torch.uint8))
+
+        def forward(self, x):
+            return self.total.add_(x)
+
+    model = Counter()
+    assert validated(model, model, codes(3)).ok
+    assert model.total.tolist() == [0, 0, 0]
