@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from qcompile.errors import ArtifactError, Error, InputError, UnsupportedError, ValidationError
-from qcompile.runtime import threads as _threads  # noqa: F401  (must be there to see a fork)
+from qcompile.runtime import threads as _threads
 
 if TYPE_CHECKING:
     from qcompile.api import compile

@@ -35,7 +35,8 @@ def compile(
 def capture(source: Any, examples: Sequence[Any] | None, dynamic_shapes: Any = None) -> Captured:
     if examples is not None and not isinstance(examples, tuple | list):
         raise InputError(
-            f"example_inputs must be a tuple, not {type(examples).__name__}; write (x,) for one input"
+            f"example_inputs must be a tuple, not {type(examples).__name__}; write (x,) "
+            "for one input"
         )
     from qcompile.exporter.fx import capture as fx
 
@@ -57,7 +58,9 @@ def compile_captured(captured: Captured, target: Target) -> CompiledModel:
     report = Report(
         folded=[chain for chain in chains if chain.reason is None],
         unfolded=[chain for chain in chains if chain.reason is not None],
-        kernels=plan.described(),
+        kernels=plan.described(
+            [at for at, (_, role) in enumerate(captured.signature.output_buffers) if role]
+        ),
         arena_bytes=sum(stage.arena.typical_bytes for stage in plan.stages),
     )
     return CompiledModel(program, captured.signature, report, captured.state)

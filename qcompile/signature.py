@@ -1,4 +1,6 @@
-"""What a compiled model takes and returns. The exporters describe it and the runtime enforces it."""
+"""What a compiled model takes and returns. The exporters describe it and the runtime enforces
+it.
+"""
 
 from __future__ import annotations
 
@@ -106,6 +108,13 @@ class Signature:
     state: tuple[TensorSpec, ...] = ()  # buffers that the model mutates
     # The new value of each mutated tensor, with its position in `inputs + state`.
     updates: tuple[tuple[int, TensorSpec], ...] = ()
+
+    @property
+    def output_buffers(self) -> list[tuple[str, int]]:
+        """The dtype of each, and its role in its tensor: 0 for codes, 1 and 2 for parameters."""
+        specs = (*self.outputs, *(spec for _, spec in self.updates))
+        tensors = (spec for spec in specs if isinstance(spec, TensorSpec))
+        return [(dtype, role) for spec in tensors for role, dtype in enumerate(spec.buffer_dtypes)]
 
     def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """The leaves of a call's arguments, in the order of `inputs`."""

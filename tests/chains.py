@@ -67,7 +67,8 @@ def reading_steps(draw, shape):
         Step(f"torch.cat([x, x[{lead}{start}:].flip({axis})], {axis})"),
         Step(f"torch.stack([x, x.flip({other})], {draw(st.sampled_from([axis, -1]))})"),
         Step(
-            f"F.pad(x, ({small}, {1 - min(2, shape[-1])}), value={draw(st.sampled_from([0, 0.3, -9]))})"
+            f"F.pad(x, ({small}, {1 - min(2, shape[-1])}), "
+            f"value={draw(st.sampled_from([0, 0.3, -9]))})"
         ),
     ]
     if rank > 1:

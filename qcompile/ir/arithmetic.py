@@ -232,7 +232,7 @@ def recombine(dim: Dim) -> Dim:
     def divisions(value: Dim) -> int:
         return sum(isinstance(atom, Quotient | Remainder) for atom in atoms_of(value))
 
-    def opened(value: Dim, chosen: list[Atom]) -> Dim:
+    def opened(value: Dim, chosen: list[Remainder]) -> Dim:
         def replace(atom: Atom) -> Dim:
             if atom not in chosen:
                 return atom.value
@@ -242,7 +242,7 @@ def recombine(dim: Dim) -> Dim:
         return map_atoms(value, replace)
 
     while remainders := [atom for atom in atoms_of(dim) if isinstance(atom, Remainder)]:
-        groups: list[list[Atom]] = [[*remainders], *([atom] for atom in remainders)]
+        groups = [remainders, *([atom] for atom in remainders)]
         best = min((opened(dim, group) for group in groups), key=divisions)
         if divisions(best) >= divisions(dim):
             break

@@ -9,10 +9,8 @@ from functools import partial
 
 from tvm import tirx
 
-from qcompile.ir.types import BF16, BOOL, F16, F32, I32, I64, U8, U16, DType, is_float, limits
-from qcompile.lowering.tir import U32, U64, Value, floor_divided, joined, matched
-
-_UNSIGNED = {1: U8, 2: U16, 4: U32, 8: U64}
+from qcompile.ir.types import BF16, BOOL, F16, F32, I32, I64, U16, DType, is_float, limits
+from qcompile.lowering.tir import U32, Value, floor_divided, joined, matched
 
 
 def convert(x: Value, source: DType, result: DType) -> Value:
@@ -40,14 +38,12 @@ def convert(x: Value, source: DType, result: DType) -> Value:
 
 
 def _wrapping(function: Callable[..., Value]) -> Callable[..., Value]:
-    """TVM tells LLVM that signed arithmetic cannot overflow, but in torch it wraps."""
+    """TVM tells LLVM that 32-bit arithmetic cannot overflow, but in torch it wraps."""
 
     def apply(*operands: Value) -> Value:
-        dtype = operands[0].dtype
-        if dtype.kind != "i":
+        if operands[0].dtype != I32:
             return function(*operands)
-        unsigned = _UNSIGNED[dtype.itemsize]
-        return function(*(x.bits_as(unsigned) for x in operands)).bits_as(dtype)
+        return function(*(x.to(I64) for x in operands)).to(I32)
 
     return apply
 
@@ -89,7 +85,7 @@ def _shift(left: bool, a: Value, b: Value) -> Value:
     valid = (b >= 0) & (b <= last)
     amount = valid.select(b, last)
     if left or a.dtype.kind == "u":
-        return valid.select(_wrapping(operator.lshift)(a, amount) if left else a >> amount, 0)
+        return valid.select(a << amount if left else a >> amount, 0)
     return a >> amount
 
 
@@ -117,7 +113,7 @@ def _exp(x: Value) -> Value:
     whole = shifted - 12582912.0
     rest = x - whole * 0.693359375 + whole * 2.12194440e-4
     series = _polynomial(rest, [1 / math.factorial(power) for power in range(7, -1, -1)])
-    exponent = shifted.bits_as(U32) - 0x4B400000 + 254
+    exponent = shifted.bits_as(I32) + (254 - 0x4B400000)
     half = exponent >> 1  # two factors, so that neither leaves the normal range
     return series * (half << 23).bits_as(F32) * ((exponent - half) << 23).bits_as(F32)
 

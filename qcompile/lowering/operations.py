@@ -25,8 +25,8 @@ def emit_apply(emitter: Emitter, apply: Apply) -> Value:
         )
     if isinstance(op, ops.Quantize):
         real, scale, zero = apply.children
-        factor = Apply(ops.Math("div"), Literal(scale.dtype.type(1)[...]), scale)
-        factor = scale if op.rounding is ops.Rounding.DIVIDE else factor
+        inverse = Apply(ops.Math("div"), Literal(scale.dtype.type(1)[...]), scale)
+        factor = scale if op.rounding is ops.Rounding.DIVIDE else inverse
         operands = (emitter.value(_as(x, real)) for x in (real, factor, zero))
         never_nan = _is_finite(real) and _is_moderate(scale, nonzero=True)
         known_zero = zero.value.item() if isinstance(zero, Literal) else None
@@ -36,8 +36,8 @@ def emit_apply(emitter: Emitter, apply: Apply) -> Value:
     if isinstance(op, ops.Dequantize):
         codes, scale, zero = apply.children
         difference = quantize.cheapest_difference(op, codes, zero, scale.dtype)
-        operands = (emitter.value(Apply(ops.Cast(difference), x)) for x in (codes, zero))
-        return quantize.emit_dequantize(op, difference, *operands, emitter.value(scale))
+        steps, offset = (emitter.value(Apply(ops.Cast(difference), x)) for x in (codes, zero))
+        return quantize.emit_dequantize(op, difference, steps, offset, emitter.value(scale))
     values = [emitter.value(child) for child in apply.children]
     if isinstance(op, ops.Cast):
         return functions.convert(values[0], apply.children[0].dtype, op.dtype)

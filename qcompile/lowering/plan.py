@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from qcompile.ir import ops
@@ -35,18 +36,25 @@ class Plan:
     def kernels(self) -> list[Lowered]:
         return [kernel for stage in self.stages for kernel in stage.kernels]
 
-    def described(self) -> list[Kernel]:
-        """A pass that only prepares indices or sizes is listed with the kernel that follows it."""
+    def described(self, parameter_outputs: Sequence[int]) -> list[Kernel]:
+        """Passes that only prepare indices and sizes, or hand on the parameters of a native
+        tensor, are listed with the kernel that they serve."""
         counts = [stage.measures[1] for stage in self.stages if stage.measures]
+        parameters = [self.outputs[at] for at in parameter_outputs]
+        listed = [kernel for kernel in self.kernels if kernel.result not in parameters]
         kernels, passes = [], []
-        for kernel in self.kernels:
+        for kernel in listed:
             node, description = kernel.result, kernel.described()
             prepares = isinstance(node.op, ops.Positions | ops.LastWriter) or node in counts
-            if prepares and node not in self.outputs and kernel is not self.kernels[-1]:
+            if prepares and node not in self.outputs and kernel is not listed[-1]:
                 passes.append("count" if node in counts else node.op.name)
                 continue
-            after = f"index passes ({', '.join(passes)}); " if passes else ""
-            kernels.append(replace(description, schedule=after + description.schedule))
+            before = f"index passes ({', '.join(passes)}); " if passes else ""
+            has_parameters = (
+                node in self.outputs and self.outputs.index(node) + 1 in parameter_outputs
+            )
+            after = "; parameters" if has_parameters else ""
+            kernels.append(replace(description, schedule=before + description.schedule + after))
             passes = []
         return kernels
 
@@ -83,16 +91,14 @@ def make_plan(graph: Graph, target: Target) -> Plan:
             for launch in k.launches
             for x in launch.arguments
         ]
-        for step, node in [
-            *uses,
-            *((len(kernels), node) for _, node in measured[stage : stage + 1]),
-        ]:
-            if isinstance(node, Node):
-                last_use[node] = stage, step
-                if isinstance(node.op, ops.Constant):
-                    if node.op not in weights:
-                        weights[node.op], size = size, aligned(size + node.op.value.nbytes)
-                    offsets[node] = weights[node.op]
+        uses += ((len(kernels), node) for _, node in measured[stage : stage + 1])
+        for step, used in uses:
+            if isinstance(used, Node):
+                last_use[used] = stage, step
+                if isinstance(used.op, ops.Constant):
+                    if used.op not in weights:
+                        weights[used.op], size = size, aligned(size + used.op.value.nbytes)
+                    offsets[used] = weights[used.op]
     stages = []
     for stage, kernels in enumerate(groups):
         lifetimes = {}

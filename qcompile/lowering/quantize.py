@@ -14,7 +14,9 @@ _SMALL_ZERO = 1 << 22
 
 
 def cheapest_difference(op: ops.Dequantize, codes: Scalar, zero: Scalar, scale: DType) -> DType:
-    """Vectors convert int64 slowly, so use the scale's dtype where that gives the same difference."""
+    """Vectors convert int64 slowly, so use the scale's dtype where that gives the same
+    difference.
+    """
     known = zero.value if isinstance(zero, Literal) else None
     if isinstance(zero, Load):
         known = build.value_of(zero.buffer)

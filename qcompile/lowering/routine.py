@@ -34,7 +34,9 @@ Argument = Node | Dim | CheckNumber | CallFrame
 
 @dataclass(frozen=True)
 class Launch:
-    """`function(arguments, piece, pieces)` runs once for each piece, in any order, on any thread."""
+    """`function(arguments, piece, pieces)` runs once for each piece, in any order, on any
+    thread.
+    """
 
     function: Any
     arguments: tuple[Argument, ...]

@@ -24,7 +24,9 @@ class Scalar:
         dims: tuple[Dim, ...] = (),
     ) -> None:
         self.dtype, self.children, self.dims = dtype, children, dims
-        self.key = short_key(f"{label}({', '.join([*(c.key for c in children), *map(str, dims)])})")
+        self.key: str = short_key(
+            f"{label}({', '.join([*(c.key for c in children), *map(str, dims)])})"
+        )
 
     @cached_property
     def symbols(self) -> frozenset[Symbol]:

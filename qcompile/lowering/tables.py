@@ -22,10 +22,16 @@ def _unsigned_table(op: ops.Lookup, source: DType) -> Array:
     return table ^ np.uint8(_SIGN if op.dtype == I8 else 0)
 
 
+def _shift(table: Array) -> int:
+    """The distance from code to result, where the table is steepest."""
+    code = int(np.argmax(np.diff(table.astype(int))))
+    return int(table[code]) - code
+
+
 def method(op: ops.Lookup, source: DType, target: Target) -> str:
     """How a vector is looked up, best first."""
     table = _unsigned_table(op, source)
-    shift = int(table[128]) - 128
+    shift = _shift(table)
     if (np.clip(np.arange(256) + shift, table[0], table[-1]) == table).all():
         return "saturating add"
     if find_line(table.tobytes()) is not None:
@@ -59,7 +65,7 @@ def emit_lookup(routine: Routine, op: ops.Lookup, codes: Value, source: DType) -
     table = _unsigned_table(op, source)
     codes = codes ^ _SIGN if source == I8 else codes
     if how == "saturating add":
-        shift = int(table[128]) - 128
+        shift = _shift(table)
         result, unclamped = _offset(codes, shift), np.clip(np.arange(256) + shift, 0, 255)
     else:
         line = find_line(table.tobytes())
@@ -90,7 +96,9 @@ def _line(line: Line, codes: Value) -> Value:
 
 
 def _line_avx2(line: Line, codes: Value) -> Value:
-    """Nine instructions. Unpacking and packing both keep to 16-byte lanes, so neither crosses one."""
+    """Nine instructions. Unpacking and packing both keep to 16-byte lanes, so neither crosses
+    one.
+    """
     fractions = codes.like(line.fraction).spread(32)
     halves = []
     for start in (0, 8):

@@ -174,7 +174,9 @@ class Value:
         )
 
     def unfused(self) -> Value:
-        """LLVM would otherwise fuse this product into a later sum, and round once instead of twice."""
+        """LLVM would otherwise fuse this product into a later sum, and round once instead of
+        twice.
+        """
         return self.call("llvm.arithmetic.fence")
 
 

@@ -35,7 +35,8 @@ def find_compiler(target: Target) -> list[str]:
     found = next(filter(None, map(shutil.which, names)), None)
     if found is None:
         raise Error(
-            f"qcompile needs a C compiler to link its kernels, and found none of {', '.join(names)}. "
+            "qcompile needs a C compiler to link its kernels, and found none of "
+            f"{', '.join(names)}. "
             "Install one (on Debian or Ubuntu: apt-get install gcc), or name it in CC."
         )
     return [found]

@@ -60,5 +60,8 @@ def _reason(node: Node) -> str:
         earlier = source(moved_operands(blocker)[0])
         if not moved_operands(earlier) and not isinstance(earlier.op, ops.Dequantize):
             return f"{earlier.origin.op} combines several tensors, so it computes in float"
-        return f"the result's parameters vary along the axis that {name} rearranges, after a long concatenation"
+        return (
+            f"the result's parameters vary along the axis that {name} rearranges, after a "
+            "long concatenation"
+        )
     return f"{name} combines several tensors, so it computes in float"

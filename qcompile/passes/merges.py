@@ -1,4 +1,6 @@
-"""Restates a scatter or a concat as a choice between reads, so that later moves can see through it."""
+"""Restates a scatter or a concat as a choice between reads, so that later moves can see through
+it.
+"""
 
 from __future__ import annotations
 

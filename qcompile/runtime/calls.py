@@ -12,7 +12,9 @@ from qcompile.signature import Leaf, Signature, SizeSpec, TensorSpec
 
 
 class Shortcut(NamedTuple):
-    """A call with all checks and sizes worked out, for tensors just like those of an earlier call."""
+    """A call with all checks and sizes worked out, for tensors just like those of an earlier
+    call.
+    """
 
     inputs: int
     fits: Callable[..., bool]

@@ -22,12 +22,7 @@ class CompiledModel:
         self.report = report
         self._program, self._signature, self._state = program, signature, tuple(state)
         self._loaded: Runner | None = None
-        self._output_dtypes = [
-            dtype
-            for spec in (*signature.outputs, *(spec for _, spec in signature.updates))
-            if isinstance(spec, TensorSpec)
-            for dtype in spec.buffer_dtypes
-        ]
+        self._output_dtypes = [dtype for dtype, _ in signature.output_buffers]
         self._shortcuts: dict[tuple[Any, ...], Shortcut] = {}
         self._latest = Shortcut(-1, bool, bool)
 

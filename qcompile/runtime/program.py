@@ -45,7 +45,8 @@ class Runner:
     def __init__(self, program: Program) -> None:
         if missing := program.target.missing_here():
             raise ArtifactError(
-                f"the model was compiled for {program.target.name}, but this CPU lacks {', '.join(missing)}"
+                f"the model was compiled for {program.target.name}, but this CPU lacks "
+                f"{', '.join(missing)}"
             )
         self._program, self._layout = program, program.layout
         self._weights: int = program.weights.ctypes.data
@@ -142,5 +143,6 @@ def _load(code: bytes) -> ctypes.CDLL:
             return ctypes.CDLL(str(path))
         except OSError as error:
             raise ArtifactError(
-                f"cannot load compiled code: {error}. TMPDIR must be a folder that allows execution."
+                f"cannot load compiled code: {error}. TMPDIR must be a folder that allows "
+                "execution."
             ) from None

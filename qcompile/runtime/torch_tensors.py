@@ -25,7 +25,7 @@ _SCHEMES = {
 }
 # What Dynamo checks inputs with and Inductor allocates with: several times faster than Python's.
 _TensorGuards = torch._C._dynamo.guards.TensorGuards
-_empty_strided = torch._C._dynamo.guards._empty_strided_cpu
+_empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -44,7 +44,8 @@ class TorchTensors:
             raise InputError(f"{name} must be a dense tensor that holds its own data")
         if value.requires_grad and torch.is_grad_enabled():
             raise InputError(
-                f"{name} requires gradients, which compiled models do not compute; detach it, or call under torch.no_grad()"
+                f"{name} requires gradients, which compiled models do not compute; detach "
+                "it, or call under torch.no_grad()"
             )
         expected = spec.dtype if spec.scheme is None else _NATIVE_DTYPES[spec.dtype]
         if _name(value.dtype) != expected:
@@ -64,7 +65,8 @@ class TorchTensors:
             ]
         elif value.q_per_channel_axis() != spec.axis:
             raise InputError(
-                f"{name} must have its channels on axis {spec.axis}, not {value.q_per_channel_axis()}"
+                f"{name} must have its channels on axis {spec.axis}, not "
+                f"{value.q_per_channel_axis()}"
             )
         else:
             dtypes = (

@@ -95,7 +95,8 @@ def validate_captured(
         expected = _outcome(lambda *given: run_as_written(graph, given), inputs, state, buffers)
         name = f"the same ops on the codes, as {faults[0]}"
     exact = graph is None or _is_exact(graph)
-    method = f"compared {'bit for bit' if exact else 'within the tolerance of its float ops'} with {name}"
+    how = "bit for bit" if exact else "within the tolerance of its float ops"
+    method = f"compared {how} with {name}"
     return Validation(_compare(actual, expected, exact=exact), method)
 
 

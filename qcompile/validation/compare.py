@@ -69,6 +69,7 @@ def array_difference(actual: Array, expected: Array, *, exact: bool) -> str | No
         return None
     first = tuple(map(int, np.unravel_index(np.flatnonzero(unequal)[wrong][0], actual.shape)))
     return (
-        f"{int(wrong.sum()):,} of {actual.size:,} elements differ, by up to {distance[wrong].max():g}; "
+        f"{int(wrong.sum()):,} of {actual.size:,} elements differ, by up to "
+        f"{distance[wrong].max():g}; "
         f"the first is at {list(first)}: {actual[first]} against the reference's {expected[first]}"
     )

@@ -203,7 +203,7 @@ def test_one_error_lists_every_unsupported_op_with_its_line():
 def test_names_from_the_model_stay_text():
     name = 'a"; rm -rf $(x)\x1b[2J\n/'
     model = torch.nn.Sequential(collections.OrderedDict({name: torch.nn.Dropout()}))
-    with pytest.raises(qcompile.UnsupportedError, match="call model.eval") as raised:
+    with pytest.raises(qcompile.UnsupportedError, match=r"call model\.eval") as raised:
         qcompile.compile(model, (torch.rand(3),))
     assert "rm -rf $(x)\\x1b[2J\\n/" in str(raised.value)
     matches_eager(model.eval(), torch.rand(3))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import qcompile
 from tests import graphs
@@ -37,14 +38,15 @@ def test_index_and_repeat_never_touch_float():
         "assigned(x, [1, 0], torch.arange(5) * 0.05), x.clone().fill_(0.15), x.clone().copy_(y)",
         "torch.cat([x, y], 1), torch.stack([y, x]), x.split(2, 1)",
         "F.interpolate(x, scale_factor=2.1), F.interpolate(x, scale_factor=1.05)",
-        "torch.quantize_per_tensor(y.dequantize()[:, [1]], x.q_scale() * 2, x.q_zero_point(), x.dtype)",
+        "torch.quantize_per_tensor(y.dequantize()[:, [1]], x.q_scale() * 2, "
+        "x.q_zero_point(), x.dtype)",
         "x.dequantize() if x.is_quantized and x.qscheme() == torch.per_tensor_affine else x",
         "torch._make_per_tensor_quantized_tensor(x.int_repr(), 0.5, 1).permute(0, 2, 3, 1)",
     ],
 )
 def test_ops_that_eager_has(code):
     def model(x, y):
-        return eval(code, {**globals(), "x": x, "y": y, "assigned": assigned})
+        return eval(code, {**globals(), "x": x, "y": y, "assigned": assigned, "F": F})
 
     compiled = matches_eager(model, native(2, 3, 4, 5), native(2, 3, 4, 5, scale=0.25, zero=9))
     later = native(2, 3, 4, 5, scale=0.3, zero=128), native(2, 3, 4, 5, scale=0.07, zero=0)
@@ -138,7 +140,7 @@ def test_empty_and_clone_keep_parameters_and_memory_format(make, memory_format):
     def model(x):
         last = torch.channels_last
         return (
-            x.clone(),
+            x.clone(memory_format=torch.preserve_format),
             torch.empty_like(x),
             torch.empty_like(x, memory_format=last),
             torch.empty_quantized((7, 3), x),
@@ -147,6 +149,7 @@ def test_empty_and_clone_keep_parameters_and_memory_format(make, memory_format):
     x = make(2, 3, 4, 5).contiguous(memory_format=memory_format)
     results = qcompile.compile(model, (x,))(x)
     assert_same(results[0], x)
+    assert qcompile.compile(torch.clone, (x,))(x).stride() == x.stride()
     for actual, expected in zip(results, model(x), strict=True):
         assert (actual.dtype, actual.shape, actual.stride()) == (
             expected.dtype,

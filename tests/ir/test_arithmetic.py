@@ -10,7 +10,7 @@ from qcompile.ir import arithmetic as a
 from qcompile.ir.polynomial import Substitution, Symbol
 
 N = Symbol("n")
-I, J = a.Loop("i", 4), a.Loop("j", N.value)
+ROW, COLUMN = a.Loop("i", 4), a.Loop("j", N.value)
 DIVISORS = {2: 2, 3: 3, 4: 4, 12: 12, "n": N.value, "2n": 2 * N.value, "n+1": N.value + 1}
 BINARY = {
     "+": (operator.add, operator.add),
@@ -43,12 +43,12 @@ def build(tree, names, side):
 @settings(max_examples=600)
 @given(TREES)
 def test_simplified_expressions_keep_their_value_and_their_proofs_hold(tree):
-    symbolic = a.recombine(build(tree, {"i": I.value, "j": J.value, **DIVISORS}, 0))
+    symbolic = a.recombine(build(tree, {"i": ROW.value, "j": COLUMN.value, **DIVISORS}, 0))
     proved = a.is_nonnegative(symbolic)
     for n in (1, 2, 5):
         for i, j in itertools.product(range(4), range(n)):
             value = build(tree, {"i": i, "j": j, "n": n, "2n": 2 * n, "n+1": n + 1}, 1)
-            assert Substitution({N: n, I: i, J: j})(symbolic) == value
+            assert Substitution({N: n, ROW: i, COLUMN: j})(symbolic) == value
             assert value >= 0 or not proved
 
 

@@ -40,7 +40,10 @@ def test_static_sizes(kind, dtype):
     schedule, move, operands = KINDS[kind]
     x = codes(333, 1021, dtype=dtype)  # large enough for several threads
     compiled = matches_eager(lambda x, *rest: q(move(dq(x), *rest), dtype=dtype), x, *operands(x))
-    assert schedule in schedule_of(compiled)
+    # A 16-bit rescale is float arithmetic, which repays filling vectors lane by lane instead.
+    assert ("single" if (kind, dtype) == ("few columns", torch.int16) else schedule) in schedule_of(
+        compiled
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -48,7 +48,8 @@ def capture(source: Any, examples: Sequence[Any] | None, dynamic_shapes: Any = N
         return translate(source.graph_module, _boundary(source))
     if not callable(source):
         raise InputError(
-            f"cannot compile a {type(source).__name__}; give a module, a function or an exported program"
+            f"cannot compile a {type(source).__name__}; give a module, a function or an "
+            "exported program"
         )
     if examples is None:
         raise InputError("a module or a function needs example_inputs")

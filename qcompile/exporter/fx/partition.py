@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.utils import _pytree as pytree
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.captured import Captured
@@ -38,20 +39,15 @@ def protect_from_decomposition(module: GraphModule) -> None:
         elif node.target is torch.nn.functional.interpolate and not example.requires_grad:
             names = ("input", "size", "scale_factor", "mode")
             given = {"mode": "nearest", **dict(zip(names, node.args, strict=False)), **node.kwargs}
-            factors, spatial = given.get("scale_factor"), example.dim() - 2
-            factors = [factors] * spatial if isinstance(factors, int | float) else factors
-            plain = isinstance(factors, list | tuple) and not any(
-                isinstance(x, Node) for x in factors
-            )
-            if plain and str(given["mode"]).startswith("nearest") and len(node.args) <= 6:
-                if not given.get("recompute_scale_factor") and not any(node.args[5:]):
-                    node.target, node.kwargs = markers.nearest, {}
-                    node.args = (
-                        given["input"],
-                        None,
-                        list(map(float, factors)),
-                        given["mode"] != "nearest",
-                    )
+            factors = given.get("scale_factor")
+            if isinstance(factors, int | float):
+                factors = [factors] * (example.dim() - 2)
+            is_constant = not pytree.tree_any(lambda x: isinstance(x, Node), factors)
+            is_plain = not given.get("recompute_scale_factor") and not any(node.args[5:])
+            if factors and is_constant and is_plain and str(given["mode"]).startswith("nearest"):
+                exact = given["mode"] != "nearest"
+                node.target, node.kwargs = markers.nearest, {}
+                node.args = (given["input"], None, list(map(float, factors)), exact)
     module.recompile()
 
 

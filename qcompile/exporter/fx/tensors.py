@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import _disable_current_modes
 
 from qcompile.errors import UnsupportedError
 from qcompile.ir.types import BF16, DTYPES, Array, DType
@@ -37,8 +38,9 @@ def array_of(tensor: torch.Tensor) -> Array:
     """Shares the tensor's memory."""
     require_plain(tensor)
     dtype = dtype_of(tensor.dtype)
-    tensor = tensor.detach().resolve_neg()
-    return (tensor.view(torch.int16) if dtype == BF16 else tensor).numpy().view(dtype)
+    with _disable_current_modes():
+        tensor = tensor.detach().resolve_neg()
+        return (tensor.view(torch.int16) if dtype == BF16 else tensor).numpy().view(dtype)
 
 
 def hint_of(size: int | torch.SymInt) -> int:

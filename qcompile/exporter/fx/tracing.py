@@ -1,4 +1,6 @@
-"""The mode under which a model is traced: it stands in for native tensors and notes source lines."""
+"""The mode under which a model is traced: it stands in for native tensors and notes source
+lines.
+"""
 
 from __future__ import annotations
 

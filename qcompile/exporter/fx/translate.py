@@ -90,9 +90,9 @@ class Translation:
         )
 
         def stand_in(example: torch.Tensor) -> Storage:
-            if "quantize_" in _op_name(node.target) or may_be_native:
-                if example.dtype == torch.float32:
-                    return Unknown()
+            makes_native = may_be_native or "quantize_" in _op_name(node.target)
+            if makes_native and example.dtype == torch.float32:
+                return Unknown()
             try:
                 require_plain(example)
                 shape = tuple(map(self.sizes.declare, example.shape))
@@ -110,6 +110,7 @@ class Translation:
             attribute = operator.attrgetter(str(node.target))(module)
             is_tensor = isinstance(attribute, torch.Tensor)
             return Storage(build.constant(array_of(attribute))) if is_tensor else attribute
+        args: Any
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
         result = node.meta.get("val")
         if node.target is operator.getitem:
@@ -273,8 +274,7 @@ class _Recorder(TorchDispatchMode):
         real = getattr(tensor, "constant", tensor)
         if real is None:
             raise UnsupportedError("not supported")
-        with torch.utils._python_dispatch._disable_current_modes():
-            return Storage(build.constant(array_of(real)))
+        return Storage(build.constant(array_of(real)))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         examples = (args, kwargs or {})

@@ -22,10 +22,3 @@ from qcompile.ir.ops.movement import (
 from qcompile.ir.ops.quantization import Dequantize, Lookup, Quantize, Rescale, Rounding
 from qcompile.ir.ops.reduction import Reduce
 from qcompile.ir.ops.sources import Constant, Input, Iota, Size
-
-__all__ = [
-    "AxisMove", "Broadcast", "Cast", "CheckIndex", "Concat", "Constant", "Dequantize",
-    "Elementwise", "Gather", "Input", "Iota", "LastWriter", "Lookup", "Math", "Move", "Pad", "Permute",
-    "Positions", "Quantize", "Reduce", "Reindex", "Repeat", "Rescale", "Reshape", "Roll",
-    "Rounding", "Scatter", "Size", "Slice", "Tile", "Where",
-]  # fmt: skip

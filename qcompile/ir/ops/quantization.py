@@ -44,9 +44,9 @@ class Quantize(Elementwise):
         """What PyTorch's x86 kernels make of NaN."""
         if self.rounding is Rounding.FUSED:
             return self.high
-        if self.rounding is Rounding.MULTIPLY:
-            return limits(self.dtype)[0] if self.dtype.itemsize == 4 else 0
-        return self.low
+        if self.rounding is Rounding.DIVIDE or self.dtype.itemsize == 4:
+            return self.low
+        return 0
 
     def result_dtype(self, *dtypes: DType) -> DType:
         real, scale, _ = dtypes

@@ -37,7 +37,9 @@ class Job:
         return self.emitter.code.value(self.emitter.index(dim))
 
     def writes_runs(self, loop: Loop, step: Dim = 1) -> bool:
-        """Whether the loop's steps write this far apart, and may be written twice or out of order."""
+        """Whether the loop's steps write this far apart, and may be written twice or out of
+        order.
+        """
         is_free = not self.accumulate and loop not in self.nest.ordered
         return is_free and stride(self.nest.target, loop) == step
 
@@ -56,7 +58,9 @@ class Job:
     def where_it_fits(
         self, margins: Sequence[Dim], fast: Callable[[], object], plain: Callable[[], object]
     ) -> None:
-        """Runs `fast` where no margin is negative, deciding at run time if the sizes are symbolic."""
+        """Runs `fast` where no margin is negative, deciding at run time if the sizes are
+        symbolic.
+        """
         tests = [self.index(margin) >= 0 for margin in margins if not is_nonnegative(margin)]
         if not tests:
             fast()
@@ -89,7 +93,9 @@ class Job:
     def runs(
         self, outer: Sequence[Loop], inner: Loop, weight: int = 1
     ) -> Iterator[tuple[Index, Index]]:
-        """Gives the start and length of each run of the inner loop; a long one is cut to share it."""
+        """Gives the start and length of each run of the inner loop; a long one is cut to share
+        it.
+        """
         chunk = max(4 * _GRAIN // weight, 64)
         others = product([loop.extent for loop in outer if loop not in self.nest.ordered])
         is_brief = isinstance(inner.extent, int) and inner.extent < 2 * chunk

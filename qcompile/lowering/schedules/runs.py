@@ -17,7 +17,9 @@ _PREFETCH_DISTANCE_BYTES = 3072
 
 
 def interleave(job: Job) -> str | None:
-    """A few streams woven into one: pixel shuffle, nearest upsampling, stacking on the last axis."""
+    """A few streams woven into one: pixel shuffle, nearest upsampling, stacking on the last
+    axis.
+    """
     nest, emitter = job.nest, job.emitter
     if len(nest.loops) < 2:
         return None

@@ -163,7 +163,7 @@ def clamp(call: Call, x: Value, *given: Operand | None) -> Value:
         call.name, (None, None)
     )
     given = (None, *given) if call.name == "clamp_max" else given
-    low, high = (*given, *defaults[len(given) :])
+    low, high = [*given, *defaults[len(given) :]][:2]
     if isinstance(x, Native):  # on the codes, between the codes of the limits
         result = x.codes
         for name, limit in (("max", low), ("min", high)):

@@ -38,10 +38,8 @@ def upsample_nearest(call: Call, x: Value, size: Any, *given: Any) -> Value:
 
 
 @translates("qcompile::nearest", native=True)
-def nearest_marker(
-    call: Call, x: Value, size: Any, factors: Sequence[float] | None, exact: bool
-) -> Value:
-    return nearest(call, x, list(factors or [None] * (codes_of(x).rank - 2)), exact)
+def nearest_marker(call: Call, x: Value, size: Any, factors: Sequence[float], exact: bool) -> Value:
+    return nearest(call, x, factors, exact)
 
 
 def nearest(call: Call, x: Value, factors: Sequence[float | None], exact: bool) -> Value:

@@ -1,0 +1,41 @@
+"""Timing on a shared machine, where only figures taken side by side can be compared."""
+
+import random
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+
+Call = Callable[[], object]
+# Worker threads spin for a while after their last job, and would slow the next contender.
+_COOL_DOWN = 0.1
+
+
+def side_by_side(
+    calls: Mapping[str, Call], rounds: int = 7, seconds: float = 0.1
+) -> dict[str, float]:
+    """Milliseconds per call: the median of each contender's rounds, run in shuffled order."""
+    medians = defaultdict(list)
+    order = random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(list(calls), len(calls)):
+            time.sleep(_COOL_DOWN)
+            stamps = [time.perf_counter()]
+            while len(stamps) < 5 or stamps[-1] - stamps[0] < seconds:
+                calls[name]()
+                stamps.append(time.perf_counter())
+            medians[name].append(statistics.median(b - a for a, b in pairwise(stamps[1:])))
+    return {name: 1e3 * statistics.median(medians[name]) for name in calls}
+
+
+def print_row(cells: Sequence[object], *, header: bool = False) -> None:
+    """One line of a Markdown table."""
+    print(
+        "|",
+        " | ".join(f"{x:.3g}" if isinstance(x, float) else str(x) for x in cells),
+        "|",
+        flush=True,
+    )
+    if header:
+        print_row(["---"] * len(cells))

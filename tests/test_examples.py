@@ -1,0 +1,31 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def output_of(name, **environment):
+    command = [sys.executable, EXAMPLES / name]
+    return subprocess.run(
+        command, check=True, stdout=subprocess.PIPE, text=True, env=os.environ | environment
+    ).stdout
+
+
+def test_embedding_lookup():
+    output = output_of("embedding_lookup.py")
+    assert "gather+tile" in output and "unfolded" not in output
+    assert "Validation ok: equal to eager, bit for bit" in output
+
+
+def test_embedding_lookup_offline(tmp_path):
+    output = output_of("embedding_lookup.py", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path))
+    assert "stand-in" in output and "Validation ok" in output
+
+
+def test_native_tensors():
+    output = output_of("native_tensors.py")
+    assert (
+        output.count("ok: ") == 2 and "per_channel_affine [1, 4, 32, 32] by gather+tile" in output
+    )
