@@ -9,6 +9,7 @@ import numpy as np
 from qcompile.ir import ops
 from qcompile.ir.graph import Node
 from qcompile.ir.ops.elementwise import convert
+from qcompile.ir.ops.reduction import Reducer
 from qcompile.ir.polynomial import Dim, Expr, Shape
 from qcompile.ir.types import I64, Array, DType, expect, replaced
 
@@ -140,3 +141,24 @@ def gather(x: Node, axis: int, indices: Sequence[Node]) -> Node:
 def count(weights: Node) -> Node:
     """The sum of a vector, as a scalar."""
     return reshape(ops.Reduce("add", (0,))(cast(weights, I64)), ())
+
+
+def reduce(function: Reducer, x: Node, axes: Sequence[int]) -> Node:
+    """The axes stay, with size one."""
+    axes = sorted(axis for axis in axes if x.shape[axis] != 1)
+    return ops.Reduce(function, tuple(axes))(x) if axes else x
+
+
+def windows(x: Node, axis: int, count: Dim, size: int, stride: int, dilation: int = 1) -> Node:
+    """Replaces an axis by two: the window, and the position within it."""
+    covered = take_slice(x, axis, 0, (count - 1) * stride + (size - 1) * dilation + 1)
+    starts, steps = math("mul", iota(count, 0, 2), stride), math("mul", iota(size, 1, 2), dilation)
+    return gather(covered, axis, [math("add", starts, steps)])
+
+
+def to_channels_last(x: Node) -> Node:
+    return permute(x, [0, *range(2, x.rank), 1])
+
+
+def to_channels_first(x: Node) -> Node:
+    return permute(x, [0, x.rank - 1, *range(1, x.rank - 1)])

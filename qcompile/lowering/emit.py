@@ -6,7 +6,7 @@ Each value is computed once, in the outermost loop in which it does not change.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -14,8 +14,8 @@ import numpy as np
 
 from qcompile.ir.arithmetic import Loop
 from qcompile.ir.ops.reduction import identity
-from qcompile.ir.polynomial import Atom, Dim, Symbol
-from qcompile.ir.types import I64
+from qcompile.ir.polynomial import Atom, Dim, Symbol, product
+from qcompile.ir.types import I32, I64
 from qcompile.lowering import functions
 from qcompile.lowering.indices import emit_atom, emit_polynomial
 from qcompile.lowering.nests import stride
@@ -37,6 +37,9 @@ from qcompile.lowering.tir import U64, Index, Value, Variable, joined, register_
 
 # Strides at which one or a few whole loads, and a shuffle, fill a vector.
 VECTOR_STRIDES = (0, 1, -1, 2, 3, 4)
+# The same on every target and for symbolic sizes, so that a float sum always has one order.
+_REDUCTION_LANES = 32
+_UNROLLED_STEPS = 25
 _Result = TypeVar("_Result")
 
 
@@ -250,29 +253,34 @@ class Emitter:
         count = self.index(loop.extent)
 
         def one_by_one() -> None:
-            with code.loop(count) as step, self.guarded(), self.at(loop, step):
-                self._reduce_over(reduction, loops[1:], result, start, across_lanes)
+            steps = product([each.extent for each in loops])
+            for at in (
+                range(count)
+                if isinstance(steps, int) and steps <= _UNROLLED_STEPS and isinstance(count, int)
+                else [None]
+            ):
+                with (
+                    code.loop(count) if at is None else nullcontext(at) as step,
+                    self.at(loop, step),
+                ):
+                    self._reduce_over(reduction, loops[1:], result, start, across_lanes)
 
         def by_vectors() -> None:
-            with self.guarded():
-                partial = Variable(code, start.spread(lanes))
-                whole = count // lanes if isinstance(count, int) else count / lanes
-                with code.loop(whole, step=lanes) as first, self.at(loop, first, lanes):
-                    partial.set(combine(partial.get(), self.value(reduction.body)))
-                sums = partial.get()
-                if not isinstance(count, int) or count % lanes:
-                    with self.at(loop, count - lanes, lanes):
-                        unseen = (
-                            code.vector(np.arange(lanes, dtype=I64))
-                            >= whole * lanes + lanes - count
-                        )
-                        sums = combine(sums, unseen.select(self.value(reduction.body), start))
-                while sums.lanes > 1:
-                    sums = combine(*sums.parts(sums.lanes // 2))
-                result.set(combine(result.get(), sums))
+            partial = Variable(code, start.spread(lanes))
+            whole = count // lanes if isinstance(count, int) else count / lanes
+            with code.loop(whole, step=lanes) as first, self.at(loop, first, lanes):
+                partial.set(combine(partial.get(), self.value(reduction.body)))
+            sums = partial.get()
+            if not isinstance(count, int) or count % lanes:
+                with self.at(loop, count - lanes, lanes):
+                    seen = (whole * lanes + lanes) - count
+                    unseen = code.vector(np.arange(lanes, dtype=I32)) >= code.value(seen).to(I32)
+                    sums = combine(sums, unseen.select(self.value(reduction.body), start))
+            while sums.lanes > 1:
+                sums = combine(*sums.parts(sums.lanes // 2))
+            result.set(combine(result.get(), sums))
 
-        # The same lanes on every target, so that a float sum has the same order on all.
-        lanes = 32 if not isinstance(count, int) or count >= 128 else 8
+        lanes = _REDUCTION_LANES
         if len(loops) > 1 or not across_lanes or not is_vectorizable(reduction.body, loop):
             one_by_one()
         elif isinstance(count, int):

@@ -34,6 +34,7 @@ class Expander:
         self._kernel_loops: tuple[Loop, ...] = ()
         # Checks that the kernel makes as it goes, because it visits every one of their indices.
         self.fused_checks: set[Node] = set()
+        self.provided: dict[Node, Scalar] = {}
 
     def loop(self, extent: Dim) -> Loop:
         return Loop(f"i{next(self._serial)}", extent)
@@ -67,6 +68,8 @@ class Expander:
     def compute(self, node: Node, at: Shape) -> Scalar:
         """An element of the node, from its operands."""
         op = node.op
+        if node in self.provided:
+            return self.provided[node]
         if isinstance(op, ops.Iota | ops.Size):
             return Coordinate(op.value if isinstance(op, ops.Size) else at[0])
         if isinstance(op, ops.Reindex):

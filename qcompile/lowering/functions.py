@@ -196,5 +196,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "silu": lambda x: x * _sigmoid(x),
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
+    "average": operator.truediv,
+    "lerp": lambda a, b, share: (a * (1.0 - share)).unfused() + (b * share).unfused(),
 }
 REDUCERS = {name: FUNCTIONS[name] for name in ("add", "max", "min")}

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 from qcompile.ir import ops
 from qcompile.ir.graph import Graph, Node
 from qcompile.ir.ops.elementwise import APPROXIMATE
 from qcompile.ir.polynomial import Substitution
+from qcompile.lowering.products.prepare import Product
 
 # Past these, a chain continues in another kernel.
 MOST_FUSED_DEPTH = 48
@@ -26,17 +30,84 @@ def is_given(node: Node) -> bool:
     return isinstance(node.op, ops.Input | ops.Constant)
 
 
-def stored_nodes(graph: Graph) -> set[Node]:
-    stored = {without_reshapes(root) for root in graph.roots}
-    stored |= {
-        node
-        for node in graph.nodes
-        if isinstance(node.op, ops.Scatter | ops.Positions | ops.Reduce)
-    }
+def stored_nodes(graph: Graph, required: Iterable[Node]) -> set[Node]:
+    stored = {without_reshapes(node) for node in (*graph.roots, *required)}
+    stored |= {node for node in graph.nodes if isinstance(node.op, ops.Scatter | ops.Positions)}
     stored = {node for node in stored if not is_given(node)}
-    _store_what_is_reused(graph, stored)
-    _limit_kernel_size(graph, stored)
+    inside = _store_after_accumulations(graph, stored)
+    _store_what_is_reused(graph, stored, inside)
+    _limit_kernel_size(graph, stored, inside)
     return stored
+
+
+def _store_after_accumulations(graph: Graph, stored: set[Node]) -> set[Node]:
+    """Gives each product and reduction its epilogue, and returns the nodes within epilogues."""
+    position = {node: at for at, node in enumerate(graph.nodes)}
+    taken: set[Node] = set()
+    inside: set[Node] = set()
+    products = [node for node in reversed(graph.nodes) if isinstance(node.op, Product)]
+    # Of two products that meet, store the one that is quantized first.
+    products.sort(key=lambda node: _is_quantized_alone(node, graph))
+    for anchor in [*products, *(node for node in graph.nodes if isinstance(node.op, ops.Reduce))]:
+        if anchor not in taken:
+            *within, last = _epilogue(anchor, graph, stored, taken, position)
+            stored.add(last)
+            taken.update(within, [last])
+            inside.update(within)
+    return inside
+
+
+def _is_quantized_alone(node: Node, graph: Graph) -> bool:
+    while len(graph.users[node]) == 1 and not isinstance(node.op, ops.Quantize):
+        (node,) = graph.users[node]
+        if sum(x.type.size == node.type.size for x in node.inputs) != 1:
+            return False
+    return isinstance(node.op, ops.Quantize)
+
+
+def _epilogue(
+    anchor: Node, graph: Graph, stored: set[Node], taken: set[Node], position: dict[Node, int]
+) -> list[Node]:
+    """The anchor and the nodes after it that nothing else needs, up to the narrowest result.
+
+    After a reduction along rows, these may also span the rows and reduce them again, as layer norm
+    and softmax do: each row is then finished while it is in cache.
+    """
+    operand = anchor.inputs[0]
+    by_rows = isinstance(anchor.op, ops.Reduce) and anchor.op.axes == tuple(
+        range(anchor.op.axes[0], anchor.rank)
+    )
+    by_rows = by_rows and anchor.type.size != 1
+
+    def joins(node: Node) -> bool:
+        if isinstance(node.op, ops.Reduce):
+            return (
+                by_rows
+                and node.op == replace(anchor.op, function=node.op.function)
+                and node.inputs[0].shape == operand.shape
+            )
+        sizes = (anchor.type.size, operand.type.size) if by_rows else (anchor.type.size,)
+        return isinstance(node.op, ops.Elementwise | ops.Reshape) and node.type.size in sizes
+
+    region, best = [anchor], 1
+    waiting = set(graph.users[anchor])
+    while waiting and region[-1] not in stored:
+        node = min(waiting, key=position.__getitem__)
+        if node in taken or not joins(node) or isinstance(node.op, ops.CheckIndex):
+            break
+        region.append(node)
+        waiting.remove(node)
+        is_only_way_out = not waiting
+        waiting.update(graph.users[node])
+        end = region[best - 1]
+        is_no_wider = node.dtype.itemsize <= end.dtype.itemsize or end.dtype.itemsize >= 4
+        if (
+            is_only_way_out
+            and not isinstance(node.op, ops.Reshape)
+            and (is_no_wider or node in stored)
+        ):
+            best = len(region)
+    return region[:best]
 
 
 def _own_cost(node: Node) -> int:
@@ -45,7 +116,7 @@ def _own_cost(node: Node) -> int:
     return 2 if isinstance(node.op, ops.Quantize) else 0
 
 
-def _store_what_is_reused(graph: Graph, stored: set[Node]) -> None:
+def _store_what_is_reused(graph: Graph, stored: set[Node], inside: set[Node]) -> None:
     """Moves and rescales cost nothing here, so a chain of them is never cut."""
     hinted = Substitution(graph.hints)
     cost: dict[Node, int] = {}
@@ -55,7 +126,7 @@ def _store_what_is_reused(graph: Graph, stored: set[Node]) -> None:
     kernels: dict[Node, set[Node]] = {}
     for node in reversed(graph.nodes):
         readers = set().union(*(kernels[user] for user in graph.users[node]))
-        if _own_cost(node) and node not in stored and node.rank:
+        if _own_cost(node) and node not in stored and node not in inside and node.rank:
             size = hinted.integer(node.type.size)
             spread = any(hinted.integer(reader.type.size) >= 4 * size for reader in readers)
             shared = len(readers) > 1
@@ -66,12 +137,14 @@ def _store_what_is_reused(graph: Graph, stored: set[Node]) -> None:
         kernels[node] = {node} if node in stored else readers
 
 
-def _limit_kernel_size(graph: Graph, stored: set[Node]) -> None:
+def _limit_kernel_size(graph: Graph, stored: set[Node], inside: set[Node]) -> None:
     depth: dict[Node, int] = {}
     size: dict[Node, int] = {}
     for node in graph.nodes:
         inlined = [operand for operand in node.inputs if operand not in stored]
         depth[node] = 1 + max((depth[operand] for operand in inlined), default=0)
         size[node] = 1 + sum(size[operand] for operand in inlined)
-        if depth[node] >= MOST_FUSED_DEPTH or size[node] >= _MOST_FUSED_NODES:
+        if depth[node] >= MOST_FUSED_DEPTH or (
+            size[node] >= _MOST_FUSED_NODES and node not in inside
+        ):
             stored.add(node)

@@ -8,13 +8,15 @@ from dataclasses import dataclass, field
 from qcompile.ir import ops
 from qcompile.ir.arithmetic import flat_index
 from qcompile.ir.graph import Node, topological
-from qcompile.ir.polynomial import product, single_atom, total
+from qcompile.ir.polynomial import Substitution, product, single_atom, total
 from qcompile.ir.types import BOOL, I64
 from qcompile.lowering import tables
 from qcompile.lowering.emit import Emitter
 from qcompile.lowering.expand import Expander
 from qcompile.lowering.fusion import is_given
 from qcompile.lowering.nests import Nest, linearize
+from qcompile.lowering.products.prepare import Product
+from qcompile.lowering.products.schedule import ProductSchedule
 from qcompile.lowering.routine import Launch, Routine
 from qcompile.lowering.scalar import Apply, Checked, Reduction, walk
 from qcompile.lowering.schedules import SCHEDULES
@@ -46,15 +48,20 @@ class Lowered:
 
 
 class KernelBuilder:
-    def __init__(self, target: Target, stored: Container[Node]) -> None:
-        self._target, self._stored = target, stored
+    def __init__(self, target: Target, stored: Container[Node], typical: Substitution) -> None:
+        self._target, self._stored, self._typical = target, stored, typical
         self._checked: set[Node] = set()
 
     def lower(self, result: Node) -> Lowered:
         fused = [x for x in topological(result.inputs, self._stored) if not is_given(x)]
         kernel = Lowered(result, [*fused, result])
         expander = Expander(self._stored)
-        if isinstance(result.op, ops.Positions):
+        anchor = next((x for x in kernel.fused if isinstance(x.op, Product)), None)
+        if anchor is not None:
+            schedule = ProductSchedule(Routine(self._target), expander, anchor, self._typical)
+            kernel.launches.append(schedule.launch(result))
+            kernel.schedules.append(str(schedule))
+        elif isinstance(result.op, ops.Positions):
             self._positions(kernel, expander)
         elif isinstance(result.op, ops.Scatter):
             self._scatter(kernel, expander, result.op)

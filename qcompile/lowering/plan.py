@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 from qcompile.ir import ops
 from qcompile.ir.graph import Graph, Node, topological
 from qcompile.ir.polynomial import Substitution, Symbol
+from qcompile.ir.verify import size_conditions
 from qcompile.lowering.arena import Arena, aligned, plan_arena
 from qcompile.lowering.fusion import is_given, stored_nodes, without_reshapes
 from qcompile.lowering.kernels import KernelBuilder, Lowered
+from qcompile.lowering.products.prepare import prepare_products
 from qcompile.report import Kernel
 from qcompile.targets import Target
 
@@ -60,8 +62,11 @@ class Plan:
 
 
 def make_plan(graph: Graph, target: Target) -> Plan:
-    stored = stored_nodes(graph)
-    builder = KernelBuilder(target, stored)
+    conditions = size_conditions(graph)
+    graph, operands = prepare_products(graph, target)
+    graph = replace(graph, conditions=conditions)
+    stored = stored_nodes(graph, operands)
+    builder = KernelBuilder(target, stored, Substitution(graph.hints))
     done: set[Node] = set()
 
     def kernels_for(roots: list[Node]) -> list[Lowered]:

@@ -50,6 +50,13 @@ class Coordinate(Scalar):
         return Coordinate(rewrite(self.dims[0]))
 
 
+class Provided(Scalar):
+    """A value that the schedule hands to the emitter. It changes wherever `place` does."""
+
+    def __init__(self, dtype: DType, place: Dim) -> None:
+        super().__init__(dtype, "provided", dims=(place,))
+
+
 class Load(Scalar):
     """An element of a node that is in memory. `name` stands for the node in keys."""
 

@@ -227,8 +227,8 @@ class Memory:
     def pointer(self, offset: Index = 0) -> Any:
         return tirx.address_of(tirx.BufferLoad(self._buffer, self._span(offset, 1)))
 
-    def prefetch(self, offset: Index) -> None:
-        read, keep_close, data = (_immediate(flag, I32) for flag in (0, 3, 1))
+    def prefetch(self, offset: Index, level: int = 1) -> None:
+        read, keep_close, data = (_immediate(flag, I32) for flag in (0, 4 - level, 1))
         call = tirx.call_llvm_intrin(
             "void", "llvm.prefetch", self.pointer(offset), read, keep_close, data
         )

@@ -51,6 +51,24 @@ def from_codes(node: Node) -> bool:
 
 
 @_per_node
+def from_accumulation(node: Node) -> bool:
+    """Whether sums or extremes reach the node through moves and elementwise ops alone."""
+    if isinstance(node.op, ops.Contraction | ops.Reduce):
+        return True
+    operands = node.inputs if isinstance(node.op, ops.Elementwise) else moved_operands(node)
+    return any(from_accumulation(x) for x in operands if x.rank)
+
+
+@_per_node
+def from_contraction(node: Node) -> bool:
+    """Whether the node is a float that a product's epilogue could have quantized."""
+    if isinstance(node.op, ops.Contraction):
+        return True
+    operands = node.inputs if isinstance(node.op, ops.Math | ops.Cast) else moved_operands(node)
+    return is_float(node.dtype) and any(from_contraction(x) for x in operands if x.rank)
+
+
+@_per_node
 def _earlier_source(node: Node) -> Node | None:
     if not isinstance(node.op, ops.Math | ops.Cast | ops.Where):
         return None

@@ -33,17 +33,23 @@ def describe_chains(original: Graph, optimized: Graph) -> list[Chain]:
 
 def _chains(graph: Graph) -> list[list[Node]]:
     """A chain ends at a quantize or, failing that, at its last move."""
-    outside = {node for node in graph.nodes if not from_codes(node)}
+    # The moves within a convolution or a pooling are that op's own business.
+    computing = {
+        x.origin
+        for x in graph.nodes
+        if isinstance(x.op, ops.Contraction | ops.Reduce) or x.op == ops.Math("lerp")
+    }
+    outside = {node for node in graph.nodes if not from_codes(node) or node.origin in computing}
     chains: list[list[Node]] = []
     taken: set[Node] = set()
     for node in reversed(graph.nodes):
-        if isinstance(node.op, ops.Quantize) and from_codes(node.inputs[0]):
+        if isinstance(node.op, ops.Quantize) and node.inputs[0] not in outside:
             members = topological(node.inputs[:1], outside)
             direct = isinstance(source(node.inputs[0]).op, ops.Dequantize)
             if direct or any(is_moved_codes(x) or isinstance(x.op, ops.Scatter) for x in members):
                 chains.append([*members, node])
                 taken.update(members)
-        elif is_moved_codes(node) and node not in taken:
+        elif is_moved_codes(node) and node not in taken and node not in outside:
             chains.append(topological([node], outside))
             taken.update(chains[-1])
     return chains[::-1]

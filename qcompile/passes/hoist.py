@@ -9,7 +9,7 @@ from __future__ import annotations
 from qcompile.ir import build, ops, parameters
 from qcompile.ir.graph import Node, substituted
 from qcompile.ir.polynomial import Dim
-from qcompile.passes.analysis import from_codes, moved_operands, source
+from qcompile.passes.analysis import from_codes, from_contraction, moved_operands, source
 from qcompile.passes.merges import as_where
 
 
@@ -25,7 +25,7 @@ def hoist_quantize(node: Node) -> Node | None:
 
     if isinstance(op, ops.Broadcast) and not from_codes(move):
         return build.broadcast(quantized(move.inputs[0]), node.shape)
-    if not moved_operands(move) or not from_codes(move):
+    if not moved_operands(move) or not (from_codes(move) or from_contraction(move)):
         return None
     if isinstance(op, ops.Where):
         mask, then, otherwise = move.inputs

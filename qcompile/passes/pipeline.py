@@ -7,7 +7,7 @@ from functools import partial
 from qcompile.ir.evaluate import Functions
 from qcompile.ir.graph import Graph
 from qcompile.ir.verify import verify
-from qcompile.passes import hoist, merges, rescale, simplify, sink
+from qcompile.passes import contractions, hoist, layout, merges, pooling, rescale, simplify, sink
 from qcompile.passes.chains import describe_chains
 from qcompile.passes.driver import Rule, rewrite
 from qcompile.report import Chain
@@ -21,10 +21,12 @@ def optimize(graph: Graph, functions: Functions) -> tuple[Graph, list[Chain]]:
         simplify.regular_gather,
     ]
     passes: list[list[Rule]] = [
+        [layout.delay_permute],
+        [simplify.permute_of_units, pooling.average_of_codes],
         [hoist.hoist_quantize],
-        [sink.sink_dequantize, sink.sink_through_concat],
+        [sink.sink_dequantize, sink.sink_through_concat, pooling.extreme_of_codes],
         [partial(rescale.fold_requantize, functions=functions), rescale.merge_tables],
-        [merges.read_through_scatter],
+        [merges.read_through_scatter, contractions.integer_contraction],
     ]
     verify(graph)
     original = graph = rewrite(graph, tidy[:1])

@@ -41,6 +41,14 @@ def merge_moves(node: Node) -> Node | None:
     return rebuild(data, node.shape)
 
 
+def permute_of_units(node: Node) -> Node | None:
+    """Reordering axes of size one moves nothing."""
+    if not isinstance(node.op, ops.Permute):
+        return None
+    order = [axis for axis in node.op.order if node.inputs[0].shape[axis] != 1]
+    return build.reshape(node.inputs[0], node.shape) if order == sorted(order) else None
+
+
 def regular_gather(node: Node) -> Node | None:
     """A constant index that counts evenly is a slice or a repeat, which moves whole runs."""
     if not isinstance(node.op, ops.Gather) or len(node.inputs) != 2:

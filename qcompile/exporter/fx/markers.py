@@ -65,6 +65,7 @@ codes = _define(
 parameters = _define(
     "parameters(Tensor x, int? axis, bool floats) -> (Tensor, Tensor)", _parameters
 )
+fma = _define("fma(Tensor a, Tensor b, Tensor c) -> Tensor", _stand_in)
 # Torch's own decomposition of nearest upsampling picks other pixels than its kernels do.
 nearest = _define(
     "nearest(Tensor x, SymInt[]? size, float[]? factors, bool exact) -> Tensor", _nearest, _nearest

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -53,12 +53,27 @@ def _register(names: str, translator: Translator, *tables: dict[str, Translator]
             table[name if "::" in name else f"aten::{name}"] = translator
 
 
-def translates(names: str, *, plain: bool = True, native: bool = False) -> Callable[[_T], _T]:
-    """A name without an overload covers them all. `native` admits native quantized operands."""
+def translates(
+    names: str, *, plain: bool = True, native: bool | Literal["on codes", "through float"] = False
+) -> Callable[[_T], _T]:
+    """A name without an overload covers them all.
+
+    With `native=True` the translator takes native quantized operands itself. The other two ways
+    adapt a translator of plain tensors; its result has the parameters of its first operand.
+    """
 
     def register(translator: _T) -> _T:
-        tables = [TRANSLATORS] * plain + [NATIVE_TRANSLATORS] * native
-        _register(names, translator, *tables)
+        def adapted(call: Call, x: Native, *args: Any, **kwargs: Any) -> Native:
+            if x.axis is not None or isinstance(call.result, list | tuple):
+                raise UnsupportedError("not supported on this quantized tensor")
+            if native == "on codes":
+                return x.with_codes(translator(call, x.codes, *args, **kwargs))
+            return x.with_codes(x.encode(translator(call, x.dequantized(), *args, **kwargs)))
+
+        if plain:
+            _register(names, translator, TRANSLATORS)
+        if native:
+            _register(names, translator if native is True else adapted, NATIVE_TRANSLATORS)
         return translator
 
     return register

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from qcompile.errors import UnsupportedError
-from qcompile.exporter.fx import markers
+from qcompile.exporter.fx import markers, native_ops
 from qcompile.signature import Scheme
 
 _LIBRARY_FOLDERS = tuple(
@@ -89,7 +89,11 @@ class Tracing(TorchFunctionMode):
     ) -> Any:
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
-        if name in _READS and not isinstance(args[0], FakeTensor):
+        if (
+            name in _READS
+            and isinstance(args[0], torch.Tensor)
+            and not isinstance(args[0], FakeTensor)
+        ):
             self.read_into_python.append(args[0])
             with _disable_current_modes(), torch._C.DisableTorchFunction():
                 return func(*args)
@@ -117,10 +121,18 @@ class Tracing(TorchFunctionMode):
         return stand_in
 
     def _call(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        is_native_op = (
-            "quantized_decomposed" not in str(func) if name.startswith("quantize") else True
-        )
-        if is_native_op and (constructor := getattr(self, f"_new_{name.lstrip('_')}", None)):
+        family = getattr(func, "_qualified_op_name", None) or getattr(func, "_name", "")
+        if family.startswith("quantized::"):
+            name = family.removeprefix("quantized::").partition(".")[0]
+            if name not in native_ops.MODULE_OPS:
+                raise UnsupportedError(
+                    f"the native op {family} ({self._place(inspect.currentframe())[0]}) "
+                    "is not supported"
+                )
+            with self:
+                return native_ops.MODULE_OPS[name](*args, **kwargs)
+        constructor = getattr(self, f"_new_{name.lstrip('_')}", None)
+        if constructor is not None and not family.startswith("quantized_decomposed::"):
             return constructor(*args, **kwargs)
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         info: Quantization | None = next(
@@ -130,6 +142,9 @@ class Tracing(TorchFunctionMode):
             return func(*args, **kwargs)
         if (answer := _answer(name, tensors[0], info)) is not None:
             return answer
+        if name in native_ops.ACTIVATIONS:
+            with self:
+                return native_ops.ACTIVATIONS[name](*args, **kwargs)
         if name == "empty_quantized":
             func = _empty_quantized
         kwargs = {key: value for key, value in kwargs.items() if value is not info.dtype}

@@ -122,6 +122,8 @@ APPROXIMATE: dict[str, Function] = {
     "silu": lambda x: x * _sigmoid(x),
     "gelu": lambda x: 0.5 * x * (1 + _erf(x * math.sqrt(0.5))),
     "gelu_tanh": _gelu_tanh,
+    "average": np.divide,  # a sum over its count
+    "lerp": lambda a, b, share: a + (b - a) * share,
 }
 _EXACT = _NUMERIC | _FLOAT | _INTEGER | _BITWISE | COMPARISONS
 

@@ -61,7 +61,15 @@ def vector_runs(job: Job) -> str | None:
         job.copy(lanes)
 
     with job.runs(outer, inner, reduction_steps(job.nest.value, inner)) as (start, count):
-        in_vectors(job.emitter, inner, start, count, job.lanes, copy, unroll=2)
+        in_vectors(
+            job.emitter,
+            inner,
+            start,
+            count,
+            job.lanes,
+            copy,
+            1 if reduces(job.nest.value, inner) else 2,
+        )
     return f"vector runs of {inner.extent}"
 
 

@@ -1,13 +1,14 @@
 """Translators for torch ops, one module a family. Importing this package registers them."""
 
 from qcompile.exporter.fx.aten import (
+    contractions,
     creation,
     elementwise,
     indexing,
     joining,
+    pooling,
     quantization,
+    reductions,
     resizing,
     shapes,
 )
-
-__all__ = ["creation", "elementwise", "indexing", "joining", "quantization", "resizing", "shapes"]

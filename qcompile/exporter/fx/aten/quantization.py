@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from qcompile.errors import UnsupportedError
+from qcompile.exporter.fx.aten.reductions import extreme, results
 from qcompile.exporter.fx.markers import codes_dtype
 from qcompile.exporter.fx.native import Native, Value, native_from
 from qcompile.exporter.fx.registry import Call, axis_of, translates
@@ -144,3 +145,29 @@ def parameters(call: Call, x: Native, axis: int | None, *_: Any) -> tuple[Node, 
     if x.axis != axis:
         raise UnsupportedError(f"the tensor's parameters are {x.scheme.replace('_', '-')}")
     return x.vectors()
+
+
+@translates("quantized_decomposed::choose_qparams quantized_decomposed::choose_qparams_symmetric")
+def choose_parameters(
+    call: Call, x: Node, low: int, high: int, epsilon: float, dtype: torch.dtype
+) -> list[Node]:
+    """Dynamic quantization. The arithmetic is the observers', in float32."""
+    flat = build.flatten(build.cast(x, F32))
+    least = build.math("min", extreme(call, "min", flat, [0]), 0)
+    most = build.math("max", extreme(call, "max", flat, [0]), 0)
+    if call.name.endswith("symmetric"):
+        reach = build.math("max", build.math("neg", least), most)
+        scale = build.math("max", build.math("div", reach, (high - low) / 2), epsilon)
+        return results(call, scale, build.scalar(128 if dtype == torch.uint8 else 0, I64))
+    scale = build.math(
+        "max", build.math("div", build.math("sub", most, least), high - low), epsilon
+    )
+    zero = build.math(
+        "sub", low, build.cast(build.math("round", build.math("div", least, scale)), I64)
+    )
+    return results(call, scale, build.math("min", build.math("max", zero, low), high))
+
+
+@translates("qcompile::fma")
+def fused_multiply_add(call: Call, a: Node, b: Node, c: Node) -> Node:
+    return build.math("fma", a, b, c)

@@ -190,10 +190,7 @@ def unfold(call: Call, x: Node, dimension: int, size: int, step: int) -> Node:
     if not x.rank:
         return build.broadcast(x, call.shape)
     axis = axis_of(dimension, x.rank)
-    count = call.shape[axis]
-    covered = build.take_slice(x, axis, 0, (count - 1) * step + size)
-    starts = build.math("mul", build.iota(count, 0, 2), step)
-    windows = build.gather(covered, axis, [build.math("add", starts, build.iota(size, 1, 2))])
+    windows = build.windows(x, axis, call.shape[axis], size, step)
     return build.permute(windows, [*range(axis + 1), *range(axis + 2, windows.rank), axis + 1])
 
 

@@ -1,0 +1,318 @@
+"""Reductions, normalisations, softmax and attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from qcompile.errors import UnsupportedError
+from qcompile.exporter.fx.aten.contractions import matmul_of
+from qcompile.exporter.fx.aten.elementwise import operand_as
+from qcompile.exporter.fx.registry import Call, axis_of, translates
+from qcompile.exporter.fx.tensors import dtype_of
+from qcompile.ir import build, ops
+from qcompile.ir.arithmetic import floor_divide
+from qcompile.ir.graph import Node
+from qcompile.ir.ops.reduction import Reducer
+from qcompile.ir.polynomial import Dim, product
+from qcompile.ir.types import BOOL, F32, I64, U8, is_float
+
+Axes = int | Sequence[int] | None
+
+
+def _axes(x: Node, dim: Axes) -> list[int]:
+    chosen = [dim] if isinstance(dim, int) else dim or range(x.rank)
+    return [axis_of(axis, x.rank) for axis in chosen if x.rank]
+
+
+def _wide(x: Node) -> Node:
+    return operand_as(x, x.dtype)
+
+
+def results(call: Call, *values: Node) -> Any:
+    """In the shapes and dtypes that torch gives them."""
+    several = isinstance(call.result, list | tuple)
+    made = [
+        build.cast(
+            build.reshape(value, tuple(map(call.sizes.dim, example.shape))), dtype_of(example.dtype)
+        )
+        for value, example in zip(values, call.result if several else [call.result], strict=False)
+    ]
+    return made if several else made[0]
+
+
+def mean_of(x: Node, axes: Sequence[int]) -> Node:
+    return build.math(
+        "average", build.reduce("add", x, axes), product([x.shape[axis] for axis in axes])
+    )
+
+
+@translates("sum.default sum.dim_IntList")
+def sum_(call: Call, x: Node, dim: Axes = None, *_: Any, **__: Any) -> Node:
+    return results(call, build.reduce("add", operand_as(x, call.dtype), _axes(x, dim)))
+
+
+@translates("mean.default mean.dim", native="through float")
+def mean(call: Call, x: Node, dim: Axes = None, *_: Any, **__: Any) -> Node:
+    return results(call, mean_of(operand_as(x, call.dtype), _axes(x, dim)))
+
+
+def extreme(call: Call, function: Reducer, x: Node, axes: Sequence[int]) -> Node:
+    for axis in axes:
+        call.sizes.require(x.shape[axis] - 1, f"{x.shape[axis]} >= 1")
+    return build.reduce(function, _wide(x), axes)
+
+
+@translates("amax.default amin.default max.default min.default")
+def amax(call: Call, x: Node, dim: Axes = None, *_: Any) -> Node:
+    return results(call, extreme(call, "max" if "max" in call.name else "min", x, _axes(x, dim)))
+
+
+@translates("aminmax.default")
+def aminmax(call: Call, x: Node, *, dim: Axes = None, keepdim: bool = False) -> list[Node]:
+    return results(
+        call, extreme(call, "min", x, _axes(x, dim)), extreme(call, "max", x, _axes(x, dim))
+    )
+
+
+def first_position(x: Node, best: Node, positions: Node, axes: Sequence[int]) -> Node:
+    found = build.math("or", build.math("eq", _wide(x), best), build.math("ne", _wide(x), _wide(x)))
+    return build.reduce("min", build.where(found, positions, build.scalar(2**62, I64)), axes)
+
+
+@translates("max.dim min.dim argmax.default argmin.default")
+def argmax(call: Call, x: Node, dim: int | None = None, *_: Any) -> Any:
+    x = build.flatten(x) if dim is None or not x.rank else x
+    axis = axis_of(dim or 0, x.rank)
+    best = extreme(call, "max" if "max" in call.name else "min", x, [axis])
+    position = first_position(x, best, build.iota(x.shape[axis], axis, x.rank), [axis])
+    return results(call, position) if "arg" in call.name else results(call, best, position)
+
+
+@translates("any.default any.dim any.dims all.default all.dim all.dims")
+def any_(call: Call, x: Node, dim: Axes = None, *_: Any) -> Node:
+    bits = build.cast(build.cast(x, BOOL), U8)
+    return results(
+        call,
+        build.cast(build.reduce("max" if call.name == "any" else "min", bits, _axes(x, dim)), BOOL),
+    )
+
+
+@translates("cumsum.default")
+def cumsum(call: Call, x: Node, dim: int, **_: Any) -> Node:
+    """Quadratic in the length, which suits the masks and positions that models sum."""
+    x = operand_as(x if x.rank else build.flatten(x), call.dtype)
+    axis = axis_of(dim, x.rank)
+    terms = build.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+    upto, term = (build.iota(x.shape[axis], at, terms.rank) for at in (axis, axis + 1))
+    kept = build.where(build.math("le", term, upto), terms, build.scalar(0, x.dtype))
+    return results(call, build.reduce("add", kept, [axis + 1]))
+
+
+def _moments(x: Node, axes: Sequence[int], correction: float = 0) -> tuple[Node, Node, Node]:
+    """The mean, the deviations from it, and the variance."""
+    centre = mean_of(x, axes)
+    deviations = build.math("sub", x, centre)
+    count = build.math(
+        "sub", build.scalar(product([x.shape[axis] for axis in axes]), x.dtype), correction
+    )
+    squares = build.reduce("add", build.math("mul", deviations, deviations), axes)
+    return centre, deviations, build.math("div", squares, build.math("max", count, 0))
+
+
+@translates("var.correction var_mean.correction std.correction")
+def var(
+    call: Call, x: Node, dim: Axes = None, *, correction: float | None = None, keepdim: bool = False
+) -> Any:
+    centre, _, variance = _moments(_wide(x), _axes(x, dim), 1 if correction is None else correction)
+    return results(call, build.math("sqrt", variance) if call.name == "std" else variance, centre)
+
+
+@translates("linalg_vector_norm.default")
+def vector_norm(
+    call: Call, x: Node, order: float = 2, dim: Axes = None, *_: Any, **__: Any
+) -> Node:
+    size, axes = build.math("abs", operand_as(x, call.dtype)), _axes(x, dim)
+    if order == 2:
+        return results(
+            call, build.math("sqrt", build.reduce("add", build.math("mul", size, size), axes))
+        )
+    if order not in (1, math.inf):
+        raise UnsupportedError("the order of a norm must be 1, 2 or infinity")
+    return results(call, build.reduce("add" if order == 1 else "max", size, axes))
+
+
+def _inverse_root(variance: Node, epsilon: float) -> Node:
+    return build.math("div", 1, build.math("sqrt", build.math("add", variance, epsilon)))
+
+
+def _affine(x: Node, weight: Node | None, bias: Node | None, axis: int | None = None) -> Node:
+    for function, operand in (("mul", weight), ("add", bias)):
+        if operand is not None:
+            operand = operand if axis is None else build.along(operand, axis, x.rank)
+            x = build.math(function, x, build.cast(operand, x.dtype))
+    return x
+
+
+@translates("layer_norm native_layer_norm.default")
+def layer_norm(
+    call: Call,
+    x: Node,
+    shape: Sequence[Dim],
+    weight: Node | None = None,
+    bias: Node | None = None,
+    epsilon: float = 1e-5,
+    *_: Any,
+) -> Any:
+    centre, deviations, variance = _moments(_wide(x), range(x.rank - len(shape), x.rank))
+    factor = _inverse_root(variance, epsilon)
+    return results(
+        call, _affine(build.math("mul", deviations, factor), weight, bias), centre, factor
+    )
+
+
+@translates("rms_norm")
+def rms_norm(
+    call: Call,
+    x: Node,
+    shape: Sequence[Dim],
+    weight: Node | None = None,
+    epsilon: float | None = None,
+) -> Node:
+    x = _wide(x)
+    power = mean_of(build.math("mul", x, x), range(x.rank - len(shape), x.rank))
+    factor = _inverse_root(
+        power, 2.0 ** (-23 if x.dtype == F32 else -52) if epsilon is None else epsilon
+    )
+    return results(call, _affine(build.math("mul", x, factor), weight, None))
+
+
+@translates("group_norm")
+def group_norm(
+    call: Call,
+    x: Node,
+    groups: int,
+    weight: Node | None = None,
+    bias: Node | None = None,
+    epsilon: float = 1e-5,
+    *_: Any,
+) -> Any:
+    grouped = build.reshape(
+        _wide(x), (x.shape[0], groups, floor_divide(x.shape[1], groups) * product(x.shape[2:]))
+    )
+    centre, deviations, variance = _moments(grouped, [2])
+    factor = _inverse_root(variance, epsilon)
+    normal = build.reshape(build.math("mul", deviations, factor), x.shape)
+    return results(call, _affine(normal, weight, bias, 1), centre, factor)
+
+
+@translates("native_group_norm.default")
+def native_group_norm(
+    call: Call, x: Node, weight: Node | None, bias: Node | None, *rest: Any
+) -> Any:
+    return group_norm(call, x, rest[3], weight, bias, rest[4])
+
+
+@translates("batch_norm _native_batch_norm_legit_no_training.default")
+def batch_norm(
+    call: Call,
+    x: Node,
+    weight: Node | None,
+    bias: Node | None,
+    centre: Node | None,
+    variance: Node | None,
+    *rest: Any,
+) -> Any:
+    training, _, epsilon = rest[:3] if call.name == "batch_norm" else (False, *rest)
+    if training or centre is None or variance is None:
+        raise UnsupportedError("batch norm needs its running statistics; call model.eval() first")
+    factor = _affine(_inverse_root(_wide(variance), epsilon), weight, None)
+    offset = _affine(build.math("neg", build.math("mul", _wide(centre), factor)), None, bias)
+    nothing = build.full((0,), 0, F32)
+    return results(call, _affine(_wide(x), factor, offset, 1), nothing, nothing)
+
+
+def _softmax(x: Node, axis: int, *, safe: bool) -> tuple[Node, Node]:
+    """The weights and the log of their sum. A safe softmax gives zeros for a row that is all
+    masked.
+    """
+    top = build.reduce("max", x, [axis])
+    zero = build.scalar(0, x.dtype)
+    top = build.where(build.math("eq", top, -math.inf), zero, top) if safe else top
+    powers = build.math("exp", build.math("sub", x, top))
+    sums = build.reduce("add", powers, [axis])
+    factor = build.math("div", 1, sums)
+    factor = build.where(build.math("eq", sums, 0), zero, factor) if safe else factor
+    return build.math("mul", powers, factor), build.math("add", top, build.math("log", sums))
+
+
+@translates("softmax.int _softmax.default _safe_softmax log_softmax.int _log_softmax.default")
+def softmax(call: Call, x: Node, dim: int, *_: Any) -> Node:
+    x = operand_as(x if x.rank else build.flatten(x), call.dtype)
+    weights, log_sum = _softmax(x, axis_of(dim, x.rank), safe="safe" in call.name)
+    return results(call, build.math("sub", x, log_sum) if "log" in call.name else weights)
+
+
+@translates("scaled_dot_product_attention")
+def attention(
+    call: Call,
+    query: Node,
+    key: Node,
+    value: Node,
+    mask: Node | None = None,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    if dropout:
+        raise UnsupportedError("dropout is random in training mode; call model.eval() first")
+    if not is_float(query.dtype) or query.dtype.itemsize > 4:
+        raise UnsupportedError(f"attention in {query.dtype.name} is not supported")
+    query, key, value = map(_wide, (query, key, value))
+    if (
+        query.rank > 2
+        and key.rank > 2
+        and key.shape[-3] not in (1, query.shape[-3])
+        and query.shape[-3] != 1
+    ):
+        key, value = (
+            ops.Repeat(x.rank - 3, floor_divide(query.shape[-3], x.shape[-3]))(x)
+            for x in (key, value)
+        )
+    scores = matmul_of(
+        query, build.permute(key, [*range(key.rank - 2), key.rank - 1, key.rank - 2])
+    )
+    factor = _inverse_root(build.scalar(query.shape[-1], F32), 0) if scale is None else scale
+    scores = build.math("mul", scores, factor)
+    masks = [] if mask is None else [mask]
+    if is_causal:
+        masks.append(
+            build.math("le", build.iota(scores.shape[-1], 1, 2), build.iota(scores.shape[-2], 0, 2))
+        )
+    for each in masks:
+        hidden = build.scalar(-math.inf, F32)
+        scores = (
+            build.where(each, scores, hidden)
+            if each.dtype == BOOL
+            else build.math("add", scores, _wide(each))
+        )
+    weights, log_sum = _softmax(scores, scores.rank - 1, safe=True)
+    return results(call, matmul_of(weights, value), log_sum)
+
+
+@translates("_scaled_dot_product_flash_attention_for_cpu")
+def flash_attention(
+    call: Call,
+    query: Node,
+    key: Node,
+    value: Node,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Node | None = None,
+    scale: float | None = None,
+) -> Any:
+    return attention(call, query, key, value, attn_mask, dropout, is_causal, scale=scale)

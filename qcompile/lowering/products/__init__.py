@@ -1,0 +1,1 @@
+"""Matrix products and convolutions: micro-kernels, weight packing and their one schedule."""

@@ -1,0 +1,268 @@
+"""Restates each contraction as the operands that its micro-kernel reads.
+
+Padding, widening and packing are ordinary nodes: those of constants are done here, once, and the
+others become kernels or join an epilogue.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from qcompile.ir import build, ops
+from qcompile.ir.arithmetic import ceil_divide, strides_of
+from qcompile.ir.evaluate import evaluate_nodes
+from qcompile.ir.graph import Graph, Node, Op, coming_from
+from qcompile.ir.polynomial import Dim, Substitution, product
+from qcompile.ir.types import F32, I8, I16, I32, U8, TensorType
+from qcompile.lowering.products import pairing
+from qcompile.lowering.products.microkernels import (
+    BYTE_KERNELS,
+    PAIRED,
+    WORD,
+    Microkernel,
+    float_kernel,
+    wide_kernel,
+)
+from qcompile.targets import Target
+
+Axis = tuple[Dim, Dim]  # an extent, and a stride in elements of the data
+# A step's offset is kept beside its kernel row where the pitch of a row is symbolic.
+ROW_SHIFT = 24
+# With fewer rows than this, reading the weights takes longer than multiplying by them.
+_FEW_ROWS = 12
+_SAMPLED_PANELS = 4
+
+
+@dataclass(frozen=True)
+class Product(Op):
+    """Operands: data, packed weights, and for the paired kernel its step offsets and panel table.
+
+    Each sum runs over `taps`, and over `run` contiguous elements at each.
+    """
+
+    label: str
+    kernel: Microkernel
+    result: TensorType
+    batch: Axis
+    rows: tuple[Axis, ...]
+    taps: tuple[Axis, ...]
+    run: Dim
+    columns: Dim
+    interleaved: bool  # whether the batches lie side by side in each row of the result
+    in_panels: bool  # whether the weights are [panel, word, column], or [word, column]
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.result
+
+
+def prepare_products(graph: Graph, target: Target) -> tuple[Graph, set[Node]]:
+    """Also gives the nodes that must be stored, because a product reads them many times."""
+    done: dict[Node, Node] = {}
+    stored: set[Node] = set()
+    shared: dict[tuple[Op, tuple[Node, ...]], Node] = {}
+    for old in graph.nodes:
+        node = old.with_inputs(*(done[operand] for operand in old.inputs))
+        if isinstance(node.op, ops.Contraction):
+            with coming_from(node.origin):
+                node = _Preparation(
+                    node, target, Substitution(graph.hints), stored, shared
+                ).result()
+        done[old] = node
+    return graph.map_roots(done.__getitem__), stored
+
+
+def _padded(x: Node, axis: int, length: Dim) -> Node:
+    return build.pad_with(x, axis, 0, length - x.shape[axis], build.scalar(0, x.dtype))
+
+
+def _round_up(size: Dim, step: int) -> Dim:
+    return ceil_divide(size, step) * step
+
+
+class _Preparation:
+    def __init__(
+        self,
+        node: Node,
+        target: Target,
+        typical: Substitution,
+        stored: set[Node],
+        shared: dict[tuple[Op, tuple[Node, ...]], Node],
+    ) -> None:
+        self._node, self._target, self._stored, self._shared = node, target, stored, shared
+        self._data, self._weights = node.inputs
+        self._known = build.value_of(self._weights)
+        self._few_rows = typical.integer(product(node.shape[:-1])) < _FEW_ROWS
+
+    def result(self) -> Node:
+        op, data = self._node.op, self._data
+        if 0 in (data.type.size, self._weights.type.size):
+            return build.full(self._node.shape, 0, self._node.dtype)
+        if isinstance(op, ops.Convolution) and self._weights.shape[2] == 1 and op.groups > 1:
+            return self._depthwise(op)
+        if data.dtype == F32:
+            return self._product(float_kernel(self._target))
+        kernel = BYTE_KERNELS.get(self._target.name)
+        has_bytes = self._known is not None and self._weights.dtype == I8 and data.dtype != I16
+        if kernel is None or not has_bytes or (kernel is PAIRED and not self._pairs_well()):
+            return self._product(wide_kernel(self._target))
+        sums = self._product(kernel)
+        if data.dtype == kernel.data:
+            return sums
+        # Flipping the sign bit moved every code by 128.
+        assert self._known is not None
+        summed = tuple(range(3)) if isinstance(op, ops.Convolution) else -2
+        totals = self._known.sum(summed, I32, keepdims=True) * (128 if data.dtype == U8 else -128)
+        return build.math("add", sums, build.constant(totals))
+
+    def _pairs_well(self) -> bool:
+        panels = self._packed(self._geometry(PAIRED)[1], PAIRED, True)
+        known = build.value_of(panels)
+        assert known is not None
+        known = known.reshape(-1, known.shape[2], 64)
+        return (
+            self._few_rows
+            or pairing.arrange(known[:: max(len(known) // _SAMPLED_PANELS, 1)]).cost < 1
+        )
+
+    def _depthwise(self, op: ops.Convolution) -> Node:
+        """Each channel has too few terms for a tile, so the vectors run across channels."""
+        node, windows = self._node, self._data
+        self._stored.add(windows)
+        height, width, _, outputs = (
+            int(dim) for dim in self._weights.shape if isinstance(dim, int)
+        )
+        if outputs != op.groups:
+            windows = ops.Repeat(3, outputs // op.groups)(windows)
+            self._stored.add(windows)
+        for axis, size in ((2, width), (1, height)):
+            windows = build.windows(
+                windows, axis, node.shape[axis], size, op.strides[axis - 1], op.dilations[axis - 1]
+            )
+        self._stored.add(self._weights)
+        weights = build.reshape(self._weights, (height, 1, width, outputs))
+        terms = build.math("mul", build.cast(windows, node.dtype), build.cast(weights, node.dtype))
+        return build.reshape(build.reduce("add", terms, (2, 4)), node.shape)
+
+    def _converted(self, kernel: Microkernel) -> Node:
+        data = self._data
+        if data.dtype == kernel.data:
+            return data
+        flip = ops.Lookup(bytes(code ^ 0x80 for code in range(256)), kernel.data)
+        op = ops.Cast(I16) if kernel.data == I16 else flip
+        return self._shared.setdefault((op, (data,)), op(data))
+
+    def _geometry(self, kernel: Microkernel) -> tuple[Node, Node, Product]:
+        """The data, the weights as [batch, terms, columns], and how the kernel walks the data."""
+        node, op, data, weights = self._node, self._node.op, self._converted(kernel), self._weights
+        if not isinstance(op, ops.Convolution):
+            count, depth = product(node.shape[:-2]), _round_up(data.shape[-1], kernel.depth)
+            rows = ((node.shape[-2], depth),)
+            weights = build.reshape(
+                _padded(weights, weights.rank - 2, depth), (count, depth, node.shape[-1])
+            )
+            walk = Product(
+                op.name,
+                kernel,
+                node.type,
+                (count, node.shape[-2] * depth),
+                rows,
+                (),
+                depth,
+                node.shape[-1],
+                False,
+                True,
+            )
+            return _padded(data, data.rank - 1, depth), weights, walk
+        height, width, channels, outputs = (
+            int(dim) for dim in weights.shape if isinstance(dim, int)
+        )
+        is_dense = op.groups == 1 and op.dilations[1] == 1  # then a kernel row is one run
+        whole = -(-channels // kernel.depth) * kernel.depth
+        wider = next(n for n in range(width, width + WORD) if n * channels % kernel.depth == 0)
+        if is_dense and wider * channels < width * whole:
+            data, weights = (
+                _padded(data, 2, data.shape[2] + wider - width),
+                _padded(weights, 1, wider),
+            )
+            width = wider
+        elif whole != channels:
+            grouped = build.reshape(data, (*data.shape[:3], op.groups, channels))
+            data = build.reshape(_padded(grouped, 4, whole), (*data.shape[:3], op.groups * whole))
+            weights, channels = _padded(weights, 2, whole), whole
+        image, row, pixel, _ = strides_of(data.shape)
+        rows = tuple(
+            zip(node.shape[:3], (image, row * op.strides[0], pixel * op.strides[1]), strict=True)
+        )
+        if (height, width, op.strides) == (1, 1, (1, 1)):
+            rows = ((product(node.shape[:3]), pixel),)
+        taps = (
+            (height, row * op.dilations[0]),
+            (1 if is_dense else width, pixel * op.dilations[1]),
+        )
+        columns, run = outputs // op.groups, channels * (width if is_dense else 1)
+        weights = build.permute(
+            build.reshape(weights, (height * width * channels, op.groups, columns)), (1, 0, 2)
+        )
+        return (
+            data,
+            weights,
+            Product(
+                op.name,
+                kernel,
+                node.type,
+                (op.groups, channels),
+                rows,
+                taps,
+                run,
+                columns,
+                True,
+                True,
+            ),
+        )
+
+    def _packed(self, weights: Node, kernel: Microkernel, in_panels: bool) -> Node:
+        count, terms, columns = weights.shape
+        panels, words = ceil_divide(columns, kernel.columns), ceil_divide(terms, kernel.depth)
+        weights = _padded(build.cast(weights, kernel.weights), 2, panels * kernel.columns)
+        if in_panels:
+            split = build.reshape(weights, (count, words, kernel.depth, panels, kernel.columns))
+            packed = build.permute(split, (0, 3, 1, 4, 2))
+        else:
+            split = build.reshape(weights, (count, words, kernel.depth, weights.shape[2]))
+            packed = build.permute(split, (0, 1, 3, 2)) if kernel.depth > 1 else split
+        if self._known is None:
+            return packed
+        return build.constant(np.ascontiguousarray(evaluate_nodes([packed], {})[0]))
+
+    def _product(self, kernel: Microkernel) -> Node:
+        data, weights, walk = self._geometry(kernel)
+        # Packing a ragged last panel at run time would go element by element.
+        in_panels = self._known is not None or (
+            isinstance(walk.columns, int) and walk.columns % kernel.columns == 0
+        )
+        operands = [data, self._packed(weights, kernel, in_panels)]
+        if kernel is PAIRED:
+            known = build.value_of(operands[1])
+            assert known is not None
+            steps = pairing.arrange(known.reshape(-1, known.shape[2], 64))
+            offsets = _word_offsets(walk)[steps.words]
+            operands[1:] = map(build.constant, (steps.weights, offsets, steps.panels))
+        self._stored.update(operands)
+        return replace(walk, in_panels=in_panels)(*operands)
+
+
+def _word_offsets(walk: Product) -> np.ndarray:
+    """Where each word of a sum lies, from the start of its row's data."""
+    assert isinstance(walk.run, int)
+    offsets = np.arange(0, walk.run, WORD)
+    for extent, stride in reversed(walk.taps):
+        assert isinstance(extent, int)
+        pitch = stride if isinstance(stride, int) else 1 << ROW_SHIFT
+        offsets = (np.arange(extent)[:, None] * pitch + offsets).ravel()
+    return offsets.astype(I32 if offsets.max() < 2**31 else np.int64)
