@@ -7,12 +7,15 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from qcompile import cache
 from qcompile.errors import InputError, UnsupportedError
 from qcompile.exporter.captured import Captured
+from qcompile.ir import ops
 from qcompile.ir.types import GraphError
 from qcompile.passes.pipeline import optimize
 from qcompile.report import Report
 from qcompile.runtime.model import CompiledModel
+from qcompile.runtime.program import Program
 from qcompile.targets import Target, find_target
 
 
@@ -46,6 +49,19 @@ def capture(source: Any, examples: Sequence[Any] | None, dynamic_shapes: Any = N
 
 
 def compile_captured(captured: Captured, target: Target) -> CompiledModel:
+    # Only products take long enough to build that a cache repays its disk space.
+    is_slow = any(isinstance(node.op, ops.Contraction) for node in captured.graph.nodes)
+    key = cache.key_of(captured, target) if is_slow else None
+    built = cache.load(key, target) if key else None
+    if built is None:
+        built = build(captured, target)
+        if key:
+            cache.store(key, *built)
+    program, report = built
+    return CompiledModel(program, captured.signature, report, captured.state)
+
+
+def build(captured: Captured, target: Target) -> tuple[Program, Report]:
     hook = sys.excepthook
     from qcompile.lowering.build import build_program
 
@@ -55,12 +71,10 @@ def compile_captured(captured: Captured, target: Target) -> CompiledModel:
         program, plan = build_program(graph, target)
     except GraphError as error:
         raise UnsupportedError(str(error)) from error
-    report = Report(
+    parameters = [at for at, (_, role) in enumerate(captured.signature.output_buffers) if role]
+    return program, Report(
         folded=[chain for chain in chains if chain.reason is None],
         unfolded=[chain for chain in chains if chain.reason is not None],
-        kernels=plan.described(
-            [at for at, (_, role) in enumerate(captured.signature.output_buffers) if role]
-        ),
+        kernels=plan.described(parameters),
         arena_bytes=sum(stage.arena.typical_bytes for stage in plan.stages),
     )
-    return CompiledModel(program, captured.signature, report, captured.state)

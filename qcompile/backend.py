@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from itertools import count
 from typing import Any
 
@@ -18,6 +17,7 @@ from qcompile import api
 from qcompile.errors import Error, InputError, ValidationError
 from qcompile.exporter.captured import Captured, unsupported
 from qcompile.exporter.fx.partition import Partition, protect_from_decomposition
+from qcompile.freezing import Freezer
 from qcompile.targets import find_target
 from qcompile.validation.check import validate_captured
 
@@ -51,7 +51,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """Weights stay inputs of the compiled code, so they are never stale. `mode` has no effect."""
+    """`mode` has no effect."""
     try:
         settings = Options.parse(options or {})
     except InputError as error:
@@ -64,7 +64,12 @@ def backend(
             if settings.strict:
                 return make_boxed_func(_raising(error))
             warnings.warn(f"{error}\nThey run in eager, and the rest is compiled.", stacklevel=2)
-        joined = partition.joined(lambda captured, part: _compiled_part(captured, part, settings))
+        names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
+        metadata = torch._guards.TracingContext.get().fw_metadata
+        static = {names[at] for at in (metadata.static_input_indices if metadata else ())}
+        joined = partition.joined(
+            lambda captured, part: _compiled_part(captured, part, static, settings)
+        )
         return make_boxed_func(joined.forward)
 
     def backward(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Any:
@@ -87,17 +92,20 @@ def _raising(error: Error) -> Callable[..., Any]:
 
 
 def _compiled_part(
-    captured: Captured, eager: torch.fx.GraphModule, options: Options
+    captured: Captured, eager: torch.fx.GraphModule, static: Collection[str], options: Options
 ) -> Callable[..., Any]:
     # Built at the first call, when PyTorch's fake tensor mode is no longer active.
-    model = cache(lambda: api.compile_captured(captured, find_target("cpu")))
+    positions = [at for at, name in enumerate(captured.signature.names) if name in static]
+    model = Freezer(
+        captured, positions, lambda frozen: api.compile_captured(frozen, find_target("cpu"))
+    )
     calls = count()
 
     def qcompile_part(*inputs: Any) -> Any:
         if options.validates(next(calls)):
-            validation = validate_captured(model(), eager, lambda: captured, inputs)
+            validation = validate_captured(model, eager, lambda: captured, inputs)
             if not validation.ok:
                 raise ValidationError(str(validation))
-        return model()(*inputs)
+        return model(*inputs)
 
     return qcompile_part

@@ -13,6 +13,11 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_disk_cache():
+    os.environ["QCOMPILE_CACHE_DIR"] = ""
+
+
 @pytest.fixture(autouse=True)
 def _fresh_torch():
     torch.manual_seed(0)

@@ -56,18 +56,15 @@ def solve_sizes(given: Iterable[tuple[Dim, Dim]]) -> dict[Atom, Dim]:
             return solved
 
 
-def evaluate(
+def sizes_of_call(
     graph: Graph,
-    inputs: Sequence[Array],
-    given_sizes: Sequence[int] = (),
+    known: Mapping[Node, Array],
+    given_sizes: Sequence[int],
     functions: Functions | None = None,
-) -> tuple[list[Array], list[int]]:
-    """The outputs, and the sizes that are outputs."""
-    known = dict(zip(graph.inputs, inputs, strict=True))
+) -> dict[Atom, int]:
     formulas = (formula for formula, _ in graph.given_sizes)
     solved = solve_sizes(zip(formulas, given_sizes, strict=True))
     sizes = {symbol: Substitution({}).integer(value) for symbol, value in solved.items()}
     for symbol, node in graph.measured_sizes:
         sizes[symbol] = int(evaluate_nodes([node], known, sizes, functions)[0])
-    size_outputs = list(map(Substitution(sizes).integer, graph.size_outputs))
-    return evaluate_nodes(graph.outputs, known, sizes, functions), size_outputs
+    return sizes

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from qcompile.ir import ops
 from qcompile.ir.graph import Graph, Node
@@ -81,11 +80,7 @@ def _epilogue(
 
     def joins(node: Node) -> bool:
         if isinstance(node.op, ops.Reduce):
-            return (
-                by_rows
-                and node.op == replace(anchor.op, function=node.op.function)
-                and node.inputs[0].shape == operand.shape
-            )
+            return by_rows and (node.shape, node.inputs[0].shape) == (anchor.shape, operand.shape)
         sizes = (anchor.type.size, operand.type.size) if by_rows else (anchor.type.size,)
         return isinstance(node.op, ops.Elementwise | ops.Reshape) and node.type.size in sizes
 

@@ -13,6 +13,7 @@ from qcompile.lowering.arena import Arena, aligned, plan_arena
 from qcompile.lowering.fusion import is_given, stored_nodes, without_reshapes
 from qcompile.lowering.kernels import KernelBuilder, Lowered
 from qcompile.lowering.products.prepare import prepare_products
+from qcompile.lowering.progress import with_progress
 from qcompile.report import Kernel
 from qcompile.targets import Target
 
@@ -72,7 +73,7 @@ def make_plan(graph: Graph, target: Target) -> Plan:
     def kernels_for(roots: list[Node]) -> list[Lowered]:
         needed = [node for node in topological(roots, done) if node in stored]
         done.update(needed)
-        return [builder.lower(node) for node in needed]
+        return [builder.lower(node) for node in with_progress(needed, len(needed), "scheduling")]
 
     measured = [(symbol, without_reshapes(node)) for symbol, node in graph.measured_sizes]
     groups = [kernels_for([node]) for _, node in measured]

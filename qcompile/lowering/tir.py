@@ -347,7 +347,10 @@ class Code:
             (_immediate(size),), "uint8", "s", scope="local", data_alignment=64, layout=None
         )
         self.add(tirx.AllocBuffer(buffer))
-        return Memory(self, buffer)
+        memory = Memory(self, buffer)
+        # Keeps the block in memory: LLVM 22 makes invalid code when it merges vector stores to one.
+        memory.prefetch(0)
+        return memory
 
     def extern(self, name: str, *operands: Value | Words, dtype: DType = I32) -> Value:
         exprs = (x.pointer() if isinstance(x, Words) else x.expr for x in operands)

@@ -17,6 +17,7 @@ from typing import Any
 import tvm
 
 from qcompile.errors import Error
+from qcompile.lowering.progress import with_progress
 from qcompile.runtime import frame
 from qcompile.targets import Target
 
@@ -76,7 +77,9 @@ def link(functions: Mapping[str, Any], target: Target) -> bytes:
             launcher = pool.submit(
                 _run, [*compiler, "-O2", "-fPIC", *slots, "-c", "launch.c"], folder
             )
-            list(pool.map(write_object, functions))
+            list(
+                with_progress(pool.map(write_object, functions), len(functions), "generating code")
+            )
             launcher.result()
         objects = ["launch.o", *(f"{name}.o" for name in functions)]
         _run(

@@ -39,6 +39,7 @@ def _chains(graph: Graph) -> list[list[Node]]:
         for x in graph.nodes
         if isinstance(x.op, ops.Contraction | ops.Reduce) or x.op == ops.Math("lerp")
     }
+    computing -= {x.origin for x in graph.nodes if isinstance(x.op, ops.Positions)}  # counts a mask
     outside = {node for node in graph.nodes if not from_codes(node) or node.origin in computing}
     chains: list[list[Node]] = []
     taken: set[Node] = set()

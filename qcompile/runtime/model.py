@@ -70,7 +70,7 @@ class CompiledModel:
             and self._program.layout.stages == 1
             and not signature.updates
             and all(isinstance(spec, TensorSpec) and spec.scheme is None for spec in specs)
-            and all(hasattr(x, "data_ptr") and not x.requires_grad for x in inputs)
+            and all(hasattr(x, "data_ptr") for x in inputs)
             and all(x.numel() for x in inputs)
             and [x.data_ptr() for x in inputs] == addresses
         )

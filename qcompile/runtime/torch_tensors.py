@@ -122,8 +122,13 @@ class TorchTensors:
             return signature.result.fill(iter(outputs))
 
         guards = _TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+        def fits_without_gradients(*tensors: Any) -> bool:
+            return not torch.is_grad_enabled() and guards.check(*tensors)
+
+        fits = fits_without_gradients if any(x.requires_grad for x in inputs) else guards.check
         return Shortcut(
-            len(inputs), guards.check, call_for_one if signature.result.kind == "leaf" else call
+            len(inputs), fits, call_for_one if signature.result.kind == "leaf" else call
         )
 
     @staticmethod

@@ -17,12 +17,10 @@ from qcompile import api
 from qcompile.errors import InputError, UnsupportedError
 from qcompile.exporter.captured import Captured
 from qcompile.exporter.fx.capture import load_program
-from qcompile.ir import ops
-from qcompile.ir.ops.elementwise import APPROXIMATE
-from qcompile.ir.types import is_float
-from qcompile.passes.pipeline import optimize
 from qcompile.report import printable
-from qcompile.validation.compare import differences
+from qcompile.targets import find_target
+from qcompile.validation.compare import differences, signal_to_noise
+from qcompile.validation.probe import Probe, is_exact
 from qcompile.validation.reference import run_as_written
 
 
@@ -87,32 +85,35 @@ def validate_captured(
             raise
         faults = (f"eager refuses it ({str(error).splitlines()[0][:80]})",)
     else:
-        if not _compare(actual, expected, exact=True):
+        if not _compare(actual, expected):
             return Validation((), "equal to eager, bit for bit")
     graph = captured()
     name = "eager"
     if graph is not None and (faults := faults or graph.eager_faults):
         expected = _outcome(lambda *given: run_as_written(graph, given), inputs, state, buffers)
         name = f"the same ops on the codes, as {faults[0]}"
-    exact = graph is None or _is_exact(graph)
-    how = "bit for bit" if exact else "within the tolerance of its float ops"
-    method = f"compared {how} with {name}"
-    return Validation(_compare(actual, expected, exact=exact), method)
+    if graph is None or is_exact(graph):
+        return Validation(_compare(actual, expected), f"compared bit for bit with {name}")
+    found = [*_compare(actual, expected, structure_only=True)]
+    target = getattr(getattr(compiled, "_program", None), "target", None) or find_target("cpu")
+    probe = Probe(graph, target)
+    probed = _outcome(probe, inputs, state, buffers)
+    found += probe.differences
+    if _compare(actual, probed):
+        found += (f"not what compiling this reference gives: {x}" for x in _compare(actual, probed))
+    agreement = signal_to_noise(actual["output"], expected["output"])
+    method = f"checked {probe.checked} results op by op, on equal inputs"
+    method += f"; end to end, {agreement:.1f} dB from {name}"
+    return Validation(tuple(found), method)
 
 
-def _is_exact(captured: Captured) -> bool:
-    """Whether equal bits are promised. They are for a function that became a table."""
-    nodes = optimize(captured.graph, captured.functions)[0].nodes
-    steps = [step for x in nodes if isinstance(x.op, ops.Rescale) for step, _ in x.op.steps]
-    return not any(
-        isinstance(op, ops.Math) and op.function in APPROXIMATE
-        for op in [*steps, *(x.op for x in nodes)]
-    ) and not any(isinstance(x.op, ops.Reduce) and is_float(x.dtype) for x in nodes)
-
-
-def _compare(actual: dict[str, Any], expected: dict[str, Any], *, exact: bool) -> tuple[str, ...]:
+def _compare(
+    actual: dict[str, Any], expected: dict[str, Any], *, structure_only: bool = False
+) -> tuple[str, ...]:
     return tuple(
-        x for name in actual for x in differences(name, actual[name], expected[name], exact=exact)
+        x
+        for name in actual
+        for x in differences(name, actual[name], expected[name], structure_only)
     )
 
 

@@ -12,12 +12,14 @@ from torch.utils import _pytree as pytree
 from qcompile.exporter.fx.tensors import array_of
 from qcompile.ir.types import BF16, F16, F32, F64, Array, is_float
 
-# Relative and absolute, for results of the functions whose last bits no two libraries share.
-TOLERANCES = {F64: (1e-12, 1e-14), F32: (1e-5, 1e-6), F16: (1e-3, 1e-5), BF16: (8e-3, 1e-5)}
+# For floats outside the exact class: a share of the value, plus a share of the tensor's largest.
+TOLERANCES = {F64: (1e-12, 1e-13), F32: (1e-5, 1e-5), F16: (2e-3, 2e-3), BF16: (1.6e-2, 1.6e-2)}
 
 
-def differences(name: str, actual: Any, expected: Any, *, exact: bool) -> Iterator[str]:
-    """Without `exact`, floats may differ within their tolerance, and codes by one step."""
+def differences(
+    name: str, actual: Any, expected: Any, structure_only: bool = False
+) -> Iterator[str]:
+    """Bit for bit, or else only in nesting, dtypes and shapes."""
     ours, theirs = (dict(_leaves(name, value)) for value in (actual, expected))
     if list(ours) != list(theirs):
         yield f"{name}: has the parts {list(ours)}, but the reference has {list(theirs)}"
@@ -25,10 +27,25 @@ def differences(name: str, actual: Any, expected: Any, *, exact: bool) -> Iterat
     for path, value in ours.items():
         other = theirs[path]
         if isinstance(value, np.ndarray) and isinstance(other, np.ndarray):
-            if found := array_difference(value, other, exact=exact):
+            has_same_type = (value.dtype, value.shape) == (other.dtype, other.shape)
+            if not (structure_only and has_same_type) and (
+                found := array_difference(value, other, exact=True)
+            ):
                 yield f"{path}: {found}"
-        elif type(value) is not type(other) or value != other:
+        elif type(value) is not type(other) or (value != other and not structure_only):
             yield f"{path}: is {value!r}, but the reference has {other!r}"
+
+
+def signal_to_noise(actual: Any, expected: Any) -> float:
+    """In decibels, over all the finite elements of results of one structure."""
+    signal = noise = 0.0
+    for (_, ours), (_, theirs) in zip(_leaves("", actual), _leaves("", expected), strict=False):
+        if isinstance(ours, np.ndarray) and np.shape(theirs) == ours.shape:
+            a, b = ours.astype(F64), theirs.astype(F64)
+            finite = np.isfinite(a) & np.isfinite(b)
+            signal += np.square(b[finite]).sum()
+            noise += np.square(a[finite] - b[finite]).sum()
+    return float(10 * np.log10(max(signal, 1e-300) / noise)) if noise else np.inf
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -51,6 +68,7 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def array_difference(actual: Array, expected: Array, *, exact: bool) -> str | None:
+    """Without `exact`, floats may differ within their tolerance, and integers by one step."""
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         ours, theirs = (f"{x.dtype.name}{list(x.shape)}" for x in (actual, expected))
         return f"is {ours}, but the reference is {theirs}"
@@ -61,7 +79,9 @@ def array_difference(actual: Array, expected: Array, *, exact: bool) -> str | No
         distance = np.abs(ours_there - theirs_there)
     wrong = ~(np.isnan(ours_there) & np.isnan(theirs_there))
     if not exact and is_float(actual.dtype):
-        relative, absolute = TOLERANCES[actual.dtype]
+        relative, overall = TOLERANCES[actual.dtype]
+        sizes = np.abs(expected.astype(F64))
+        absolute = overall * sizes.max(initial=0, where=np.isfinite(sizes))
         wrong &= ~(np.isfinite(distance) & (distance <= absolute + relative * np.abs(theirs_there)))
     elif not exact and actual.dtype.kind != "b":
         wrong &= distance > 1

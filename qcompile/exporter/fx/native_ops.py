@@ -56,7 +56,9 @@ def _conv_add(
     return _like(x, _convolved(x, packed) + other.dequantize(), scale, zero, relu)
 
 
-def _linear_dynamic(x: Tensor, packed: Any, reduce_range: bool = False, *, relu: bool) -> Tensor:
+def _linear_dynamic(x: Any, packed: Any, reduce_range: bool = False, *, relu: bool) -> Tensor:
+    scale: Any
+    zero: Any
     top = 127 if reduce_range else 255
     least, most = x.min().clamp(max=0).double(), x.max().clamp(min=0).double()
     exact = (most - least) / top

@@ -162,7 +162,7 @@ class _Preparation:
         node, op, data, weights = self._node, self._node.op, self._converted(kernel), self._weights
         if not isinstance(op, ops.Convolution):
             count, depth = product(node.shape[:-2]), _round_up(data.shape[-1], kernel.depth)
-            rows = ((node.shape[-2], depth),)
+            rows: tuple[Axis, ...] = ((node.shape[-2], depth),)
             weights = build.reshape(
                 _padded(weights, weights.rank - 2, depth), (count, depth, node.shape[-1])
             )

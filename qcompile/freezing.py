@@ -1,0 +1,125 @@
+"""Lets the backend pack weights that Dynamo hands it as inputs, and notices when they change."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from qcompile.exporter.captured import Captured
+from qcompile.exporter.fx.tensors import array_of
+from qcompile.ir import build, ops
+from qcompile.ir.graph import Graph, Node
+from qcompile.ir.polynomial import symbols_of
+from qcompile.ir.types import is_integer
+from qcompile.passes.analysis import moved_operands
+from qcompile.passes.driver import rewrite
+from qcompile.signature import TensorSpec
+
+# Weights that take more values than this are not weights, and are packed at each call instead.
+_MOST_VERSIONS = 8
+
+
+def _weight_inputs(graph: Graph) -> set[Node]:
+    """The inputs that give a product's weights their codes or zero points."""
+    pending = [node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.Contraction)]
+    seen: set[Node] = set()
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += node.inputs if isinstance(node.op, ops.Dequantize) else moved_operands(node)
+    inputs = (node for node in seen if isinstance(node.op, ops.Input) and is_integer(node.dtype))
+    return {node for node in inputs if not any(map(symbols_of, node.shape))}
+
+
+_stamps = WeakIdKeyDictionary()
+_stamping = threading.Lock()
+
+
+def _stamp(tensor: torch.Tensor) -> tuple[object, ...]:
+    """Equal stamps mean equal contents.
+
+    A version counter misses writes through `.data`. But any access for writing clears a storage's
+    copy-on-write mark, and with no second owner that mark costs no copy.
+    """
+    storage = tensor.untyped_storage()
+    if not torch._C._is_cow_tensor(tensor) or storage not in _stamps:  # type: ignore[attr-defined]
+        with _stamping:
+            _stamps[storage] = object()
+            with suppress(
+                RuntimeError
+            ):  # memory that torch does not own gets a new stamp every time
+                torch._lazy_clone(tensor)
+    return _stamps[storage], tensor.storage_offset(), tensor.stride()
+
+
+@dataclass
+class _Version:
+    model: Callable[..., Any]
+    weights: list[torch.Tensor]
+    stamps: list[tuple[object, ...]]
+
+
+class Freezer:
+    """Calls a model that was compiled for the weights as they are now."""
+
+    def __init__(
+        self,
+        captured: Captured,
+        static: Collection[int],
+        compile_model: Callable[[Captured], Callable[..., Any]],
+    ) -> None:
+        """`static` holds the positions of the inputs that are parameters or buffers."""
+        self._captured, self._compile = captured, compile_model
+        self._versions: list[_Version] = []
+        self._frozen: dict[int, tuple[Node, TensorSpec]] = {}
+        weights, nodes = _weight_inputs(captured.graph), iter(captured.graph.inputs)
+        for position, spec in enumerate(captured.signature.inputs):
+            if isinstance(spec, TensorSpec):
+                codes, *parameters = (next(nodes) for _ in spec.buffer_dtypes)
+                if position in static and codes in weights and not parameters:
+                    self._frozen[position] = codes, spec
+
+    @cached_property
+    def _unfrozen(self) -> Callable[..., Any]:
+        return self._compile(self._captured)
+
+    def __call__(self, *inputs: Any) -> Any:
+        version = (
+            self._version_for([inputs[position] for position in self._frozen])
+            if self._frozen
+            else None
+        )
+        if version is None:
+            return self._unfrozen(*inputs)
+        arguments = list(inputs)
+        for position, copy in zip(self._frozen, version.weights, strict=True):
+            arguments[position] = copy  # taking the address of the original would clear its mark
+        return version.model(*arguments)
+
+    def _version_for(self, weights: Sequence[torch.Tensor]) -> _Version | None:
+        stamps = list(map(_stamp, weights))
+        if known := next((each for each in self._versions if each.stamps == stamps), None):
+            return known
+        for version in self._versions:
+            states = zip(stamps, version.stamps, weights, version.weights, strict=True)
+            if all(now == then or torch.equal(given, copy) for now, then, given, copy in states):
+                version.stamps = stamps
+                return version
+        if len(self._versions) >= _MOST_VERSIONS:
+            return None
+        copies = [weight.detach().clone() for weight in weights]
+        constants = {
+            node: build.constant(array_of(copy).transpose(spec.order))
+            for (node, spec), copy in zip(self._frozen.values(), copies, strict=True)
+        }
+        graph = rewrite(self._captured.graph, [constants.get])
+        version = _Version(self._compile(replace(self._captured, graph=graph)), copies, stamps)
+        self._versions.append(version)
+        return version

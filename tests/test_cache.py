@@ -1,0 +1,111 @@
+import contextlib
+import os
+import pty
+import termios
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import qcompile
+from qcompile import api, cache
+from qcompile.lowering import progress
+from qcompile.targets import find_target
+from tests.graphs import assert_same, codes, dq
+
+X, W = codes(9, 20), codes(8, 20, dtype=torch.int8)
+
+
+def layer(weight=W, scale=0.5):
+    return lambda x: F.linear(dq(x).flip(0), dq(weight, scale, 0))
+
+
+@pytest.fixture
+def builds(monkeypatch, tmp_path):
+    monkeypatch.setenv("QCOMPILE_CACHE_DIR", str(tmp_path))
+    calls, build = [], api.build
+    monkeypatch.setattr(api, "build", lambda *args: calls.append(args) or build(*args))
+    return calls
+
+
+def test_a_second_compilation_builds_nothing(builds):
+    first, second = (qcompile.compile(layer(), (X,)) for _ in range(2))
+    assert len(builds) == 1 and first.report == second.report
+    assert_same(first(X), second(X))
+
+
+def test_any_change_misses(builds, monkeypatch):
+    other = W.clone()
+    other[7, 19] ^= 1
+    for model, target in [
+        (layer(), "cpu"),
+        (layer(other), "cpu"),
+        (layer(scale=0.25), "cpu"),
+        (layer(), "generic"),
+    ]:
+        qcompile.compile(model, (X,), target)
+    monkeypatch.setattr(cache, "_compiler_digest", lambda: b"a later release")
+    qcompile.compile(layer(), (X,))
+    assert len(builds) == 5
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda b: b"",
+        lambda b: b[:-9],
+        lambda b: b[:-1] + bytes([b[-1] ^ 1]),
+        lambda b: b[:40] + b[41:],
+    ],
+)
+def test_a_damaged_entry_is_built_again(builds, tmp_path, damage):
+    expected = qcompile.compile(layer(), (X,))(X)
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    for _ in range(2):
+        assert_same(qcompile.compile(layer(), (X,))(X), expected)
+    assert len(builds) == 2
+
+
+def test_readers_see_whole_entries_while_writers_race(builds, tmp_path):
+    compiled, key = qcompile.compile(layer(), (X,)), "0" * 64
+
+    def write_and_read(_):
+        cache.store(key, compiled._program, compiled.report)
+        return cache.load(key, find_target("cpu"))[0].library
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(write_and_read, range(200))) == {compiled._program.library}
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_the_oldest_entries_go_and_other_files_stay(builds, tmp_path, monkeypatch):
+    qcompile.compile(layer(), (X,))
+    (old,) = tmp_path.iterdir()
+    (mine := tmp_path / "notes.entry").write_bytes(bytes(10**6))
+    os.utime(old, (0, 0))
+    monkeypatch.setattr(cache, "MOST_BYTES", old.stat().st_size * 3 // 2)
+    qcompile.compile(layer(scale=0.25), (X,))
+    assert not old.exists() and mine.exists() and len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(monkeypatch):
+    monkeypatch.setenv("QCOMPILE_CACHE_DIR", f"{__file__}/folder")
+    assert qcompile.compile(layer(), (X,))(X).shape == (9, 8)
+
+
+def test_progress_shows_on_a_terminal_only(monkeypatch, capsys):
+    def model(x):
+        return [x.roll(shift) for shift in range(1, 9)]
+
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    qcompile.compile(model, (X,))
+    assert "qcompile" not in capsys.readouterr().err
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    with open(terminal, "w") as stream, contextlib.redirect_stderr(stream):
+        qcompile.compile(model, (X,))
+        stream.flush()
+        assert b"qcompile: scheduling" in os.read(screen, 9999)
+    os.close(screen)
