@@ -48,7 +48,7 @@ class Encoder(nn.Module):
             num_attention_heads=3,
             intermediate_size=80,
         )
-        self.bert = transformers.BertModel(config)
+        self.bert = transformers.BertModel(config, add_pooling_layer=False)
 
     def forward(self, ids, mask):
         return self.bert(ids, mask)[0]

@@ -29,3 +29,9 @@ def test_native_tensors():
     assert (
         output.count("ok: ") == 2 and "per_channel_affine [1, 4, 32, 32] by gather+tile" in output
     )
+
+
+def test_classify_photos():
+    output = output_of("classify_photos.py")
+    assert "cat" in output and "espresso" in output
+    assert output.count("eager agrees") >= 3  # one photo has no fitting class, so two run close

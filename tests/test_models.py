@@ -160,7 +160,7 @@ class Stubbed(nn.Module):
             nn.LeakyReLU(),
         )
         self.up = nn.Sequential(
-            nn.ConvTranspose2d(32, 8, 2, 2),
+            nn.ConvTranspose2d(32, 8, 4, 2, 1),
             nn.Upsample(scale_factor=2, mode="bilinear"),
             nn.AdaptiveAvgPool2d(4),
             nn.Flatten(2),
@@ -187,6 +187,12 @@ def test_an_eager_mode_converted_model():
     compiled = qcompile.compile(model, (x,))
     assert integer_products(compiled) == len(products(compiled)) == 4
     check(compiled, model, (x,))
+
+
+def test_weights_that_fbgemm_cannot_unpack_are_refused():
+    layer = nnq.ConvTranspose2d(8, 8, 2, 2)
+    with pytest.raises(qcompile.UnsupportedError, match="fbgemm cannot give back"):
+        qcompile.compile(layer, (native(1, 8, 4, 4),))
 
 
 def test_a_model_from_convert_fx():

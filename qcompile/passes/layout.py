@@ -17,13 +17,12 @@ def delay_permute(node: Node) -> Node | None:
     op = node.op
     if not isinstance(op, ops.Elementwise | ops.AxisMove | ops.Concat | ops.Reduce):
         return None
-    candidates = (
-        x for x in node.inputs if not isinstance(op, ops.Elementwise) or x.shape == node.shape
-    )
-    permute = next(
-        (x.op for x in candidates if isinstance(x.op, ops.Permute) and from_accumulation(x)), None
-    )
-    if permute is None:
+    whole = (x for x in node.inputs if not isinstance(op, ops.Elementwise) or x.shape == node.shape)
+    # Operands in different layouts would pass the permute back and forth for ever.
+    layouts = {
+        x.op if isinstance(x.op, ops.Permute) else None for x in whole if from_accumulation(x)
+    }
+    if len(layouts) != 1 or (permute := layouts.pop()) is None:
         return None
     if isinstance(op, ops.AxisMove | ops.Concat):
         op = replace(op, axis=permute.order[op.axis])

@@ -7,7 +7,6 @@ with the graph as written, evaluated from the probe's own earlier tensors.
 
 from __future__ import annotations
 
-from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +15,7 @@ from qcompile.exporter.captured import Captured
 from qcompile.ir import ops
 from qcompile.ir.graph import Node, topological
 from qcompile.ir.ops.elementwise import APPROXIMATE
-from qcompile.ir.types import is_float
+from qcompile.ir.types import F32, F64, is_float
 from qcompile.passes.pipeline import optimize
 from qcompile.runtime.program import Runner, Sizes
 from qcompile.runtime.tensors import NumpyTensors
@@ -77,12 +76,12 @@ class Probe:
         addresses = list(map(arguments.tensors.address, arguments.buffers))
         self._runner.run(self._runner.sizes(arguments.given_sizes), addresses, allocate)
         for node, value in zip(self._nodes, values, strict=True):
-            exact = _is_exact_from(node, evaluation.known)
-            if found := array_difference(value, evaluation.values([node])[0], exact=exact):
+            steps = topological([node], evaluation.known)
+            exact = not any(map(_is_inexact, steps))
+            pair = [value, *evaluation.values([node])]
+            if not exact and node.dtype == F64 and any(step.dtype == F32 for step in steps):
+                pair = [each.astype(F32) for each in pair]  # no more precise than its operands
+            if found := array_difference(*pair, exact=exact):
                 self.differences.append(f"{node.origin}: {found}")
             evaluation.known[node] = value
         return evaluation.result(evaluation.values(self._captured.graph.outputs))
-
-
-def _is_exact_from(node: Node, known: Container[Node]) -> bool:
-    return not any(map(_is_inexact, topological([node], known)))

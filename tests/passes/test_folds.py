@@ -202,3 +202,11 @@ def test_a_very_long_chain_is_cut_into_integer_kernels():
     report = matches_eager(model, codes(6, 10)).report
     assert report.folded and not report.unfolded
     assert all(kernel.result.startswith("uint8") for kernel in report.kernels)
+
+
+def test_sums_in_different_layouts_may_meet():
+    def model(x):
+        sums = x.amax(0)
+        return sums.permute(1, 2, 0) + sums.permute(2, 0, 1) + sums
+
+    matches_eager(model, torch.rand(2, 5, 5, 5))

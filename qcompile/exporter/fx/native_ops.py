@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import _disable_current_modes
 
+from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx import markers
 
 Tensor = torch.Tensor
@@ -37,6 +38,14 @@ def _linear(x: Tensor, packed: Any, scale: Any, zero: Any, *, relu: bool) -> Ten
 def _convolved(x: Tensor, packed: Any) -> Tensor:
     settings = ("transpose", "groups", "stride", "padding", "dilation", "output_padding")
     weight, bias, transposed, groups, *geometry = _unpacked(packed, *settings)
+    if transposed and torch.backends.quantized.engine in ("x86", "fbgemm"):
+        inputs, outputs, height = weight.shape[:3]
+        if (groups, inputs % 8, outputs % 8, height) == (1, 0, 0, 2) and not any(geometry[1]):
+            # On this path fbgemm's unpack returns uninitialised memory.
+            raise UnsupportedError(
+                "fbgemm cannot give back the weights of an unpadded transposed convolution of "
+                "height 2; convert the model with the qnnpack engine, or with PT2E"
+            )
     weight = weight.dequantize()
     if x.dim() == 3:  # a 1-d convolution is packed as a 2-d one
         weight, geometry = weight.squeeze(2), [values[-1:] for values in geometry]
