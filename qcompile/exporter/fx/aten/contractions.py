@@ -119,7 +119,8 @@ def convolution(
     else:
         before = after = list(as_pair(padding, spatial, 0))
     if transposed:
-        sums = _transposed(image, weight, strides, dilations, before, size, count)
+        sums = _transposed(image, weight, bias, strides, dilations, before, size, count)
+        bias = None
     else:
         op = ops.Convolution(strides, dilations, count)
         sums = op(zero_padded(image, before, after), build.permute(weight, (2, 3, 1, 0)))
@@ -131,6 +132,7 @@ def convolution(
 def _transposed(
     image: Node,
     weight: Node,
+    bias: Node | None,
     strides: tuple[int, int],
     dilations: tuple[int, int],
     padding: Sequence[int],
@@ -172,6 +174,9 @@ def _transposed(
     phases = ops.Convolution((1, 1), (1, 1), groups)(
         zero_padded(image, [count - 1 for count in taps], after), weight
     )
+    if bias is not None:  # before the phases are woven, so that it joins the epilogue
+        spread = ops.Tile(1, strides[0] * strides[1])(build.reshape(_single(bias), (groups, outputs)))
+        phases = build.math("add", phases, build.flatten(spread))
     batch, height, width, _ = phases.shape
     result = build.permute(
         build.reshape(phases, (batch, height, width, groups, *strides, outputs)),
