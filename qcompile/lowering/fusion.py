@@ -9,6 +9,7 @@ from qcompile.ir.graph import Graph, Node
 from qcompile.ir.ops.elementwise import APPROXIMATE
 from qcompile.ir.polynomial import Substitution
 from qcompile.lowering.products.prepare import Product
+from qcompile.lowering.products.winograd import WinogradOutput
 
 # Past these, a chain continues in another kernel.
 MOST_FUSED_DEPTH = 48
@@ -44,7 +45,9 @@ def _store_after_accumulations(graph: Graph, stored: set[Node]) -> set[Node]:
     position = {node: at for at, node in enumerate(graph.nodes)}
     taken: set[Node] = set()
     inside: set[Node] = set()
-    products = [node for node in reversed(graph.nodes) if isinstance(node.op, Product)]
+    products = [
+        node for node in reversed(graph.nodes) if isinstance(node.op, Product | WinogradOutput)
+    ]
     # Of two products that meet, store the one that is quantized first.
     products.sort(key=lambda node: _is_quantized_alone(node, graph))
     for anchor in [*products, *(node for node in graph.nodes if isinstance(node.op, ops.Reduce))]:

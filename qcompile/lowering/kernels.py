@@ -13,8 +13,9 @@ from qcompile.ir.types import BOOL, I64
 from qcompile.lowering import tables
 from qcompile.lowering.emit import Emitter
 from qcompile.lowering.expand import Expander
-from qcompile.lowering.fusion import is_given
+from qcompile.lowering.fusion import is_given, without_reshapes
 from qcompile.lowering.nests import Nest, linearize
+from qcompile.lowering.products import winograd
 from qcompile.lowering.products.prepare import Product
 from qcompile.lowering.products.schedule import ProductSchedule
 from qcompile.lowering.routine import Launch, Routine
@@ -56,8 +57,21 @@ class KernelBuilder:
         fused = [x for x in topological(result.inputs, self._stored) if not is_given(x)]
         kernel = Lowered(result, [*fused, result])
         expander = Expander(self._stored)
-        anchor = next((x for x in kernel.fused if isinstance(x.op, Product)), None)
-        if anchor is not None:
+        anchor = next(
+            (x for x in kernel.fused if isinstance(x.op, Product | winograd.WinogradOutput)), None
+        )
+        if isinstance(result.op, winograd.WinogradInput):
+            image = without_reshapes(result.inputs[0])
+            kernel.launches.append(
+                winograd.input_launch(Routine(self._target), expander, result, image)
+            )
+            kernel.schedules.append("6 x 6 windows")
+        elif anchor is not None and isinstance(anchor.op, winograd.WinogradOutput):
+            kernel.launches.append(
+                winograd.output_launch(Routine(self._target), expander, anchor, result)
+            )
+            kernel.schedules.append("4 x 4 blocks")
+        elif anchor is not None:
             schedule = ProductSchedule(Routine(self._target), expander, anchor, self._typical)
             kernel.launches.append(schedule.launch(result))
             kernel.schedules.append(str(schedule))

@@ -148,6 +148,39 @@ def test_other_convolutions_with_asymmetric_weights(convolve, shape):
     assert torch.equal(compiled(x).double(), convolve(x.double() - 200, w.double() - 3))
 
 
+@pytest.mark.parametrize("target", [pytest.param("x86-avx2", marks=needs_avx2), "generic"])
+@settings(max_examples=6)
+@given(draws=st.data(), channels=st.sampled_from([32, 48, 112]), outputs=st.sampled_from([32, 40]))
+def test_winograd(target, draws, channels, outputs):
+    w, (x, zero) = (
+        draws.draw(weights(outputs, channels, 3, 3)),
+        draws.draw(data(2, channels, 12, 15)),
+    )
+    shapes = ({0: Dim.AUTO, 2: Dim.AUTO, 3: Dim.AUTO},)
+    compiled = qcompile.compile(
+        lambda x: F.conv2d(dq(x, 1.0, zero), dq(w, 1.0, 0), padding=1), (x,), target, shapes
+    )
+    assert "winograd_input" in str(compiled.report)
+    for each in [
+        x,
+        *(codes(1, channels, *size, dtype=x.dtype) for size in [(2, 3), (4, 5), (9, 8)]),
+    ]:
+        assert torch.equal(
+            compiled(each), F.conv2d(each.double() - zero, w.double(), padding=1).float()
+        )
+
+
+@pytest.mark.parametrize(("channels", "is_used"), [(112, True), (128, False)])
+def test_winograd_is_used_up_to_its_26_bits_and_no_further(channels, is_used):
+    x, w = (
+        torch.full((1, channels, 18, 18), 255, dtype=torch.uint8),
+        torch.full((32, channels, 3, 3), -128, dtype=torch.int8),
+    )
+    compiled = qcompile.compile(lambda x: F.conv2d(dq(x, 1.0, 0), dq(w, 1.0, 0)), (x,), "generic")
+    assert ("winograd" in str(compiled.report)) == is_used
+    assert compiled(x).unique().tolist() == [-255 * 128 * 9 * channels]
+
+
 @needs_avx2
 def test_the_kernel_is_chosen_by_how_well_the_weights_pair():
     x, bell, flat = (

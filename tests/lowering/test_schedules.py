@@ -25,6 +25,11 @@ KINDS = {
     "stack": ("interleave 2", lambda x: torch.stack([x, -x], -1), lambda x: []),
     "transpose": ("transpose", lambda x: x.t().contiguous(), lambda x: []),
     "columns": ("column gather", lambda x, i: x[:, i], lambda x: [picks(x, 1, x.shape[1] + 3)]),
+    "turned columns": (
+        "column gather",
+        lambda x, i: x[:, i].t().contiguous(),
+        lambda x: [picks(x, 1, x.shape[1])],
+    ),
     "few columns": ("8 rows", lambda x, i: x[:, i], lambda x: [picks(x, 1, 11)]),
     "elements": (
         "single",

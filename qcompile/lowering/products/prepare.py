@@ -16,7 +16,7 @@ from qcompile.ir.evaluate import evaluate_nodes
 from qcompile.ir.graph import Graph, Node, Op, coming_from
 from qcompile.ir.polynomial import Dim, Substitution, product
 from qcompile.ir.types import F32, I8, I16, I32, U8, TensorType
-from qcompile.lowering.products import pairing
+from qcompile.lowering.products import pairing, winograd
 from qcompile.lowering.products.microkernels import (
     BYTE_KERNELS,
     PAIRED,
@@ -33,6 +33,7 @@ ROW_SHIFT = 24
 # With fewer rows than this, reading the weights takes longer than multiplying by them.
 _FEW_ROWS = 12
 _SAMPLED_PANELS = 4
+_FEWEST_WINOGRAD_TILES = 16
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ class _Preparation:
         self._node, self._target, self._stored, self._shared = node, target, stored, shared
         self._data, self._weights = node.inputs
         self._known = build.value_of(self._weights)
+        self._typical = typical
         self._few_rows = typical.integer(product(node.shape[:-1])) < _FEW_ROWS
 
     def result(self) -> Node:
@@ -109,6 +111,8 @@ class _Preparation:
             return self._product(float_kernel(self._target))
         kernel = BYTE_KERNELS.get(self._target.name)
         has_bytes = self._known is not None and self._weights.dtype == I8 and data.dtype != I16
+        if has_bytes and kernel in (None, PAIRED) and self._suits_winograd():
+            return self._winograd()
         if kernel is None or not has_bytes or (kernel is PAIRED and not self._pairs_well()):
             return self._product(wide_kernel(self._target))
         sums = self._product(kernel)
@@ -129,6 +133,58 @@ class _Preparation:
             self._few_rows
             or pairing.arrange(known[:: max(len(known) // _SAMPLED_PANELS, 1)]).cost < 1
         )
+
+    def _suits_winograd(self) -> bool:
+        node, known = self._node, self._known
+        if (
+            node.op != ops.Convolution((1, 1), (1, 1), 1)
+            or known is None
+            or known.shape[:2] != (3, 3)
+        ):
+            return False
+        channels, outputs = known.shape[2:]
+        if (
+            channels % winograd.CHANNEL_STEP
+            or outputs % 8
+            or min(channels, outputs) < 32
+            or outputs > winograd.MOST_OUTPUTS
+        ):
+            return False
+        # Its weights are eight times the size, and ragged tiles are multiplied in full.
+        tiles, pixels = (
+            self._typical.integer(product(x))
+            for x in (winograd.tile_grid(node.shape), node.shape[:3])
+        )
+        return (
+            tiles >= _FEWEST_WINOGRAD_TILES
+            and pixels >= 10 * tiles
+            and winograd.is_exact_for(known)
+        )
+
+    def _winograd(self) -> Node:
+        assert self._known is not None
+        kernel, (channels, outputs) = wide_kernel(self._target), self._known.shape[2:]
+        points = winograd.WinogradInput()(self._data)
+        weights = self._packed(
+            build.constant(winograd.transformed_weights(self._known)), kernel, True
+        )
+        result = TensorType(I32, (points.shape[0], winograd.POINTS, outputs))
+        rows = ((points.shape[0], winograd.POINTS * channels),)
+        walk = Product(
+            "convolution",
+            kernel,
+            result,
+            (winograd.POINTS, channels),
+            rows,
+            (),
+            channels,
+            outputs,
+            True,
+            True,
+        )
+        products = walk(points, weights)
+        self._stored.update((self._data, points, products))
+        return winograd.WinogradOutput(self._node.shape)(products)
 
     def _depthwise(self, op: ops.Convolution) -> Node:
         """Each channel has too few terms for a tile, so the vectors run across channels."""

@@ -9,18 +9,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
-from qcompile.ir.arithmetic import ceil_divide, flat_index, maximum, minimum, split_index
+from qcompile.ir.arithmetic import ceil_divide, maximum, minimum, split_index
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, Substitution, product, total
 from qcompile.ir.types import I32, I64
 from qcompile.lowering.emit import Emitter
 from qcompile.lowering.expand import Expander
 from qcompile.lowering.fusion import without_reshapes
+from qcompile.lowering.products.epilogue import Epilogue
 from qcompile.lowering.products.microkernels import PAIRED, WORD, add_pairs, byte_pairs
 from qcompile.lowering.products.prepare import ROW_SHIFT, Product
 from qcompile.lowering.routine import Launch, Routine
-from qcompile.lowering.scalar import Provided
-from qcompile.lowering.schedules.loops import in_vectors, piece_count, shared_out
+from qcompile.lowering.schedules.loops import piece_count, shared_out
 from qcompile.lowering.tir import Index, Value, Variable, unsigned_divided
 
 _WEIGHT_BLOCK_BYTES = 128 << 10
@@ -29,6 +29,14 @@ _MOST_BLOCK_COLUMNS = 256
 _TERMS_PER_PIECE = 1 << 19
 # The next block of weights is fetched during this many tiles.
 _PREFETCHING_TILES = 8
+
+
+def _tile_rows(most: int, count: Dim) -> int:
+    """A shorter tile loads more for each multiply, but may leave fewer rows idle."""
+    if not isinstance(count, int):
+        return most
+    heights = range(most, max(most - 3, 2), -1)
+    return min(count, min(heights, key=lambda rows: -(-count // rows) * (rows + 0.25)))
 
 
 class ProductSchedule:
@@ -44,17 +52,17 @@ class ProductSchedule:
         )
         op, kernel = self._op, self._kernel
         self._row_count = product([extent for extent, _ in op.rows])
-        self._rows = (
-            min(kernel.rows, self._row_count) if isinstance(self._row_count, int) else kernel.rows
-        )
+        self._rows = _tile_rows(kernel.rows, self._row_count)
+        tiles = typical.integer(ceil_divide(self._row_count, self._rows))
+        self._stages = min(1 << max(tiles.bit_length() - 1, 0), _PREFETCHING_TILES)
         self._words = product([extent for extent, _ in op.taps]) * ceil_divide(op.run, kernel.depth)
         self._panels = ceil_divide(op.columns, kernel.columns)
         sum_bytes = max(typical.integer(self._words), 1) * WORD
         self._block_panels = self._panels_per_block(sum_bytes)
         # Threads split whichever operand is larger, and each reads all of the other.
-        self._is_weight_heavy = typical.integer(op.columns * self._words * WORD) > typical.integer(
-            node.inputs[0].type.nbytes
-        )
+        self._is_weight_heavy = typical.integer(
+            op.batch[0] * op.columns * self._words * WORD
+        ) > typical.integer(node.inputs[0].type.nbytes)
         row_bytes = max(typical.integer(op.rows[-1][1]) * kernel.data.itemsize, 1)
         self._block_tiles = max(
             _DATA_BLOCK_BYTES // (row_bytes * self._rows), _PREFETCHING_TILES
@@ -95,15 +103,10 @@ class ProductSchedule:
         sums = code.stack(self._rows * width * WORD)
 
         order = (row, batch, column) if op.interleaved else (batch, row, column)
-        place = flat_index(
-            tuple(0 if x.extent == 1 else x.value for x in order), tuple(x.extent for x in order)
-        )
-        provided = self._expander.provided[self._node] = Provided(
-            self._node.dtype, place + column.value
-        )
-        value = self._expander.compute(result, split_index(place, result.shape))
+        epilogue = Epilogue(emitter, self._expander, self._node, result, order)
+        outer = [row_block, batch] if op.interleaved else [batch, row_block]
 
-        with shared_out(emitter, [batch, row_block, block, tile]):
+        with shared_out(emitter, [*outer, block, tile]):
             first_row = self._index((row_block.value * tile.extent + tile.value) * self._rows)
             rows_left = self._index(self._row_count) - first_row
             with code.when(rows_left > 0), emitter.guarded():
@@ -129,7 +132,7 @@ class ProductSchedule:
                         code.value(count) + (self._kernel.columns - 1), self._kernel.columns
                     )
                 )
-                stage = self._index(tile.value).at_most(_PREFETCHING_TILES - 1)
+                stage = self._index(tile.value).at_most(self._stages - 1)
                 with code.loop(panels) as panel:
                     tile_sums = self._tile(
                         starts, self._index(batch.value), first_panel + panel, stage
@@ -144,23 +147,7 @@ class ProductSchedule:
                     code.loop(rows_left.at_most(self._rows)) as at_row,
                     emitter.at(row, first_row + at_row),
                 ):
-
-                    def finish(lanes: int) -> None:
-                        offset = at_row * width + (self._index(column.value) - first_column)
-                        emitter.provide(provided, sums.load(offset * WORD, provided.dtype, lanes))
-                        target = self._index(place * result.dtype.itemsize)
-                        self._routine.memory(result).store(
-                            target, emitter.value(value).spread(lanes)
-                        )
-
-                    in_vectors(
-                        emitter,
-                        column,
-                        first_column,
-                        count,
-                        32 if result.dtype.itemsize == 1 else 16,
-                        finish,
-                    )
+                    epilogue.finish(sums, at_row * width, first_column, count)
         terms = result.type.size * self._words * self._kernel.depth
         return self._routine.launch(piece_count(terms, _TERMS_PER_PIECE), result.type.size)
 
@@ -204,11 +191,9 @@ class ProductSchedule:
 
     def _prefetcher(self, first: Value, size: Value, stage: Value) -> Callable[[Value], None]:
         """Each of the first tiles fetches its share of the panel that lies one block on."""
-        start = (
-            first + size * self._block_panels + stage * unsigned_divided(size, _PREFETCHING_TILES)
-        )
+        start = first + size * self._block_panels + stage * unsigned_divided(size, self._stages)
         return lambda done: self._weights.prefetch(
-            start + unsigned_divided(done, _PREFETCHING_TILES), level=2
+            start + unsigned_divided(done, self._stages), level=2
         )
 
     def _plain_steps(

@@ -11,6 +11,7 @@ from qcompile.lowering.nests import stride
 from qcompile.lowering.scalar import Load, walk
 from qcompile.lowering.schedules.elements import elements
 from qcompile.lowering.schedules.job import Job, reduces
+from qcompile.lowering.schedules.loops import serially
 from qcompile.lowering.tir import Value, joined, shuffle
 
 _LANE_BYTES = 16
@@ -122,7 +123,11 @@ def gather_columns(job: Job) -> str | None:
     """Every row picks the same columns. With a band of rows turned, each pick is a whole vector."""
     if not _may_turn(job):
         return None
-    *outer, rows, inner = job.nest.loops
+    last_two = job.nest.loops[-2:]
+    return _gather_columns(job, *last_two) or _gather_columns(job, *last_two[::-1])
+
+
+def _gather_columns(job: Job, rows: Loop, picks: Loop) -> str | None:
     loads = [
         x
         for x in walk(job.nest.value)
@@ -137,11 +142,12 @@ def gather_columns(job: Job) -> str | None:
         return None
     load, index, emitter = loads[0], indices[0], job.emitter
     first, size = load.offset - index.value, load.dtype.itemsize
-    if coefficient(load.offset, index) != 1 or inner in symbols_of(first):
+    if coefficient(load.offset, index) != 1 or picks in symbols_of(first):
         return None
     lanes, side = _tile_shape(job, rows)
-    sizes = [rows.extent - lanes, inner.extent - side, index.size - side]
-    margins = [*sizes, _MOST_STAGED_COLUMNS - index.size, 4 * inner.extent - index.size]
+    turns_back = picks is job.nest.loops[-1]
+    sizes = [rows.extent - lanes, picks.extent - side * turns_back, index.size - side]
+    margins = [*sizes, _MOST_STAGED_COLUMNS - index.size, 4 * picks.extent - index.size]
     if _never_fits(margins):
         return None
 
@@ -151,7 +157,7 @@ def gather_columns(job: Job) -> str | None:
             (index.size if isinstance(index.size, int) else _MOST_STAGED_COLUMNS) * lanes * size
         )
         down = job.new_loop(ceil_divide(rows.extent, lanes))
-        with job.over([*outer, down], inner.extent * lanes):
+        with job.over([*job.nest.loops[:-2], down], picks.extent * lanes):
             row, starts = job.block_start(down, lanes, rows), []
             for at in range(lanes):
                 with emitter.at(rows, row + at):
@@ -169,8 +175,15 @@ def gather_columns(job: Job) -> str | None:
                     load, band.load(job.index(index.value * (lanes * size)), load.dtype, lanes)
                 )
 
-            with code.loop(emitter.index(ceil_divide(inner.extent, side)), step=side) as step:
-                _write_tile(job, rows, row, step.at_most(emitter.index(inner.extent - side)), pick)
+            if turns_back:
+                with code.loop(emitter.index(ceil_divide(picks.extent, side)), step=side) as step:
+                    _write_tile(
+                        job, rows, row, step.at_most(emitter.index(picks.extent - side)), pick
+                    )
+            else:
+                with emitter.at(rows, row, lanes), serially(emitter, [picks]):
+                    pick()
+                    job.copy(lanes)
 
     job.where_it_fits(margins, bands, lambda: elements(job))
     return f"column gather in bands of {lanes} rows"

@@ -175,7 +175,9 @@ def _transposed(
         zero_padded(image, [count - 1 for count in taps], after), weight
     )
     if bias is not None:  # before the phases are woven, so that it joins the epilogue
-        spread = ops.Tile(1, strides[0] * strides[1])(build.reshape(_single(bias), (groups, outputs)))
+        spread = ops.Tile(1, strides[0] * strides[1])(
+            build.reshape(_single(bias), (groups, outputs))
+        )
         phases = build.math("add", phases, build.flatten(spread))
     batch, height, width, _ = phases.shape
     result = build.permute(
