@@ -17,7 +17,7 @@ from qcompile.ir.types import I8, I32, U8, Array
 _LIMIT = 128
 _ROUNDS = 24
 # Time per step on Zen 3, relative to the 16-bit kernel's for the same four terms.
-_PAIRED_COST, _SINGLE_COST = 0.66, 0.9
+_PAIRED_COST, _SINGLE_COST = 0.66, 1.0
 
 
 @dataclass(frozen=True)
