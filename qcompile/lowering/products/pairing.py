@@ -45,9 +45,9 @@ def _any_per_row(flags: Array) -> Array:
 
 
 def arrange(panels: Array) -> Steps:
-    """`panels` is int8, [panel, word, 64]: four weights for each of 16 columns."""
-    count, words, _ = panels.shape
-    flat = panels.reshape(-1, 64)
+    """`panels` is int8, [panel, word, byte]: in each word, four weights for each column."""
+    count, words, width = panels.shape
+    flat = panels.reshape(-1, width)
     loads = _loads(flat)
     split = _any_per_row(loads > _LIMIT)
     source = np.repeat(np.arange(len(flat)), 1 + split)

@@ -15,7 +15,7 @@ from qcompile.ir.arithmetic import ceil_divide, strides_of
 from qcompile.ir.evaluate import evaluate_nodes
 from qcompile.ir.graph import Graph, Node, Op, coming_from
 from qcompile.ir.polynomial import Dim, Substitution, product
-from qcompile.ir.types import F32, I8, I16, I32, U8, TensorType
+from qcompile.ir.types import F32, I8, I16, I32, U8, Array, TensorType
 from qcompile.lowering.products import pairing, winograd
 from qcompile.lowering.products.microkernels import (
     BYTE_KERNELS,
@@ -128,7 +128,7 @@ class _Preparation:
         panels = self._packed(self._geometry(PAIRED)[1], PAIRED, True)
         known = build.value_of(panels)
         assert known is not None
-        known = known.reshape(-1, known.shape[2], 64)
+        known = _by_panel(known)
         return (
             self._few_rows
             or pairing.arrange(known[:: max(len(known) // _SAMPLED_PANELS, 1)]).cost < 1
@@ -306,14 +306,18 @@ class _Preparation:
         if kernel is PAIRED:
             known = build.value_of(operands[1])
             assert known is not None
-            steps = pairing.arrange(known.reshape(-1, known.shape[2], 64))
+            steps = pairing.arrange(_by_panel(known))
             offsets = _word_offsets(walk)[steps.words]
             operands[1:] = map(build.constant, (steps.weights, offsets, steps.panels))
         self._stored.update(operands)
         return replace(walk, in_panels=in_panels)(*operands)
 
 
-def _word_offsets(walk: Product) -> np.ndarray:
+def _by_panel(packed: Array) -> Array:
+    return packed.reshape(-1, packed.shape[2], packed.shape[3] * packed.shape[4])
+
+
+def _word_offsets(walk: Product) -> Array:
     """Where each word of a sum lies, from the start of its row's data."""
     assert isinstance(walk.run, int)
     offsets = np.arange(0, walk.run, WORD)

@@ -31,6 +31,8 @@ class _Image:
         self._example = call.result[0] if isinstance(call.result, list | tuple) else call.result
         self._shape = tuple(map(call.sizes.dim, self._example.shape))
         self.size = (*self._ones, *self._shape[-self.spatial :])
+        for dim in (*self.size, *x.shape[-self.spatial :]):
+            call.sizes.require(dim - 1, f"{dim} >= 1")
         self.pixels = self.of(operand_as(x, x.dtype))
         self._dtype = x.dtype
 

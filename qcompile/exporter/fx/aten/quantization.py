@@ -170,4 +170,5 @@ def choose_parameters(
 
 @translates("qcompile::fma")
 def fused_multiply_add(call: Call, a: Node, b: Node, c: Node) -> Node:
+    call.eager_faults.append("eager's native add rounds the end of a tensor by another formula")
     return build.math("fma", a, b, c)

@@ -190,6 +190,7 @@ def unfold(call: Call, x: Node, dimension: int, size: int, step: int) -> Node:
     if not x.rank:
         return build.broadcast(x, call.shape)
     axis = axis_of(dimension, x.rank)
+    call.sizes.require(x.shape[axis] - size, f"{x.shape[axis]} >= {size}")
     windows = build.windows(x, axis, call.shape[axis], size, step)
     return build.permute(windows, [*range(axis + 1), *range(axis + 2, windows.rank), axis + 1])
 
