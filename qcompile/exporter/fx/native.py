@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from qcompile.errors import UnsupportedError
 from qcompile.ir import build, ops, parameters
@@ -44,9 +49,10 @@ class Native:
         """
         dtype = self.codes.dtype
         fused = fused and self.axis is None and dtype != I32
-        op = ops.Quantize(
-            dtype, *limits(dtype), ops.Rounding.FUSED if fused else ops.Rounding.ADD_FIRST
-        )
+        rounding = ops.Rounding.FUSED if fused else ops.Rounding.ADD_FIRST
+        if self.scheme != "per_channel_float" and not _adds_zero_point_first(bulk=fused):
+            rounding = ops.Rounding.MULTIPLY
+        op = ops.Quantize(dtype, *limits(dtype), rounding, nan_is_high=fused)
         return build.elementwise(op, build.cast(real, F32), build.cast(self.scale, F32), self.zero)
 
     def recode(self, other: Native) -> Node:
@@ -89,6 +95,22 @@ class Native:
 
 
 Value = Node | Native
+
+
+@cache
+def _adds_zero_point_first(*, bulk: bool) -> bool:
+    """Asks the installed torch: 2.13.0 rounds after adding the zero point, and 2.14.1 before."""
+    with _disable_current_modes(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tie, one = (
+            torch.tensor([0.5], dtype=torch.float32, device="cpu"),
+            torch.tensor([1], device="cpu"),
+        )
+        if bulk:
+            codes = torch.quantize_per_tensor(tie, 1.0, 1, torch.quint8)
+        else:
+            codes = torch.quantize_per_channel(tie, one.double(), one, 0, torch.quint8)
+        return bool(codes.int_repr() == 2)
 
 
 def native_from(codes: Node, scale: Node, zero: Node, axis: int | None) -> Native:

@@ -38,11 +38,12 @@ class Quantize(Elementwise):
     low: int
     high: int
     rounding: Rounding
+    nan_is_high: bool = False
 
     @property
     def nan_code(self) -> int:
         """What PyTorch's x86 kernels make of NaN."""
-        if self.rounding is Rounding.FUSED:
+        if self.nan_is_high:
             return self.high
         if self.rounding is Rounding.DIVIDE or self.dtype.itemsize == 4:
             return self.low
