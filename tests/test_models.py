@@ -102,9 +102,10 @@ def test_the_backend_packs_weights_and_notices_when_they_change(monkeypatch):
     assert built[0]._program.weights.size >= weight.numel()
 
 
-def test_bert_through_the_backend():
+@pytest.mark.parametrize("options", [{}, {"is_dynamic": True}])
+def test_bert_through_the_backend(options):
     shapes, inputs = [{0: Dim.DYNAMIC, 1: Dim.DYNAMIC}] * 2, models.tokens(2, 12)
-    model = models.pt2e(models.Encoder(), inputs, shapes)
+    model = models.pt2e(models.Encoder(), inputs, shapes, **options)
     compiled = torch.compile(model, backend="qcompile", dynamic=True, options={"strict": True})
     for each in (inputs, models.tokens(3, 33)):
         assert decibels(compiled(*each), model(*each)) > 30
