@@ -128,6 +128,10 @@ class Emitter:
         """At the first lane."""
         return emit_polynomial(dim, self._atom)
 
+    def index_value(self, dim: Dim) -> Value:
+        """As `index`, but a value even where it is constant."""
+        return self.code.value(self.index(dim))
+
     def _atom(self, atom: Atom) -> Index:
         if isinstance(atom, Loop):
             return self._binding(atom)[0]

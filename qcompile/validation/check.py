@@ -99,8 +99,7 @@ def validate_captured(
     probe = Probe(graph, target)
     probed = _outcome(probe, inputs, state, buffers)
     found += probe.differences
-    if _compare(actual, probed):
-        found += (f"not what compiling this reference gives: {x}" for x in _compare(actual, probed))
+    found += (f"not what compiling this reference gives: {x}" for x in _compare(actual, probed))
     agreement = signal_to_noise(actual["output"], expected["output"])
     method = f"checked {probe.checked} results op by op, on equal inputs"
     method += f"; end to end, {agreement:.1f} dB from {name}"

@@ -85,9 +85,6 @@ class ProductSchedule:
     def __str__(self) -> str:
         return f"{self._kernel.name}, {self._rows} x {self._kernel.columns} tiles"
 
-    def _index(self, dim: Dim) -> Value:
-        return self._code.value(self._emitter.index(dim))
-
     def launch(self, result: Node) -> Launch:
         """`result` is the product, or an elementwise function of it."""
         op, code, emitter, new_loop = self._op, self._code, self._emitter, self._expander.loop
@@ -107,16 +104,21 @@ class ProductSchedule:
         outer = [row_block, batch] if op.interleaved else [batch, row_block]
 
         with shared_out(emitter, [*outer, block, tile]):
-            first_row = self._index((row_block.value * tile.extent + tile.value) * self._rows)
-            rows_left = self._index(self._row_count) - first_row
+            first_row = self._emitter.index_value(
+                (row_block.value * tile.extent + tile.value) * self._rows
+            )
+            rows_left = self._emitter.index_value(self._row_count) - first_row
             with code.when(rows_left > 0), emitter.guarded():
                 starts = []
                 for at in range(self._rows):  # a tile past the end repeats the last row
                     with emitter.at(
-                        row, (first_row + at).at_most(self._index(self._row_count - 1))
+                        row,
+                        (first_row + at).at_most(self._emitter.index_value(self._row_count - 1)),
                     ):
-                        starts.append(self._index(self._row_start(batch.value, row.value)))
-                first_panel = self._index(block.value * self._block_panels)
+                        starts.append(
+                            self._emitter.index_value(self._row_start(batch.value, row.value))
+                        )
+                first_panel = self._emitter.index_value(block.value * self._block_panels)
                 whole = isinstance(op.columns, int) and (
                     op.columns % width == 0 or op.columns < width
                 )
@@ -132,10 +134,10 @@ class ProductSchedule:
                         code.value(count) + (self._kernel.columns - 1), self._kernel.columns
                     )
                 )
-                stage = self._index(tile.value).at_most(self._stages - 1)
+                stage = self._emitter.index_value(tile.value).at_most(self._stages - 1)
                 with code.loop(panels) as panel:
                     tile_sums = self._tile(
-                        starts, self._index(batch.value), first_panel + panel, stage
+                        starts, self._emitter.index_value(batch.value), first_panel + panel, stage
                     )
                     for at, vectors in enumerate(tile_sums):
                         for number, vector in enumerate(vectors):
@@ -209,7 +211,9 @@ class ProductSchedule:
         first = batch * emitter.index(self._panels * self._words * step_bytes)
         first += panel * emitter.index(self._words * step_bytes if op.in_panels else step_bytes)
         pitch = emitter.index(step_bytes if op.in_panels else self._panels * step_bytes)
-        prefetch = self._prefetcher(first, self._index(self._words * step_bytes), stage)
+        prefetch = self._prefetcher(
+            first, self._emitter.index_value(self._words * step_bytes), stage
+        )
         with ExitStack() as loops:
             offset, number = code.constant(0), code.constant(0)
             for extent, stride in (*op.taps, (ceil_divide(op.run, kernel.depth), kernel.depth)):
@@ -242,7 +246,9 @@ class ProductSchedule:
                 and self._op.taps[0][0] != 1
                 and not isinstance(pitch := self._op.taps[0][1], int)
             ):
-                offset += (offset >> ROW_SHIFT) * self._index(pitch - (1 << ROW_SHIFT))
+                offset += (offset >> ROW_SHIFT) * self._emitter.index_value(
+                    pitch - (1 << ROW_SHIFT)
+                )
             return offset
 
         with code.loop(pairs, first, 2) as step:

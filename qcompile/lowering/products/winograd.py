@@ -124,11 +124,11 @@ def input_launch(routine: Routine, expander: Expander, node: Node, image: Node) 
     loops = [expander.loop(extent) for extent in grid]
     source, target = routine.memory(image), routine.memory(node)
     with shared_out(emitter, loops):
-        first = code.value(emitter.index(loops[0].value * height * width * channels))
+        first = emitter.index_value(loops[0].value * height * width * channels)
         # Past the edge any value will do: it cancels from every result that is kept.
         rows, columns = (
             [
-                code.value(emitter.index(loop.value * TILE + at)).at_most(emitter.index(size - 1))
+                emitter.index_value(loop.value * TILE + at).at_most(emitter.index(size - 1))
                 * emitter.index(pitch)
                 for at in range(WINDOW)
             ]
@@ -179,7 +179,7 @@ def output_launch(routine: Routine, expander: Expander, node: Node, result: Node
                 ),
                 keep,
             )
-        top, left = (code.value(emitter.index(loop.value * TILE)) for loop in (down, across))
+        top, left = (emitter.index_value(loop.value * TILE) for loop in (down, across))
         with (
             code.loop((emitter.index(row.extent) - top).at_most(TILE)) as y,
             emitter.at(row, top + y),

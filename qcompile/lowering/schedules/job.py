@@ -34,7 +34,7 @@ class Job:
         return natural_lanes(self.nest.value, self.emitter.routine.target.vector_bytes)
 
     def index(self, dim: Dim) -> Value:
-        return self.emitter.code.value(self.emitter.index(dim))
+        return self.emitter.index_value(dim)
 
     def writes_runs(self, loop: Loop, step: Dim = 1) -> bool:
         """Whether the loop's steps write this far apart, and may be written twice or out of
