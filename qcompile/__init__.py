@@ -1,4 +1,4 @@
-"""qcompile compiles quantized PyTorch graphs into exact, fast native kernels."""
+"""qcompile compiles quantized PyTorch and ONNX graphs into exact, fast native kernels."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from qcompile.runtime import threads as _threads
 
 if TYPE_CHECKING:
     from qcompile.api import compile
+    from qcompile.runtime.model import load
     from qcompile.validation.check import validate
 
 __all__ = [
@@ -19,9 +20,14 @@ __all__ = [
     "UnsupportedError",
     "ValidationError",
     "compile",
+    "load",
     "validate",
 ]
-_LAZY = {"compile": "qcompile.api", "validate": "qcompile.validation.check"}
+_LAZY = {
+    "compile": "qcompile.api",
+    "load": "qcompile.runtime.model",
+    "validate": "qcompile.validation.check",
+}
 
 
 def __getattr__(name: str) -> Any:

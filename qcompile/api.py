@@ -10,6 +10,8 @@ from typing import Any
 from qcompile import cache
 from qcompile.errors import InputError, UnsupportedError
 from qcompile.exporter.captured import Captured
+from qcompile.exporter.facts import with_facts
+from qcompile.files import existing_file
 from qcompile.ir import ops
 from qcompile.ir.types import GraphError
 from qcompile.passes.pipeline import optimize
@@ -25,7 +27,7 @@ def compile(
     target: str = "cpu",
     dynamic_shapes: Any = None,
 ) -> CompiledModel:
-    """Compiles a module, a function, an `ExportedProgram` or the path of a `.pt2` file.
+    """Compiles a module, a function, an exported or ONNX model, or a `.pt2` or `.onnx` file.
 
     `example_inputs` is a tuple; an exported program needs none. `dynamic_shapes` is as for
     `torch.export`. Weights are copied as they are now. Nothing falls back to eager: an op that
@@ -35,12 +37,28 @@ def compile(
     return compile_captured(capture(source, example_inputs, dynamic_shapes), chosen)
 
 
+def is_onnx(source: Any) -> bool:
+    """A path is taken for ONNX unless its name or its contents say otherwise."""
+    if not isinstance(source, str | os.PathLike):
+        onnx = sys.modules.get("onnx")
+        return onnx is not None and isinstance(source, onnx.ModelProto)
+    file = existing_file(source)
+    if file.suffix == ".qcm":
+        raise InputError(f"{str(file)!r} is compiled already; open it with qcompile.load")
+    with file.open("rb") as opened:
+        return file.suffix == ".onnx" or (file.suffix != ".pt2" and opened.read(2) != b"PK")
+
+
 def capture(source: Any, examples: Sequence[Any] | None, dynamic_shapes: Any = None) -> Captured:
     if examples is not None and not isinstance(examples, tuple | list):
         raise InputError(
             f"example_inputs must be a tuple, not {type(examples).__name__}; write (x,) "
             "for one input"
         )
+    if is_onnx(source):
+        from qcompile.exporter.onnx import capture as onnx
+
+        return onnx.capture(source, examples, dynamic_shapes)
     from qcompile.exporter.fx import capture as fx
 
     if isinstance(source, str | os.PathLike):
@@ -56,9 +74,9 @@ def compile_captured(captured: Captured, target: Target) -> CompiledModel:
     if built is None:
         built = build(captured, target)
         if key:
-            cache.store(key, *built)
+            cache.store(key, built[0], captured.signature, built[1])
     program, report = built
-    return CompiledModel(program, captured.signature, report, captured.state)
+    return CompiledModel(program, with_facts(captured), report, captured.state)
 
 
 def build(captured: Captured, target: Target) -> tuple[Program, Report]:
@@ -66,15 +84,15 @@ def build(captured: Captured, target: Target) -> tuple[Program, Report]:
     from qcompile.lowering.build import build_program
 
     sys.excepthook = hook  # importing TVM replaces it
+    parameters = [at for at, (_, role) in enumerate(captured.signature.output_buffers) if role]
     try:
         graph, chains = optimize(captured.graph, captured.functions)
-        program, plan = build_program(graph, target)
+        program, plan = build_program(graph, target, parameters)
     except GraphError as error:
         raise UnsupportedError(str(error)) from error
-    parameters = [at for at, (_, role) in enumerate(captured.signature.output_buffers) if role]
     return program, Report(
         folded=[chain for chain in chains if chain.reason is None],
         unfolded=[chain for chain in chains if chain.reason is not None],
-        kernels=plan.described(parameters),
+        kernels=[kernel for kernel, _ in plan.described(parameters)],
         arena_bytes=sum(stage.arena.typical_bytes for stage in plan.stages),
     )

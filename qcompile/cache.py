@@ -1,34 +1,35 @@
 """A disk cache of built programs.
 
 An entry's name covers the graph, its weights, the target and the compiler itself, so an upgrade
-never finds an old entry. Entries appear atomically and carry a checksum; any that cannot be read
-is built again. The cache is an aid only, so failing to write to it is no error.
+never finds an old entry. Entries are artifacts, so they appear atomically and carry a checksum;
+any that cannot be read is built again.
+ The cache is an aid only, so failing to write to it is no error.
 """
 
 from __future__ import annotations
 
 import hashlib
-import json
 import os
-import tempfile
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 
+from qcompile.errors import ArtifactError, InputError
 from qcompile.exporter.captured import Captured
+from qcompile.files import replacing
 from qcompile.ir import build
-from qcompile.report import Chain, Kernel, Report
-from qcompile.runtime.frame import Failure, Layout
-from qcompile.runtime.memory import aligned_bytes
+from qcompile.report import Report
+from qcompile.runtime import artifact
+from qcompile.runtime.manifest import Contents
 from qcompile.runtime.program import Program
+from qcompile.signature import Signature, Structure, TensorSpec
 from qcompile.targets import Target
 
 MOST_BYTES = 4 << 30
-_DIGEST_BYTES = 32
 
 
 def _folder() -> Path | None:
@@ -45,7 +46,8 @@ def _compiler_digest() -> bytes:
         if path.suffix in (".py", ".c"):
             digest.update(path.read_bytes())
     for package in ("apache-tvm", "numpy", "torch"):
-        digest.update(metadata.version(package).encode())
+        with suppress(metadata.PackageNotFoundError):  # ONNX models need no torch
+            digest.update(metadata.version(package).encode())
     return digest.digest()
 
 
@@ -74,62 +76,25 @@ def load(key: str, target: Target) -> tuple[Program, Report] | None:
         return None
     path = folder / f"{key}.entry"
     try:
-        with path.open("rb") as file:
-            expected = file.read(_DIGEST_BYTES)
-            digest = hashlib.file_digest(file, lambda: hashlib.sha256(key.encode()))
-            if digest.digest() != expected:
-                return None
-            file.seek(_DIGEST_BYTES)
-            header = json.loads(file.readline())
-            library, weights = file.read(header["library"]), aligned_bytes(header["weights"])
-            file.readinto(weights.data)
-    except OSError:
+        contents = artifact.read(path)
+    except ArtifactError:
         return None
     with suppress(OSError):
         path.touch()  # eviction goes by last use
-    layout, report = header["layout"], header["report"]
-    layout |= {
-        "symbols": tuple(layout["symbols"]),
-        "output_shapes": tuple(map(tuple, layout["output_shapes"])),
-    }
-    failures = tuple(Failure(**failure) for failure in header["failures"])
-    folded, unfolded = (
-        [Chain(**chain | {"ops": tuple(chain["ops"])}) for chain in report[kind]]
-        for kind in ("folded", "unfolded")
-    )
-    kernels = [Kernel(**kernel) for kernel in report["kernels"]]
-    return Program(target, library, weights, Layout(**layout), failures), Report(
-        folded, unfolded, kernels, report["arena_bytes"]
-    )
+    is_for_key = contents.signature.names == (key,)
+    return (replace(contents.program, target=target), contents.report) if is_for_key else None
 
 
-def store(key: str, program: Program, report: Report) -> None:
+def store(key: str, program: Program, signature: Signature, report: Report) -> None:
     if (folder := _folder()) is None:
         return
-    header = {
-        "library": len(program.library),
-        "weights": program.weights.size,
-        "layout": asdict(program.layout),
-        "failures": list(map(asdict, program.failures)),
-        "report": asdict(report),
-    }
-    parts: list[bytes | memoryview] = [
-        json.dumps(header).encode() + b"\n",
-        program.library,
-        program.weights.data,
-    ]
-    digest = hashlib.sha256(key.encode())
-    for part in parts:
-        digest.update(part)
-    with suppress(OSError):
+    # Only the buffers are described: the rest of a signature is not in the key.
+    buffers = (TensorSpec("", dtype, (), ()) for dtype, _ in signature.output_buffers)
+    bare = Signature((key,), (), (), Structure(), tuple(buffers))
+    with suppress(OSError, InputError):
         folder.mkdir(0o700, parents=True, exist_ok=True)  # entries are native code
-        handle, draft = tempfile.mkstemp(".draft", key, folder)
-        try:
-            with open(handle, "wb") as file:
-                file.writelines([digest.digest(), *parts])
-            os.replace(draft, folder / f"{key}.entry")
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        with replacing(folder / f"{key}.entry") as file:
+            file.writelines(artifact.encode(Contents(program, bare, report)))
         _evict(folder)
 
 

@@ -92,8 +92,28 @@ class Structure:
             yield name
         for position, child in enumerate(self.children):
             yield from child.leaf_names(
-                f"{name}[{self.keys[position] if self.keys else position!r}]"
+                f"{name}[{self.keys[position] if self.kind == 'dict' else position!r}]"
             )
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The range of a symbolic dimension, and the size that kernels were tuned for."""
+
+    name: str
+    least: int | None
+    greatest: int | None
+    typical: int
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """What the codes of a plain input or output stand for: per tensor, or along an axis."""
+
+    tensor: str
+    scales: tuple[float, ...]
+    zero_points: tuple[float, ...]
+    axis: int | None
 
 
 @dataclass(frozen=True)
@@ -108,6 +128,9 @@ class Signature:
     state: tuple[TensorSpec, ...] = ()  # buffers that the model mutates
     # The new value of each mutated tensor, with its position in `inputs + state`.
     updates: tuple[tuple[int, TensorSpec], ...] = ()
+    bounds: tuple[Bound, ...] = ()
+    parameters: tuple[Parameters, ...] = ()
+    source: Literal["torch", "onnx"] = "torch"
 
     @property
     def output_buffers(self) -> list[tuple[str, int]]:

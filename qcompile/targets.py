@@ -45,6 +45,7 @@ _TARGETS = (
     Target("generic", "x86_64", "x86-64"),
     Target("generic", "aarch64", "generic", ("+neon",)),
 )
+TARGET_NAMES = list(dict.fromkeys(["cpu", *(target.name for target in _TARGETS)]))
 
 
 @cache
@@ -65,5 +66,4 @@ def find_target(name: str) -> Target:
             name == target.name and (runs_here or name != "generic")
         ):
             return target
-    names = ", ".join(dict.fromkeys(["cpu", *(target.name for target in _TARGETS)]))
-    raise InputError(f"there is no target {name!r}; choose one of {names}")
+    raise InputError(f"there is no target {name!r}; choose one of {', '.join(TARGET_NAMES)}")

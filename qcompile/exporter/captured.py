@@ -14,6 +14,7 @@ from qcompile.signature import Signature
 
 MOST_NODES = 100_000
 MOST_AXES = 32
+MOST_ELEMENTS = 2**48
 
 
 @dataclass(frozen=True)

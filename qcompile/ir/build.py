@@ -10,7 +10,7 @@ from qcompile.ir import ops
 from qcompile.ir.graph import Node
 from qcompile.ir.ops.elementwise import convert
 from qcompile.ir.ops.reduction import Reducer
-from qcompile.ir.polynomial import Dim, Expr, Shape
+from qcompile.ir.polynomial import Dim, Expr, Shape, atoms_of
 from qcompile.ir.types import I64, Array, DType, expect, replaced
 
 Number = float | Dim
@@ -83,7 +83,14 @@ def broadcast(x: Node, shape: Sequence[Dim]) -> Node:
 def common_shape(operands: Sequence[Node]) -> Shape:
     rank = max(x.rank for x in operands)
     columns = zip(*((1,) * (rank - x.rank) + x.shape for x in operands), strict=True)
-    return tuple(next((dim for dim in dims if dim != 1), 1) for dims in columns)
+    # Sizes that differ in form are checked to be equal at each call, so take the plainest.
+    return tuple(
+        min((dim for dim in dims if dim != 1), key=_intricacy, default=1) for dims in columns
+    )
+
+
+def _intricacy(dim: Dim) -> int:
+    return sum(1 + len(atom.operands) for atom in atoms_of(dim))
 
 
 def aligned(operands: Sequence[Node]) -> list[Node]:

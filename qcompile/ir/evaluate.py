@@ -68,3 +68,18 @@ def sizes_of_call(
     for symbol, node in graph.measured_sizes:
         sizes[symbol] = int(evaluate_nodes([node], known, sizes, functions)[0])
     return sizes
+
+
+def known_value(node: Node) -> Array | None:
+    """The node's value, if it depends on no input and no symbolic size."""
+    pending, seen = [node], {node}
+    while pending:
+        step = pending.pop()
+        if isinstance(step.op, ops.Input | ops.Size) or any(map(symbols_of, step.shape)):
+            return None
+        pending += (x for x in step.inputs if x not in seen)
+        seen.update(step.inputs)
+    try:
+        return evaluate_nodes([node], {})[0]
+    except KeyError:  # an attribute is symbolic
+        return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,17 @@ from qcompile.lowering import toolchain
 from qcompile.lowering.entry import Entry
 from qcompile.lowering.plan import Plan, make_plan
 from qcompile.lowering.routine import Launch
+from qcompile.lowering.tir import Code
 from qcompile.runtime.memory import aligned_bytes
 from qcompile.runtime.program import Program
 from qcompile.targets import Target
 
+KERNEL_PREFIX = "qcompile_kernel_"
 
-def build_program(graph: Graph, target: Target) -> tuple[Program, Plan]:
+
+def build_program(
+    graph: Graph, target: Target, parameter_outputs: Sequence[int] = ()
+) -> tuple[Program, Plan]:
     toolchain.find_compiler(target)
     plan = make_plan(graph, target)
     kernels: list[Any] = []
@@ -35,17 +41,33 @@ def build_program(graph: Graph, target: Target) -> tuple[Program, Plan]:
         return alike[-1]
 
     entry = Entry(plan)
+    listed = [served for _, served in plan.described(parameter_outputs)]
     functions = {
         "qcompile_sizes": entry.sizes_function(),
-        "qcompile_run": entry.run_function(number_of),
+        "qcompile_run": entry.run_function(number_of, listed),
+        "qcompile_kernel": _dispatcher(len(kernels)),
     }
-    functions |= {
-        f"{toolchain.KERNEL_PREFIX}{number}": kernel for number, kernel in enumerate(kernels)
-    }
+    functions |= {f"{KERNEL_PREFIX}{number}": kernel for number, kernel in enumerate(kernels)}
     library = toolchain.link(functions, target)
     return Program(
         target, library, _packed_weights(plan), entry.layout, tuple(entry.failures)
     ), plan
+
+
+def _dispatcher(count: int) -> Any:
+    """Calls a kernel by its number, so that the C around it is the same for every model."""
+    code = Code()
+    number, *arguments = (code.integer_parameter() for _ in range(4))
+
+    def among(low: int, high: int) -> None:
+        middle = (low + high) // 2
+        if middle > low:
+            code.either(number < middle, lambda: among(low, middle), lambda: among(middle, high))
+        elif high:
+            code.extern(f"{KERNEL_PREFIX}{low}", *arguments)
+
+    among(0, count)
+    return code.function()
 
 
 def _packed_weights(plan: Plan) -> Array:

@@ -13,6 +13,7 @@ from qcompile.ir.types import F64
 from qcompile.ir.verify import size_conditions
 from qcompile.lowering.arena import ALIGNMENT
 from qcompile.lowering.indices import emit_atom, emit_polynomial
+from qcompile.lowering.kernels import Lowered
 from qcompile.lowering.plan import Plan
 from qcompile.lowering.routine import Argument, CallFrame, CheckNumber, Launch
 from qcompile.lowering.tir import Code, Index, Value, Words
@@ -144,8 +145,14 @@ class Entry:
             failure = Failure("input", f"{phrase} must be {formula}", frame.GIVEN_SIZES + at)
             self._fail_if(code, ~fits, table, self._number(failure))
 
-    def run_function(self, number_of: Callable[[Launch], int]) -> Any:
-        """`(call, stage)`: launches the stage's kernels, and stops at the first that fails."""
+    def run_function(
+        self, number_of: Callable[[Launch], int], listed: Sequence[Sequence[Lowered]]
+    ) -> Any:
+        """`(call, stage)`: launches the stage's kernels, and stops at the first that fails.
+
+        Each group in `listed` has a timer, and one more serves the kernels in none.
+        """
+        timers = {kernel.result: at for at, group in enumerate(listed) for kernel in group}
         code = Code()
         call_address, stage_number = code.integer_parameter(), code.integer_parameter()
         call = code.words_at(call_address)
@@ -175,6 +182,7 @@ class Entry:
                             code.constant(number_of(launch)),
                             arguments,
                             pieces,
+                            code.constant(timers.get(kernel.result, len(listed))),
                         )
                         if CallFrame() in launch.arguments:
                             with code.when(call.load(frame.STATUS) > 0):

@@ -1,26 +1,18 @@
-// Runs the pieces of a kernel on the caller's OpenMP pool. The call frame names that pool's entry
-// points, so a model shares PyTorch's threads and links against no threading library itself.
+// Runs the pieces of a kernel on the caller's thread pool. The call frame names that pool's entry
+// points, so a model shares PyTorch's OpenMP threads and links against no threading library itself.
 #include <stdatomic.h>
 #include <stdint.h>
+#include <time.h>
 
-typedef int32_t Kernel(const int64_t* arguments, int64_t piece, int64_t pieces);
 typedef void Parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 typedef int ThreadNumber(void);
 
-#define KERNEL(number) extern Kernel qcompile_kernel_##number;
-#include "kernels.inc"
-#undef KERNEL
-#define KERNEL(number) qcompile_kernel_##number,
-static Kernel* const kernels[] = {
-#include "kernels.inc"
-    0};
+extern int32_t qcompile_kernel(int64_t number, int64_t arguments, int64_t piece, int64_t pieces);
 
 enum { MOST_THREADS = 256 };
 
 typedef struct {
-  Kernel* kernel;
-  const int64_t* arguments;
-  int64_t pieces, threads;
+  int64_t number, arguments, pieces, threads;
   ThreadNumber* thread_number;
   struct { _Alignas(64) atomic_int_fast64_t next; } shares[MOST_THREADS];
 } Job;
@@ -40,22 +32,21 @@ static void work(void* data) {
       const int64_t claimed = (left + 1) / 2;
       const int64_t first = atomic_fetch_add_explicit(next, claimed, memory_order_relaxed);
       for (int64_t piece = first; piece < first + claimed && piece < end; piece++)
-        job->kernel(job->arguments, piece, job->pieces);
+        qcompile_kernel(job->number, job->arguments, piece, job->pieces);
     }
   }
 }
 
-__attribute__((visibility("hidden"))) int32_t qcompile_launch(
-    const int64_t* call, int64_t number, const int64_t* arguments, int64_t pieces) {
+static void run(const int64_t* call, int64_t number, int64_t arguments, int64_t pieces) {
   int64_t threads = call[PARALLEL] ? call[THREADS] : 1;
   if (threads > pieces) threads = pieces;
   if (threads > MOST_THREADS) threads = MOST_THREADS;
   if (threads <= 1) {
-    for (int64_t piece = 0; piece < pieces; piece++) kernels[number](arguments, piece, pieces);
-    return 0;
+    for (int64_t piece = 0; piece < pieces; piece++) qcompile_kernel(number, arguments, piece, pieces);
+    return;
   }
   Job job;
-  job.kernel = kernels[number];
+  job.number = number;
   job.arguments = arguments;
   job.pieces = pieces;
   job.threads = threads;
@@ -64,5 +55,19 @@ __attribute__((visibility("hidden"))) int32_t qcompile_launch(
     atomic_init(&job.shares[share].next, share * pieces / threads);
   // Always the whole pool: GNU OpenMP ends and restarts threads when a team changes size.
   ((Parallel*)call[PARALLEL])(work, &job, (unsigned)call[THREADS], 0);
+}
+
+static int64_t nanoseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+__attribute__((visibility("hidden"))) int32_t qcompile_launch(
+    const int64_t* call, int64_t number, const int64_t* arguments, int64_t pieces, int64_t timer) {
+  int64_t* timers = (int64_t*)call[TIMERS];
+  if (timers) timers[timer] -= nanoseconds();
+  run(call, number, (int64_t)arguments, pieces);
+  if (timers) timers[timer] += nanoseconds();
   return 0;
 }

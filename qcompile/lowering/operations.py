@@ -8,7 +8,7 @@ from qcompile.ir import build, ops
 from qcompile.ir.types import BOOL, U8
 from qcompile.lowering import functions, quantize, tables
 from qcompile.lowering.scalar import Apply, Literal, Load, Scalar
-from qcompile.lowering.tir import Value
+from qcompile.lowering.tir import Value, register_dtype
 
 if TYPE_CHECKING:
     from qcompile.lowering.emit import Emitter
@@ -41,6 +41,8 @@ def emit_apply(emitter: Emitter, apply: Apply) -> Value:
     values = [emitter.value(child) for child in apply.children]
     if isinstance(op, ops.Cast):
         return functions.convert(values[0], apply.children[0].dtype, op.dtype)
+    if isinstance(op, ops.Bitcast):
+        return values[0].bits_as(register_dtype(op.dtype))
     if isinstance(op, ops.Where):
         return values[0].select(values[1], values[2])
     assert isinstance(op, ops.Math)

@@ -39,15 +39,16 @@ class Plan:
     def kernels(self) -> list[Lowered]:
         return [kernel for stage in self.stages for kernel in stage.kernels]
 
-    def described(self, parameter_outputs: Sequence[int]) -> list[Kernel]:
+    def described(self, parameter_outputs: Sequence[int]) -> list[tuple[Kernel, list[Lowered]]]:
         """Passes that only prepare indices and sizes, or hand on the parameters of a native
         tensor, are listed with the kernel that they serve."""
         counts = [stage.measures[1] for stage in self.stages if stage.measures]
         parameters = [self.outputs[at] for at in parameter_outputs]
         listed = [kernel for kernel in self.kernels if kernel.result not in parameters]
-        kernels, passes = [], []
+        kernels, passes, served = [], [], list[Lowered]()
         for kernel in listed:
             node, description = kernel.result, kernel.described()
+            served.append(kernel)
             prepares = isinstance(node.op, ops.Positions | ops.LastWriter) or node in counts
             if prepares and node not in self.outputs and kernel is not listed[-1]:
                 passes.append("count" if node in counts else node.op.name)
@@ -57,8 +58,9 @@ class Plan:
                 node in self.outputs and self.outputs.index(node) + 1 in parameter_outputs
             )
             after = "; parameters" if has_parameters else ""
-            kernels.append(replace(description, schedule=before + description.schedule + after))
-            passes = []
+            description = replace(description, schedule=before + description.schedule + after)
+            kernels.append((description, served))
+            passes, served = [], []
         return kernels
 
 

@@ -93,7 +93,9 @@ class Value:
         return self._binary(tirx.Or if self.dtype == BOOL else tirx.BitwiseOr, other)
 
     def __xor__(self, other: Operand) -> Value:
-        return self._binary(tirx.NE if self.dtype == BOOL else tirx.BitwiseXor, other)
+        if self.dtype == BOOL:
+            return (self.to(U8) ^ self.like(other).to(U8)) > 0
+        return self._binary(tirx.BitwiseXor, other)
 
     def __invert__(self) -> Value:
         node = tirx.Not if self.dtype == BOOL else tirx.BitwiseNot

@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,6 @@ from qcompile.errors import Error
 from qcompile.lowering.progress import with_progress
 from qcompile.runtime import frame
 from qcompile.targets import Target
-
-KERNEL_PREFIX = "qcompile_kernel_"
 
 
 def find_compiler(target: Target) -> list[str]:
@@ -59,34 +58,47 @@ def link(functions: Mapping[str, Any], target: Target) -> bytes:
     compiler = find_compiler(target)
     with tempfile.TemporaryDirectory(prefix="qcompile-") as temporary:
         folder = Path(temporary)
-        numbers = [
-            name.removeprefix(KERNEL_PREFIX) for name in functions if name.startswith(KERNEL_PREFIX)
-        ]
-        (folder / "kernels.inc").write_text("".join(f"KERNEL({number})\n" for number in numbers))
-        (folder / "launch.c").write_bytes(
-            resources.files(__package__).joinpath("launch.c").read_bytes()
-        )
-        slots = [
-            f"-D{name}={getattr(frame, name)}" for name in ("THREADS", "PARALLEL", "THREAD_NUMBER")
-        ]
 
         def write_object(name: str) -> None:
             generate(name, functions[name], target).write_to_file(str(folder / f"{name}.o"), "o")
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            launcher = pool.submit(
-                _run, [*compiler, "-O2", "-fPIC", *slots, "-c", "launch.c"], folder
-            )
+            support = pool.submit(_support_objects, tuple(compiler))
             list(
                 with_progress(pool.map(write_object, functions), len(functions), "generating code")
             )
-            launcher.result()
-        objects = ["launch.o", *(f"{name}.o" for name in functions)]
+            for name, code in support.result().items():
+                (folder / name).write_bytes(code)
+        objects = [*support.result(), *(f"{name}.o" for name in functions)]
         _run(
-            [*compiler, "-shared", "-s", "-Wl,-Bsymbolic", "-o", "model.so", *objects, "-lm"],
+            [
+                *compiler,
+                "-shared",
+                "-s",
+                "-Wl,-Bsymbolic",
+                "-o",
+                "model.so",
+                *objects,
+                "-lm",
+                "-pthread",
+            ],
             folder,
         )
         return (folder / "model.so").read_bytes()
+
+
+@cache
+def _support_objects(compiler: tuple[str, ...]) -> dict[str, bytes]:
+    slots = [
+        f"-D{x}={getattr(frame, x)}" for x in ("THREADS", "PARALLEL", "THREAD_NUMBER", "TIMERS")
+    ]
+    sources = ["launch.c", "pool.c"]
+    with tempfile.TemporaryDirectory(prefix="qcompile-") as temporary:
+        folder = Path(temporary)
+        for name in sources:
+            (folder / name).write_bytes(resources.files(__package__).joinpath(name).read_bytes())
+        _run([*compiler, "-O2", "-fPIC", *slots, "-c", *sources], folder)
+        return {path.name: path.read_bytes() for path in sorted(folder.glob("*.o"))}
 
 
 def _run(command: list[str], folder: Path) -> None:

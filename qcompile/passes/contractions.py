@@ -4,38 +4,62 @@ from __future__ import annotations
 
 import numpy as np
 
-from qcompile.ir import build, ops
+from qcompile.ir import build, ops, parameters
+from qcompile.ir.evaluate import known_value
 from qcompile.ir.graph import Node
 from qcompile.ir.parameters import varying_axes
-from qcompile.ir.types import F32, I8, I16, I32, is_integer, limits
+from qcompile.ir.types import F32, I8, I16, I32, U8, is_integer, limits
 
 
 def integer_contraction(node: Node) -> Node | None:
     if not isinstance(node.op, ops.Contraction) or not all(map(_is_eight_bit, node.inputs)):
         return None
     (x, x_scale, x_zero), (w, w_scale, w_zero) = (operand.inputs for operand in node.inputs)
-    is_matmul = isinstance(node.op, ops.MatMul)
+    x_summed, w_summed = _summed_axes(node)
     # A scale comes out of the sum only if it is the same for every term.
-    x_summed = {x.rank - 1} if is_matmul else {1, 2, 3}
-    w_summed = {w.rank - 2} if is_matmul else {0, 1, 2}
     if x_summed & {*varying_axes(x_scale), *varying_axes(x_zero)} or w_summed & set(
         varying_axes(w_scale)
     ):
         return None
-    weights, zeros = build.value_of(w), build.value_of(w_zero)
-    if weights is None or zeros is None:
-        sums = node.op(_centred(x, x_zero), _centred(w, w_zero))
-    else:
-        if zeros.any() or w.dtype != I8:
-            weights = weights.astype(I16) - zeros.astype(I16)
-            weights = weights.astype(I8) if np.array_equal(weights, weights.astype(I8)) else weights
-        sums = node.op(x, build.constant(weights))
-        known = build.value_of(x_zero)
-        if known is None or known.any():
-            totals = build.constant(weights.sum(tuple(w_summed), I32, keepdims=True))
-            sums = build.math("sub", sums, build.math("mul", build.cast(x_zero, I32), totals))
+    sums = node.op(_centred(x, x_zero), _centred(w, w_zero))
     scale = build.math("mul", build.cast(x_scale, F32), build.cast(w_scale, F32))
     return ops.Dequantize(F32, I32)(sums, scale, build.scalar(0, I32))
+
+
+def multiply_codes(node: Node) -> Node | None:
+    """With constant weights, the data's zero point comes out of the sum, and bytes are left."""
+    if not isinstance(node.op, ops.Contraction) or node.inputs[0].op != ops.Math("sub"):
+        return None
+    (wide, zero), (data_summed, summed) = node.inputs[0].inputs, _summed_axes(node)
+    if wide.op != ops.Cast(I16) or wide.inputs[0].dtype not in (U8, I8):
+        return None
+    weights = known_value(node.inputs[1])
+    if weights is None or data_summed & set(varying_axes(zero)):
+        return None
+    weights = weights.astype(I8) if np.array_equal(weights, weights.astype(I8)) else weights
+    sums, known = node.op(wide.inputs[0], build.constant(weights)), build.value_of(zero)
+    if known is not None and not known.any():
+        return sums
+    totals = build.constant(weights.sum(tuple(summed), I32, keepdims=True))
+    return build.math("sub", sums, build.math("mul", build.cast(zero, I32), totals))
+
+
+def centre_last(node: Node) -> Node | None:
+    """Moves a reshape or a broadcast of centred codes onto the codes, for a product to find."""
+    if not isinstance(node.op, ops.Reshape | ops.Broadcast) or node.inputs[0].op != ops.Math("sub"):
+        return None
+    wide, zero = node.inputs[0].inputs
+    if wide.op != ops.Cast(I16) or wide.shape != node.inputs[0].shape:
+        return None
+    moved = node.with_inputs(wide.inputs[0])
+    return _centred(moved, parameters.after(moved, zero))
+
+
+def _summed_axes(node: Node) -> tuple[set[int], set[int]]:
+    """Of the data, and of the weights."""
+    if isinstance(node.op, ops.MatMul):
+        return {node.rank - 1}, {node.rank - 2}
+    return {1, 2, 3}, {0, 1, 2}
 
 
 def _is_eight_bit(operand: Node) -> bool:

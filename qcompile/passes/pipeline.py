@@ -27,6 +27,7 @@ def optimize(graph: Graph, functions: Functions) -> tuple[Graph, list[Chain]]:
         [sink.sink_dequantize, sink.sink_through_concat, pooling.extreme_of_codes],
         [partial(rescale.fold_requantize, functions=functions), rescale.merge_tables],
         [merges.read_through_scatter, contractions.integer_contraction],
+        [contractions.centre_last, contractions.multiply_codes],
     ]
     verify(graph)
     original = graph = rewrite(graph, tidy[:1])

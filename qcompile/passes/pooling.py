@@ -31,7 +31,7 @@ def average_of_codes(node: Node) -> Node | None:
     """Averages whole steps and scales once, so that an exact tie is still a tie when it is
     rounded.
     """
-    if not isinstance(node.op, ops.Quantize) or node.op.rounding is ops.Rounding.DIVIDE:
+    if not isinstance(node.op, ops.Quantize):
         return None
     real, scale, zero = node.inputs
     last = real
@@ -44,6 +44,8 @@ def average_of_codes(node: Node) -> Node | None:
     if not leaves or len(scales) != 1 or (step := scales.pop()).rank:
         return None
     one = build.scalar(1, step.dtype)
+    if step.op == one.op and node.op.rounding is ops.Rounding.DIVIDE:
+        return None
     in_steps = substituted(real, {x: x.with_inputs(x.inputs[0], one, x.inputs[2]) for x in leaves})
     ratio = build.math("div", *(build.cast(build.cast(s, F32), F64) for s in (scale, step)))
     divide = ops.Quantize(node.dtype, node.op.low, node.op.high, ops.Rounding.DIVIDE)

@@ -8,6 +8,7 @@ from qcompile.ir import build, ops
 from qcompile.ir.evaluate import Functions, evaluate_nodes
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import total
+from qcompile.ir.types import I32
 
 _ALWAYS_FOLDED_BYTES = 4096
 
@@ -17,7 +18,10 @@ def fold_constants(node: Node, functions: Functions) -> Node | None:
     if not node.inputs or any(build.value_of(operand) is None for operand in node.inputs):
         return None
     size, stored = node.type.nbytes, total(operand.type.nbytes for operand in node.inputs)
-    if isinstance(node.op, ops.Dequantize | ops.Broadcast) or not isinstance(size, int):
+    is_weight = isinstance(node.op, ops.Dequantize) and (
+        node.inputs[0].dtype != I32 or node.rank > 1
+    )
+    if is_weight or isinstance(node.op, ops.Broadcast) or not isinstance(size, int):
         return None
     assert isinstance(stored, int)
     if size > max(stored, _ALWAYS_FOLDED_BYTES) and not isinstance(node.op, ops.CheckIndex):

@@ -3,22 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from qcompile.errors import InputError
 from qcompile.runtime.tensors import NumpyTensors
 from qcompile.signature import Leaf, Signature, SizeSpec, TensorSpec
-
-
-class Shortcut(NamedTuple):
-    """A call with all checks and sizes worked out, for tensors just like those of an earlier
-    call.
-    """
-
-    inputs: int
-    fits: Callable[..., bool]
-    call: Callable[..., Any]
 
 
 class Arguments:
@@ -31,7 +21,7 @@ class Arguments:
     ) -> None:
         self._signature = signature
         self._leaves = [*signature.flatten(inputs, named), *state]
-        self.tensors = _library_of(self._leaves)
+        self.tensors = _library_of(self._leaves, signature)
         self.buffers: list[Any] = []
         self.given_sizes: list[int] = []
         for spec, leaf in zip((*signature.inputs, *signature.state), self._leaves, strict=True):
@@ -77,10 +67,12 @@ class Arguments:
         return self._signature.result.fill(iter(results))
 
 
-def _library_of(leaves: Sequence[Any]) -> Any:
+def _library_of(leaves: Sequence[Any], signature: Signature) -> Any:
     """NumPy in gives NumPy out; anything else gives torch tensors where torch is loaded."""
     torch = sys.modules.get("torch")
-    has_arrays = any(type(leaf).__module__ == "numpy" for leaf in leaves)
+    has_arrays = signature.source == "onnx" or any(
+        type(leaf).__module__ == "numpy" for leaf in leaves
+    )
     if torch is None or (has_arrays and not any(isinstance(x, torch.Tensor) for x in leaves)):
         return NumpyTensors
     from qcompile.runtime.torch_tensors import TorchTensors

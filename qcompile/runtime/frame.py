@@ -2,6 +2,7 @@
 
 `qcompile_sizes(sizes, stage)` works on the size table, and `qcompile_run(call, stage)` on the
 call table. Either reports a failure by writing its number, counted from 1, to `STATUS`.
+Saved models depend on every slot here; `docs/artifacts.md` specifies them.
 """
 
 from __future__ import annotations
@@ -13,7 +14,8 @@ STATUS = 0
 # The size table: then the given sizes, and the sections that `Layout` describes.
 GIVEN_SIZES = 1
 # The call table: then the addresses of the inputs, of the outputs and of each stage's arena.
-BAD_INDEX, BAD_AXIS_SIZE, PARALLEL, THREAD_NUMBER, THREADS, WEIGHTS, SIZES, INPUTS = range(1, 9)
+BAD_INDEX, BAD_AXIS_SIZE, PARALLEL, THREAD_NUMBER, THREADS, WEIGHTS, SIZES = range(1, 8)
+TIMERS, INPUTS = 8, 9
 
 
 @dataclass(frozen=True)

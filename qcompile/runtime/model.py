@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
+from qcompile.files import replacing
 from qcompile.report import Report
-from qcompile.runtime.calls import Arguments, Shortcut
+from qcompile.runtime import artifact
+from qcompile.runtime.calls import Arguments
+from qcompile.runtime.manifest import Contents
 from qcompile.runtime.program import Program, Runner, Sizes
+from qcompile.runtime.shortcut import Shortcut
 from qcompile.signature import Signature, TensorSpec
 
 _MOST_REMEMBERED_SHAPES = 256
@@ -26,7 +31,25 @@ class CompiledModel:
         self._shortcuts: dict[tuple[Any, ...], Shortcut] = {}
         self._latest = Shortcut(-1, bool, bool)
 
-    def __call__(self, *inputs: Any, **named: Any) -> Any:
+    @classmethod
+    def _of(cls, contents: Contents) -> CompiledModel:
+        return cls(contents.program, contents.signature, contents.report, contents.state)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one `.qcm` file, whole or not at all. `qcompile.load` opens it."""
+        parts = self._encoded()
+        with replacing(path) as file:
+            file.writelines(parts)
+
+    def _encoded(self) -> list[artifact.Bytes]:
+        return artifact.encode(Contents(self._program, self._signature, self.report, self._state))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (b"".join(self._encoded()),)
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        if named and set(named) == set(rest := self._signature.names[len(inputs) :]):
+            inputs, named = (*inputs, *map(named.get, rest)), {}
         count, fits, call = self._latest
         if len(inputs) == count and not named and fits(*inputs):
             return call(*inputs)
@@ -55,13 +78,13 @@ class CompiledModel:
         addresses = list(map(tensors.address, arguments.buffers))
         sizes = self._runner.sizes(arguments.given_sizes)
         final = self._runner.run(sizes, addresses, allocate)
-        if not named and self._is_direct(inputs, addresses):
+        if not named and self._is_direct(inputs, arguments):
             if len(self._shortcuts) >= _MOST_REMEMBERED_SHAPES:
                 self._shortcuts.clear()
             self._shortcuts[key] = tensors.shortcut(self._runner, self._signature, sizes, inputs)
         return arguments.finish(outputs, final.size_outputs)
 
-    def _is_direct(self, inputs: tuple[Any, ...], addresses: list[int]) -> bool:
+    def _is_direct(self, inputs: tuple[Any, ...], arguments: Arguments) -> bool:
         """Whether the call took plain tensors as they were, and made only plain tensors."""
         signature = self._signature
         specs = (*signature.inputs, *signature.outputs)
@@ -70,7 +93,18 @@ class CompiledModel:
             and self._program.layout.stages == 1
             and not signature.updates
             and all(isinstance(spec, TensorSpec) and spec.scheme is None for spec in specs)
-            and all(hasattr(x, "data_ptr") for x in inputs)
-            and all(x.numel() for x in inputs)
-            and [x.data_ptr() for x in inputs] == addresses
+            and len(inputs) == len(arguments.buffers)
+            and all(map(arguments.tensors.is_taken_as_is, inputs, arguments.buffers))
         )
+
+
+def load(path: str | os.PathLike[str]) -> CompiledModel:
+    """Opens a `.qcm` file. It holds native code, so trust it as you would a shared library."""
+    model = CompiledModel._of(artifact.read(path))
+    model._loaded = Runner(model._program)
+    return model
+
+
+def _unpickle(data: bytes) -> CompiledModel:
+    """Stored pickles name this function."""
+    return CompiledModel._of(artifact.decode(memoryview(data), "the pickled model"))

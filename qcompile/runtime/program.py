@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import tempfile
 import weakref
 from _ctypes import dlclose
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
-from typing import Any
 
 from qcompile.errors import ArtifactError, InputError
 from qcompile.report import printable
@@ -18,6 +20,8 @@ from qcompile.runtime import frame, threads
 from qcompile.runtime.frame import Failure, Layout
 from qcompile.runtime.memory import Array, Scratch, ScratchPool
 from qcompile.targets import Target
+
+_loads = count(1)
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,9 @@ class Sizes:
 class Runner:
     """Keeps no state of a call, so any number of threads may call it at once."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, timers: array[int] | None = None) -> None:
+        """`timers` add up nanoseconds: one for each kernel of the report, and a spare one."""
+        self._timers = timers
         if missing := program.target.missing_here():
             raise ArtifactError(
                 f"the model was compiled for {program.target.name}, but this CPU lacks "
@@ -52,7 +58,8 @@ class Runner:
         self._weights: int = program.weights.ctypes.data
         self._scratch = ScratchPool()
         library = _load(program.library)
-        weakref.finalize(self, dlclose, library._handle).atexit = False
+        if not threads.adopt(library):
+            weakref.finalize(self, dlclose, library._handle).atexit = False
         self._derive, self._run = library.qcompile_sizes, library.qcompile_run
         self._derive.argtypes = self._run.argtypes = [ctypes.c_int64, ctypes.c_int64]
 
@@ -96,21 +103,22 @@ class Runner:
             self._scratch.give_back(arenas.pop())
         return sizes
 
-    def prepared(self, sizes: Sizes) -> Callable[[Sequence[Any]], None]:
-        """For a program of one stage: a function of its input and output torch tensors.
+    def prepared(self, sizes: Sizes) -> Callable[[Iterable[int]], None]:
+        """For a program of one stage: a function of its inputs' and outputs' addresses.
 
         It does as little as it can, since a large kernel leaves Python's own data out of cache.
         """
         blank = self._frame(
             sizes.table.buffer_info()[0], [0] * (self._layout.arenas_slot - frame.INPUTS)
         )
-        run, thread_count, scratch = self._run, threads.count, self._scratch
+        run, pool, scratch = self._run, threads.pool, self._scratch
+        pool_words = slice(frame.PARALLEL, frame.THREADS + 1)
 
-        def call(tensors: Sequence[Any]) -> None:
+        def call(addresses: Iterable[int]) -> None:
             words = blank[:]
-            words[frame.THREADS] = thread_count()
-            for slot, tensor in enumerate(tensors, frame.INPUTS):
-                words[slot] = tensor.data_ptr()
+            words[pool_words] = pool()
+            for slot, address in enumerate(addresses, frame.INPUTS):
+                words[slot] = address
             if sizes.arena_bytes:
                 words[-1] = (arena := scratch.take(sizes.arena_bytes)).address
             run(words.buffer_info()[0], 0)
@@ -122,7 +130,8 @@ class Runner:
         return call
 
     def _frame(self, table: int, addresses: list[int]) -> array[int]:
-        head = [0, 0, 0, *threads.entry_points(), threads.count(), self._weights, table]
+        timers = self._timers.buffer_info()[0] if self._timers else 0
+        head = [0, 0, 0, *threads.pool(), self._weights, table, timers]
         words = array("q", head + addresses)
         return words + array(
             "q", [0] * (self._layout.arenas_slot + self._layout.stages - len(words))
@@ -136,13 +145,19 @@ class Runner:
 
 
 def _load(code: bytes) -> ctypes.CDLL:
-    with tempfile.TemporaryDirectory(prefix="qcompile-") as folder:
-        path = Path(folder) / "model.so"
-        path.write_bytes(code)
-        try:
+    """From memory if possible, since a machine may have no folder that allows execution."""
+    with suppress(OSError), open(os.memfd_create("qcompile"), "wb", buffering=0) as memory:
+        memory.write(code)
+        # The loader takes a path that it has seen for the same library, so each is spelled anew.
+        spelling = f"{next(_loads):b}".replace("0", "//").replace("1", "/.")
+        return ctypes.CDLL(f"/proc/self/fd{spelling}/{memory.fileno()}")
+    try:
+        with tempfile.TemporaryDirectory(prefix="qcompile-") as folder:
+            path = Path(folder) / "model.so"
+            path.write_bytes(code)
             return ctypes.CDLL(str(path))
-        except OSError as error:
-            raise ArtifactError(
-                f"cannot load compiled code: {error}. TMPDIR must be a folder that allows "
-                "execution."
-            ) from None
+    except OSError as error:
+        raise ArtifactError(
+            f"cannot load compiled code: {error}. It needs a C library as new as the one that it "
+            "was linked with, and either /proc or a TMPDIR that allows execution."
+        ) from None

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from qcompile.errors import InputError
 from qcompile.runtime.memory import Array, aligned_bytes
-from qcompile.signature import TensorSpec
+from qcompile.runtime.program import Runner, Sizes
+from qcompile.runtime.shortcut import Shortcut
+from qcompile.signature import Signature, TensorSpec
 
 
 def check_type(spec: TensorSpec, dtype: str, shape: tuple[int, ...]) -> None:
@@ -21,8 +26,19 @@ def check_type(spec: TensorSpec, dtype: str, shape: tuple[int, ...]) -> None:
         expected = ", ".join(map(str, spec.shape))
         raise InputError(
             f"input {spec.name!r} must have shape ({expected}), not {shape}; "
-            "compile with dynamic_shapes to let a dimension vary"
+            "only a dimension that was symbolic when compiling may vary"
         )
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if hasattr(np, name):
+        return np.dtype(name)
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise InputError(f"arrays of {name} need the package ml_dtypes") from None
+    return np.dtype(getattr(ml_dtypes, name))
 
 
 def logical_order(spec: TensorSpec) -> list[int]:
@@ -46,10 +62,34 @@ class NumpyTensors:
 
     @staticmethod
     def empty(dtype: str, shape: tuple[int, ...]) -> Array:
-        if dtype == "bfloat16":
-            import ml_dtypes  # noqa: F401  (registers the dtype)
-        size = np.dtype(dtype).itemsize * int(np.prod(shape, dtype=np.int64))
-        return aligned_bytes(size).view(dtype).reshape(shape)
+        element = numpy_dtype(dtype)
+        return aligned_bytes(element.itemsize * math.prod(shape)).view(element).reshape(shape)
+
+    @staticmethod
+    def is_taken_as_is(value: Any, buffer: Array) -> bool:
+        return type(value) is np.ndarray and NumpyTensors.address(value) == NumpyTensors.address(
+            buffer
+        )
+
+    @staticmethod
+    def shortcut(
+        runner: Runner, signature: Signature, sizes: Sizes, inputs: Sequence[Array]
+    ) -> Shortcut:
+        specs = [spec for spec in signature.outputs if isinstance(spec, TensorSpec)]
+        layouts = [(x.dtype, x.shape, x.strides) for x in inputs]
+        run = runner.prepared(sizes)
+
+        def fits(*arrays: Any) -> bool:
+            return layouts == [
+                type(x) is np.ndarray and (x.dtype, x.shape, x.strides) for x in arrays
+            ]
+
+        def call(*arrays: Any) -> Any:
+            outputs = list(map(NumpyTensors.empty, (x.dtype for x in specs), sizes.output_shapes))
+            run(map(NumpyTensors.address, (*arrays, *outputs)))
+            return signature.result.fill(map(NumpyTensors.result, specs, ([x] for x in outputs)))
+
+        return Shortcut(len(inputs), fits, call)
 
     @staticmethod
     def result(spec: TensorSpec, buffers: list[Array]) -> Array:

@@ -1,42 +1,66 @@
-"""Finds the thread pool that kernels run on: PyTorch's own, so that two pools never compete."""
+"""Chooses the pool that kernels run on. It is PyTorch's if possible, so that two never compete."""
 
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import sys
+from array import array
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 _forked = False
+# The first model's library. Its pool serves every model, so it is never unloaded.
+_keeper: list[ctypes.CDLL] = []
 
 
 def _note_fork() -> None:
     global _forked
     _forked = True
+    _words.cache_clear()
+    _usable_cores.cache_clear()
 
 
 os.register_at_fork(after_in_child=_note_fork)
 
 
+def adopt(library: ctypes.CDLL) -> bool:
+    """Whether this library must stay loaded."""
+    if not _keeper:
+        _keeper.append(library)
+    return _keeper[0] is library
+
+
+def pool() -> array[int]:
+    """The words `PARALLEL`, `THREAD_NUMBER` and `THREADS` of a call."""
+    if (torch := sys.modules.get("torch")) is None:
+        return _words(None, _usable_cores())
+    return _words(torch._C.__file__, torch.get_num_threads())
+
+
 @cache
-def _entry_points(library: str) -> tuple[int, int]:
-    """LLVM's and Intel's OpenMP offer GNU's entry points too."""
-    try:
-        handle = ctypes.CDLL(library)
-        found = handle.GOMP_parallel, handle.omp_get_thread_num
-    except (OSError, AttributeError):
-        return 0, 0
-    parallel, thread_number = (ctypes.cast(x, ctypes.c_void_p).value or 0 for x in found)
-    return parallel, thread_number
+def _words(torch_library: str | None, count: int) -> array[int]:
+    found = _keeper[0].qcompile_parallel, _keeper[0].qcompile_thread_number
+    # In a forked child, OpenMP would wait for threads that it does not have.
+    if torch_library and not _forked:
+        with suppress(OSError, AttributeError):
+            handle = ctypes.CDLL(torch_library)
+            found = handle.GOMP_parallel, handle.omp_get_thread_num  # LLVM's and Intel's have these
+    return array("q", [*(ctypes.cast(x, ctypes.c_void_p).value or 0 for x in found), count])
 
 
-def entry_points() -> tuple[int, int]:
-    """The addresses of `GOMP_parallel` and `omp_get_thread_num`."""
-    torch = sys.modules.get("torch")
-    return (0, 0) if torch is None else _entry_points(torch._C.__file__)
-
-
-def count() -> int:
-    torch = sys.modules.get("torch")
-    # A forked child would wait for threads that it does not have.
-    return 1 if _forked or torch is None else int(torch.get_num_threads())
+@cache
+def _usable_cores() -> int:
+    with suppress(ValueError):
+        return min(max(int(os.environ.get("OMP_NUM_THREADS", "").split(",")[0]), 1), 256)
+    cpus = os.sched_getaffinity(0)
+    cores = len(cpus)
+    with suppress(OSError):  # two threads of one core share its multipliers
+        topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        cores = len({Path(topology.format(cpu)).read_text() for cpu in cpus})
+    with suppress(OSError, ValueError):  # a container's share
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores

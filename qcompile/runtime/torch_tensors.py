@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from qcompile.errors import InputError
-from qcompile.runtime.calls import Shortcut
 from qcompile.runtime.program import Runner, Sizes
+from qcompile.runtime.shortcut import Shortcut
 from qcompile.runtime.tensors import NumpyTensors, check_type, logical_order
 from qcompile.signature import Signature, TensorSpec
 
@@ -26,6 +26,7 @@ _SCHEMES = {
 # What Dynamo checks inputs with and Inductor allocates with: several times faster than Python's.
 _TensorGuards = torch._C._dynamo.guards.TensorGuards
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+_address = torch.Tensor.data_ptr
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -88,6 +89,8 @@ class TorchTensors:
 
     @staticmethod
     def empty(dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+        if dtype in ("float4_e2m1fn", "int4", "uint4", "int2", "uint2"):
+            raise InputError(f"the model returns {dtype}, so call it with NumPy arrays")
         return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
 
     @staticmethod
@@ -96,6 +99,10 @@ class TorchTensors:
         if spec.order != tuple(range(len(spec.order))):
             codes = codes.permute(logical_order(spec)).detach()
         return codes if spec.scheme is None else _native(spec, codes, *buffers[1:])
+
+    @staticmethod
+    def is_taken_as_is(value: Any, buffer: Any) -> bool:
+        return isinstance(value, torch.Tensor) and 0 != value.data_ptr() == buffer.data_ptr()
 
     @staticmethod
     def shortcut(
@@ -113,12 +120,12 @@ class TorchTensors:
 
         def call_for_one(*tensors: Any) -> Any:
             output = _empty_strided(*layouts[0])
-            run((*tensors, output))
+            run(map(_address, (*tensors, output)))
             return output
 
         def call(*tensors: Any) -> Any:
             outputs = [_empty_strided(*layout) for layout in layouts]
-            run((*tensors, *outputs))
+            run(map(_address, (*tensors, *outputs)))
             return signature.result.fill(iter(outputs))
 
         guards = _TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
@@ -172,6 +179,10 @@ def _as_stored(spec: TensorSpec, value: torch.Tensor) -> torch.Tensor:
     """The tensor itself if it is laid out like the example, else a copy that is."""
     in_order = spec.order == tuple(range(len(spec.order)))
     return (value if in_order else value.permute(spec.order)).contiguous()
+
+
+def stored_bytes(spec: TensorSpec, value: torch.Tensor) -> bytes:
+    return _as_stored(spec, value.detach()).reshape(-1).view(torch.uint8).numpy().tobytes()
 
 
 def _codes_in_place(value: torch.Tensor, dtype: str) -> torch.Tensor:

@@ -17,6 +17,7 @@ from qcompile import api
 from qcompile.errors import InputError, UnsupportedError
 from qcompile.exporter.captured import Captured
 from qcompile.exporter.fx.capture import load_program
+from qcompile.exporter.fx.tensors import tensor_of
 from qcompile.report import printable
 from qcompile.targets import find_target
 from qcompile.validation.compare import differences, signal_to_noise
@@ -55,15 +56,19 @@ def validate(compiled: Callable[..., Any], reference: Any, inputs: Sequence[Any]
         raise InputError(
             f"inputs must be a tuple, not {type(inputs).__name__}; write (x,) for one input"
         )
+    if api.is_onnx(reference):
+        graph = api.capture(reference, inputs)
+        return validate_captured(compiled, None, lambda: graph, inputs)
     if isinstance(reference, str | os.PathLike):
         reference = load_program(reference)
+    inputs = pytree.tree_map_only(np.ndarray, tensor_of, tuple(inputs))
     eager = reference.module() if isinstance(reference, torch.export.ExportedProgram) else reference
     return validate_captured(compiled, eager, lambda: api.capture(reference, inputs), inputs)
 
 
 def validate_captured(
     compiled: Callable[..., Any],
-    eager: Callable[..., Any],
+    eager: Callable[..., Any] | None,
     capture: Callable[[], Captured],
     inputs: Sequence[Any],
 ) -> Validation:
@@ -77,26 +82,28 @@ def validate_captured(
     buffers = list(eager.buffers()) if isinstance(eager, torch.nn.Module) else []
     state = list(getattr(compiled, "_state", ()))
     actual = _outcome(compiled, inputs, state, buffers)
-    faults: tuple[str, ...] = ()
+    name, expected = "the ONNX graph as written, evaluated in NumPy", None
     try:
-        expected = _outcome(eager, inputs, state, buffers)
+        if eager is not None:
+            name, expected = "eager", _outcome(eager, inputs, state, buffers)
+            if not _compare(actual, expected):
+                return Validation((), "equal to eager, bit for bit")
     except (RuntimeError, NotImplementedError) as error:
         if captured() is None:
             raise
-        faults = (f"eager refuses it ({str(error).splitlines()[0][:80]})",)
-    else:
-        if not _compare(actual, expected):
-            return Validation((), "equal to eager, bit for bit")
+        name = f"the same ops on the codes, as eager refuses it ({str(error).splitlines()[0][:80]})"
+
     graph = captured()
-    name = "eager"
-    if graph is not None and (faults := faults or graph.eager_faults):
+    if graph is not None and expected is not None and graph.eager_faults:
+        name, expected = f"the same ops on the codes, as {graph.eager_faults[0]}", None
+    if expected is None:
+        assert graph is not None
         expected = _outcome(lambda *given: run_as_written(graph, given), inputs, state, buffers)
-        name = f"the same ops on the codes, as {faults[0]}"
     if graph is None or is_exact(graph):
         return Validation(_compare(actual, expected), f"compared bit for bit with {name}")
     found = [*_compare(actual, expected, structure_only=True)]
-    target = getattr(getattr(compiled, "_program", None), "target", None) or find_target("cpu")
-    probe = Probe(graph, target)
+    program = getattr(compiled, "_program", None)
+    probe = Probe(graph, find_target(program.target.name if program else "cpu"))
     probed = _outcome(probe, inputs, state, buffers)
     found += probe.differences
     found += (f"not what compiling this reference gives: {x}" for x in _compare(actual, probed))
@@ -135,12 +142,13 @@ def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
 
 def _copy(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return torch.from_numpy(value.copy("K"))
+        return value.copy("K")
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 
 @contextmanager
 def _restored(tensors: list[torch.Tensor]) -> Iterator[None]:
+    tensors = [x if isinstance(x, torch.Tensor) else tensor_of(x) for x in tensors]
     saved = [(tensor, tensor.clone()) for tensor in tensors if not tensor.is_quantized]
     try:
         yield

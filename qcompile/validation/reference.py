@@ -12,8 +12,15 @@ from qcompile.exporter.fx.tensors import TORCH_DTYPES, array_of
 from qcompile.ir.evaluate import evaluate_nodes, sizes_of_call
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Substitution
-from qcompile.ir.types import Array
+from qcompile.ir.types import Array, DType
 from qcompile.runtime.calls import Arguments
+
+
+def _as_array(buffer: Any, dtype: DType) -> Array:
+    """The IR holds ONNX's narrow types as bytes."""
+    if isinstance(buffer, torch.Tensor):
+        buffer = array_of(buffer.view(TORCH_DTYPES[dtype]))
+    return buffer.view(dtype)
 
 
 class Evaluation:
@@ -22,8 +29,8 @@ class Evaluation:
     def __init__(self, captured: Captured, inputs: Sequence[Any]) -> None:
         self._captured, graph = captured, captured.graph
         self.arguments = Arguments(captured.signature, inputs, {}, captured.state)
-        arrays = (array_of(x) if isinstance(x, torch.Tensor) else x for x in self.arguments.buffers)
-        self.known = dict(zip(graph.inputs, arrays, strict=True))
+        buffers = zip(graph.inputs, self.arguments.buffers, strict=True)
+        self.known = {node: _as_array(buffer, node.dtype) for node, buffer in buffers}
         self.sizes = sizes_of_call(
             graph, self.known, self.arguments.given_sizes, captured.functions
         )
@@ -33,9 +40,12 @@ class Evaluation:
 
     def result(self, outputs: Sequence[Array]) -> Any:
         """What the call returns, given the values of the graph's outputs."""
-        tensors = [torch.empty(x.shape, dtype=TORCH_DTYPES[x.dtype]) for x in outputs]
+        library, buffers = self.arguments.tensors, self._captured.signature.output_buffers
+        tensors = [
+            library.empty(dtype, x.shape) for (dtype, _), x in zip(buffers, outputs, strict=True)
+        ]
         for tensor, array in zip(tensors, outputs, strict=True):
-            array_of(tensor)[...] = array
+            _as_array(tensor, array.dtype)[...] = array
         sizes = map(Substitution(self.sizes).integer, self._captured.graph.size_outputs)
         return self.arguments.finish(tensors, list(sizes))
 

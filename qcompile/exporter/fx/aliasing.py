@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cached_property
 
-from qcompile.errors import UnsupportedError
-from qcompile.exporter.fx.native import Native, Value, codes_of, moves_between
-from qcompile.ir import build, ops
-from qcompile.ir.graph import Node
+from qcompile.exporter.fx.native import Native, Value, codes_of
+from qcompile.exporter.layers.indexing import written_through
 
 
 class Storage:
@@ -57,27 +55,3 @@ class View(Storage):
         codes = written_through(codes_of(base), view, codes_of(value))
         self._parent.write(base.with_codes(codes) if isinstance(base, Native) else codes)
         self._base = view  # whatever the parent now holds, the next read replays from it
-
-
-def written_through(base: Node, view: Node, values: Node, *, accumulate: bool = False) -> Node:
-    """`base` after assigning to the elements that the moves from it to `view` select."""
-    values = build.broadcast(values, view.shape)
-    for move in moves_between(base, view):
-        op, (data, *indices) = move.op, move.inputs
-        if isinstance(op, ops.Reshape):
-            values = build.reshape(values, data.shape)
-        elif isinstance(op, ops.Permute):
-            values = op.inverse(values)
-        elif isinstance(op, ops.Gather):
-            values = ops.Scatter(op.axis, accumulate)(data, values, *indices)
-        elif isinstance(op, ops.Slice) and op.step == 1:
-            stop = op.start + op.count
-            head = build.take_slice(data, op.axis, 0, op.start)
-            tail = build.take_slice(data, op.axis, stop, data.shape[op.axis] - stop)
-            values = build.reshape(build.concat([head, values, tail], op.axis), data.shape)
-        elif isinstance(op, ops.Slice):
-            positions = op(build.iota(data.shape[op.axis], op.axis, data.rank))
-            values = ops.Scatter(op.axis)(data, values, build.flatten(positions))
-        else:
-            raise UnsupportedError("it writes to a view whose elements share memory")
-    return values

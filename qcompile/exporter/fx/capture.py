@@ -9,7 +9,6 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,15 +22,14 @@ from qcompile.errors import Error, InputError, UnsupportedError
 from qcompile.exporter.captured import Captured
 from qcompile.exporter.fx.interface import Boundary, translate
 from qcompile.exporter.fx.tracing import Quantization, Tracing
+from qcompile.files import existing_file
 from qcompile.signature import Structure
 
 MOST_NESTING = 32
 
 
 def load_program(path: str | os.PathLike[str]) -> ExportedProgram:
-    if not Path(path).is_file():
-        raise InputError(f"there is no file {os.fspath(path)!r}")
-    if not zipfile.is_zipfile(path):
+    if not zipfile.is_zipfile(existing_file(path)):
         raise InputError(f"{os.fspath(path)!r} is not a whole .pt2 file from torch.export.save")
     try:
         return torch.export.load(path)
@@ -219,7 +217,7 @@ def structure_of(spec: pytree.TreeSpec) -> Structure:
         and all(isinstance(k, str) for k in keys)
     ):
         return Structure("dict", children, tuple(keys), rebuild)
-    return Structure("tuple", children, (), rebuild)
+    return Structure("tuple", children, getattr(spec.context, "_fields", ()), rebuild)
 
 
 def _boundary(program: ExportedProgram) -> Boundary:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from qcompile.errors import UnsupportedError
+from qcompile.exporter.layers.indexing import moves_between
 from qcompile.ir import build, ops, parameters
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import product
@@ -134,15 +135,6 @@ def codes_of(value: Value) -> Node:
 
 def moved(value: Value, move: Callable[[Node], Node]) -> Value:
     return value.moved(move) if isinstance(value, Native) else move(value)
-
-
-def moves_between(base: Node, view: Node) -> Iterator[Node]:
-    """The moves that lead from `base` to `view`, last first."""
-    while view is not base:
-        if not isinstance(view.op, ops.Move):
-            raise UnsupportedError(f"{view.op.name} is not a plain move")
-        yield view
-        view = view.inputs[0]
 
 
 def _axis_after(move: Node, axis: int, scale: Node) -> int | None:

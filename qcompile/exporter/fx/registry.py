@@ -12,6 +12,7 @@ from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx.native import Native, moved
 from qcompile.exporter.fx.sizes import Sizes
 from qcompile.exporter.fx.tensors import dtype_of
+from qcompile.exporter.sizes import static
 from qcompile.ir.polynomial import Dim, Shape
 from qcompile.ir.types import DType
 
@@ -102,9 +103,3 @@ def find(op: torch._ops.OpOverload, *, native: bool) -> Translator | None:
 
 def axis_of(dim: Dim, rank: int) -> int:
     return static(dim, "an axis") % max(rank, 1)
-
-
-def static(value: Dim, what: str) -> int:
-    if not isinstance(value, int):
-        raise UnsupportedError(f"{what} must be a constant")
-    return value

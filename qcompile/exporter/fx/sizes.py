@@ -13,19 +13,18 @@ import sympy
 import torch
 
 from qcompile.errors import UnsupportedError
-from qcompile.exporter.fx.tensors import UNKNOWN_SIZE_HINT
+from qcompile.exporter.sizes import UNKNOWN_SIZE_HINT, SizeRecord
 from qcompile.ir.arithmetic import (
     ceil_divide,
     choose,
     floor_divide,
-    is_nonnegative,
     maximum,
     minimum,
     remainder,
     scaled,
 )
-from qcompile.ir.graph import Condition, Node, at_most
-from qcompile.ir.polynomial import Atom, Dim, Symbol
+from qcompile.ir.graph import at_most
+from qcompile.ir.polynomial import Dim, Symbol
 
 # A truth value is a margin: it holds where the margin is not negative.
 _RELATIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
@@ -48,14 +47,10 @@ _FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
 _AST_RELATIONS = {"GtE": ">=", "LtE": "<=", "Gt": ">", "Lt": "<", "Eq": "==", "NotEq": "!="}
 
 
-class Sizes:
-    """The symbols of one graph, and what must hold for them."""
-
+class Sizes(SizeRecord):
     def __init__(self) -> None:
+        super().__init__()
         self._dims: dict[sympy.Symbol, Dim] = {}
-        self.hints: dict[Atom, int] = {}
-        self.measured: list[tuple[Symbol, Node]] = []
-        self.conditions: list[Condition] = []
 
     def declare(self, size: int | torch.SymInt, *, signed: bool = False) -> Dim:
         """A size that the caller supplies. Its symbols are named in the order of appearance."""
@@ -68,15 +63,6 @@ class Sizes:
                 self.hints[made] = int(values.get(symbol, UNKNOWN_SIZE_HINT))
         return self.dim(size)
 
-    def measure(self, value: Node, *, signed: bool = False) -> Dim:
-        """A size that depends on data: the value of an int64 scalar."""
-        known = next((symbol for symbol, node in self.measured if node is value), None)
-        symbol = known or Symbol(f"n{len(self.measured)}", -math.inf if signed else 0)
-        if known is None:
-            self.measured.append((symbol, value))
-            self.hints[symbol] = UNKNOWN_SIZE_HINT
-        return symbol.value
-
     def dim(self, size: int | torch.SymInt | torch.SymBool) -> Dim:
         return size if isinstance(size, int) else self._convert(size.node.expr)
 
@@ -88,10 +74,6 @@ class Sizes:
         if theirs != own:
             self.require(_RELATIONS["=="](own, theirs), f"{own} == {theirs}")
         return theirs
-
-    def require(self, margin: Dim, text: str) -> None:
-        if not is_nonnegative(margin):
-            self.conditions.append(Condition(margin, text))
 
     def require_true(self, truth: bool | torch.SymBool) -> None:
         if not isinstance(truth, bool):

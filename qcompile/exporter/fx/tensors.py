@@ -11,12 +11,11 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import _disable_current_modes
 
 from qcompile.errors import UnsupportedError
+from qcompile.exporter.sizes import UNKNOWN_SIZE_HINT
 from qcompile.ir.types import BF16, DTYPES, Array, DType
 
 _DTYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
 TORCH_DTYPES = {dtype: key for key, dtype in _DTYPES.items()}
-# Stands in for a size that depends on data, wherever a typical value is wanted.
-UNKNOWN_SIZE_HINT = 64
 
 
 def dtype_of(dtype: torch.dtype) -> DType:
@@ -41,6 +40,15 @@ def array_of(tensor: torch.Tensor) -> Array:
     with _disable_current_modes():
         tensor = tensor.detach().resolve_neg()
         return (tensor.view(torch.int16) if dtype == BF16 else tensor).numpy().view(dtype)
+
+
+def tensor_of(array: Array) -> torch.Tensor:
+    """Shares the array's memory where torch can."""
+    if not array.flags.writeable or min(array.strides, default=0) < 0:
+        array = array.copy("K")
+    if array.dtype == BF16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def hint_of(size: int | torch.SymInt) -> int:

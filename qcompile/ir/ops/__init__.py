@@ -1,7 +1,7 @@
 """Every op, with its type rule and its NumPy evaluator."""
 
 from qcompile.ir.ops.contraction import Contraction, Convolution, MatMul
-from qcompile.ir.ops.elementwise import Cast, CheckIndex, Elementwise, Math, Where
+from qcompile.ir.ops.elementwise import Bitcast, Cast, CheckIndex, Elementwise, Math, Where
 from qcompile.ir.ops.movement import (
     AxisMove,
     Broadcast,

@@ -180,6 +180,19 @@ class Cast(Elementwise):
 
 
 @dataclass(frozen=True)
+class Bitcast(Elementwise):
+    dtype: DType
+
+    def result_dtype(self, *dtypes: DType) -> DType:
+        fits = dtypes[0].itemsize == self.dtype.itemsize and BOOL not in (dtypes[0], self.dtype)
+        expect(fits, f"cannot read {dtypes[0].name} as {self.dtype.name}")
+        return self.dtype
+
+    def evaluate(self, sizes: Substitution, *operands: Array) -> Array:
+        return np.asarray(operands[0]).view(self.dtype)
+
+
+@dataclass(frozen=True)
 class Where(Elementwise):
     """Operands: mask, value where true, value where false."""
 

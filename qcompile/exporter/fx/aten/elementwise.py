@@ -10,9 +10,10 @@ from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx.native import Native, Value
 from qcompile.exporter.fx.registry import Call, translates
 from qcompile.exporter.fx.tensors import dtype_of
+from qcompile.exporter.layers.precision import operand_as, working_dtype
 from qcompile.ir import build
 from qcompile.ir.graph import Node
-from qcompile.ir.types import BF16, BOOL, F16, F32, U8, DType, is_float
+from qcompile.ir.types import BOOL, F32, DType, is_float
 
 Operand = Node | build.Number
 _RENAMED = {
@@ -23,16 +24,6 @@ _RENAMED = {
     "__lshift__": "shift_left",
     "__rshift__": "shift_right",
 }
-
-
-def working_dtype(dtype: DType) -> DType:
-    return {F16: F32, BF16: F32, BOOL: U8}.get(dtype, dtype)
-
-
-def operand_as(value: Operand, dtype: DType) -> Node:
-    """Converted to `dtype`, then widened to the dtype that arithmetic on that is done in."""
-    node = build.cast(value, dtype) if isinstance(value, Node) else build.scalar(value, dtype)
-    return build.cast(node, working_dtype(dtype))
 
 
 def _promoted(call: Call) -> DType:

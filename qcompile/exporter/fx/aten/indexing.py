@@ -5,32 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from qcompile.errors import UnsupportedError
-from qcompile.exporter.fx.aliasing import written_through
 from qcompile.exporter.fx.aten.shapes import selected, sliced
 from qcompile.exporter.fx.native import Native, Value, codes_of, moved
 from qcompile.exporter.fx.registry import Call, axis_of, moves, translates
-from qcompile.ir import build, ops
+from qcompile.exporter.layers.indexing import (
+    along_axis,
+    nonzero_coordinates,
+    positions,
+    written_through,
+)
+from qcompile.ir import build
 from qcompile.ir.arithmetic import minimum
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, product
 from qcompile.ir.types import BOOL, F32, I32, I64, U8
 
-_MOST_REPEATS = 2**40
 Operand = Value | build.Number
-
-
-def positions(call: Call, weights: Node) -> Node:
-    """Each position of a mask or of a vector of counts, as often as it says."""
-    known = build.value_of(weights)
-    if known is not None and known.dtype == BOOL:
-        return build.constant(np.flatnonzero(known).astype(I64))
-    weights = build.flatten(weights)
-    if weights.dtype != BOOL:
-        weights = build.checked(weights, _MOST_REPEATS, wrap=False)
-    return ops.Positions(call.sizes.measure(build.count(weights)))(weights)
 
 
 def _is_mask(index: Node | None) -> bool:
@@ -46,7 +37,7 @@ def index(call: Call, x: Node, indices: Sequence[Node | None]) -> Node:
             for have, want in zip(given.shape, x.shape[axis:stop], strict=True):
                 call.sizes.require(minimum(have - want, want - have), f"{have} == {want}")
             x = build.reshape(x, (*x.shape[:axis], product(x.shape[axis:stop]), *x.shape[stop:]))
-            picks[axis] = positions(call, build.cast(given, BOOL))
+            picks[axis] = positions(call.sizes, build.cast(given, BOOL))
         elif given is not None:
             picks[axis] = build.checked(given, x.shape[axis], wrap=True)
     first = min(picks)
@@ -80,41 +71,33 @@ def gather(call: Call, x: Node, dim: int, index: Node, **_: Any) -> Node:
     axis = axis_of(dim, x.rank)
     if picks.type.size == 0:  # torch lets an empty index have any shape
         return build.gather(build.flatten(x), 0, [build.cast(index, I64)])
-    for other in range(x.rank):
-        if other != axis:
-            x = build.take_slice(x, other, 0, picks.shape[other])
-    indices = [build.iota(size, other, x.rank) for other, size in enumerate(picks.shape)]
-    indices[axis] = build.checked(picks, x.shape[axis], wrap=False)
-    return build.reshape(build.gather(x, 0, indices), index.shape)
+    return build.reshape(along_axis(x, axis, picks, wrap=False), index.shape)
 
 
 @moves("masked_select")
 def masked_select(call: Call, x: Node, mask: Node) -> Node:
     shape = build.common_shape([x, mask])
-    picked = positions(call, build.broadcast(mask, shape))
+    picked = positions(call.sizes, build.broadcast(mask, shape))
     return build.gather(build.flatten(build.broadcast(x, shape)), 0, [picked])
 
 
 @translates("nonzero")
 def nonzero(call: Call, x: Node) -> Node:
-    flat = positions(call, build.cast(x, BOOL))
-    columns = [build.full((flat.shape[0], 0), 0, I64)]
-    for axis, size in enumerate(x.shape):
-        outer = build.math("floor_div", flat, product(x.shape[axis + 1 :]))
-        columns.append(build.along(build.math("mod", outer, size), 0, 2))
-    return build.concat(columns, 1)
+    return nonzero_coordinates(call.sizes, x)
 
 
 @translates("repeat_interleave.Tensor")
 def repeated_positions(call: Call, repeats: Node, **_: Any) -> Node:
-    return build.cast(positions(call, repeats), call.dtype)
+    return build.cast(positions(call.sizes, repeats), call.dtype)
 
 
 @moves("repeat_interleave.self_Tensor")
 def repeat_by_tensor(call: Call, x: Node, repeats: Node, dim: int | None = None, **_: Any) -> Node:
     x = build.flatten(x) if dim is None or not x.rank else x
     axis = axis_of(dim or 0, x.rank)
-    return build.gather(x, axis, [positions(call, build.broadcast(repeats, (x.shape[axis],)))])
+    return build.gather(
+        x, axis, [positions(call.sizes, build.broadcast(repeats, (x.shape[axis],)))]
+    )
 
 
 def as_element_of(target: Value, value: Operand, *, fused: bool = False) -> Node:
@@ -200,7 +183,7 @@ def index_copy(
 
 @translates("masked_scatter", native=True)
 def masked_scatter(call: Call, x: Value, mask: Node, source: Value) -> Value:
-    picked = positions(call, build.broadcast(mask, call.shape))
+    picked = positions(call.sizes, build.broadcast(mask, call.shape))
     values = moved(
         source, lambda codes: build.take_slice(build.flatten(codes), 0, 0, picked.shape[0])
     )

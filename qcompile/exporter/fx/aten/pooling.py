@@ -5,21 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from qcompile.exporter.fx.aten.contractions import as_pair, zero_padded
-from qcompile.exporter.fx.aten.elementwise import operand_as
-from qcompile.exporter.fx.aten.reductions import first_position
+from qcompile.exporter.fx.aten.contractions import as_pair
 from qcompile.exporter.fx.aten.resizing import scale_factors, source_step
 from qcompile.exporter.fx.registry import Call, translates
-from qcompile.ir import build, ops
+from qcompile.exporter.layers.precision import operand_as
+from qcompile.exporter.layers.statistics import first_position
+from qcompile.exporter.layers.windows import WITHIN, Windows, interpolated
+from qcompile.ir import build
 from qcompile.ir.arithmetic import ceil_divide, maximum
-from qcompile.ir.evaluate import evaluate_nodes
 from qcompile.ir.graph import Node
 from qcompile.ir.ops.reduction import identity
-from qcompile.ir.polynomial import Dim, exact_quotient, symbols_of
+from qcompile.ir.polynomial import Dim, exact_quotient
 from qcompile.ir.types import F32, I64
-
-# In the six axes of an image's windows: batch, row, row in the window, column, ..., channel.
-_WITHIN = (2, 4)
 
 
 class _Image:
@@ -50,64 +47,26 @@ class _Image:
         return build.reshape(build.to_channels_first(pixels), self._shape)
 
 
-class _Windows:
-    def __init__(
-        self,
-        image: _Image,
-        kernel: Sequence[Dim],
-        stride: Sequence[Dim],
-        padding: Sequence[Dim],
-        dilation: Sequence[Dim],
-    ) -> None:
-        self._size = image.size
-        self.kernel, self.strides, self.dilations = (
-            as_pair(x, image.spatial, 1) for x in (kernel, stride or kernel, dilation)
-        )
-        self.before = as_pair(padding, image.spatial, 0)
-        # As far as the last window reaches, which rounding up may take past the padding.
-        self.after = [
-            maximum(
-                (self._size[at] - 1) * self.strides[at]
-                + (self.kernel[at] - 1) * self.dilations[at]
-                + 1
-                - self.before[at]
-                - image.pixels.shape[at + 1],
-                0,
-            )
-            for at in (0, 1)
-        ]
-
-    def of(self, padded: Node) -> Node:
-        for at in (1, 0):
-            padded = build.windows(
-                padded,
-                at + 1,
-                self._size[at],
-                self.kernel[at],
-                self.strides[at],
-                self.dilations[at],
-            )
-        return padded
-
-    def padded(self, x: Node, value: float | None) -> Node:
-        """Without a value, the edge is repeated."""
-        for axis, widths in enumerate(zip(self.before, self.after, strict=True), 1):
-            if widths != (0, 0):
-                x = (
-                    ops.Pad(axis, *widths, "edge")(x)
-                    if value is None
-                    else build.pad_with(x, axis, *widths, build.scalar(value, x.dtype))
-                )
-        return x
+def _windows(
+    image: _Image,
+    kernel: Sequence[Dim],
+    stride: Sequence[Dim],
+    padding: Sequence[Dim],
+    dilation: Sequence[Dim],
+) -> Windows:
+    size, strides, dilations = (
+        as_pair(x, image.spatial, 1) for x in (kernel, stride or kernel, dilation)
+    )
+    return Windows(image.size, size, strides, dilations, as_pair(padding, image.spatial, 0))
 
 
 def _largest(call: Call, image: _Image, windows: Node, positions: Node) -> Any:
-    best = build.reduce("max", windows, _WITHIN)
+    best = build.reduce("max", windows, WITHIN)
     if not isinstance(call.result, list | tuple):
         return image.restored(best)
     return [
         image.restored(best),
-        image.restored(first_position(windows, best, positions, _WITHIN), cast=False),
+        image.restored(first_position(windows, best, positions, WITHIN), cast=False),
     ]
 
 
@@ -127,16 +86,9 @@ def max_pool(
     *_: Any,
 ) -> Any:
     image = _Image(call, x)
-    windows = _Windows(image, kernel, stride, padding, dilation)
-    # A dense window that reaches the padding holds the edge too, so repeating that changes nothing.
-    is_dense = windows.dilations == (1, 1)
-    values = windows.padded(image.pixels, None if is_dense else identity("max", image.pixels.dtype))
-    return _largest(
-        call,
-        image,
-        windows.of(values),
-        windows.of(windows.padded(_positions(image), None if is_dense else 2**62)),
-    )
+    windows = _windows(image, kernel, stride, padding, dilation)
+    values = windows.for_choosing(image.pixels, identity("max", image.pixels.dtype))
+    return _largest(call, image, values, windows.for_choosing(_positions(image), 2**62))
 
 
 @translates("avg_pool1d avg_pool2d.default", native="through float")
@@ -151,28 +103,9 @@ def avg_pool(
     divisor: int | None = None,
 ) -> Node:
     image = _Image(call, x)
-    windows = _Windows(image, kernel, stride, padding, (1,))
-    sums = build.reduce(
-        "add", windows.of(zero_padded(image.pixels, windows.before, windows.after)), _WITHIN
-    )
-    counts = []
-    for at in (0, 1):
-        margin = windows.before[at] if count_include_pad else 0
-        start = build.math(
-            "sub",
-            build.math("mul", build.iota(image.size[at], 1 + 2 * at, 6), windows.strides[at]),
-            windows.before[at],
-        )
-        stop = build.math(
-            "min", build.math("add", start, windows.kernel[at]), image.pixels.shape[at + 1] + margin
-        )
-        counts.append(build.math("sub", stop, build.math("max", start, -margin)))
-    count = (
-        build.scalar(divisor, sums.dtype)
-        if divisor
-        else build.cast(build.math("mul", *counts), sums.dtype)
-    )
-    return image.restored(build.math("average", sums, count))
+    windows = _windows(image, kernel, stride, padding, (1,))
+    counted = windows.before if count_include_pad else (0, 0)
+    return image.restored(windows.averages(image.pixels, counted, counted, divisor))
 
 
 def _adaptive_windows(x: Node, size: Sequence[Dim]) -> tuple[Node, list[Node], list[Node]]:
@@ -210,7 +143,7 @@ def adaptive_avg_pool(call: Call, x: Node, size: Any) -> Node:
     for mask in masks:
         windows = build.where(mask, windows, build.scalar(0, windows.dtype))
     count = build.cast(build.math("mul", *counts), windows.dtype)
-    return image.restored(build.math("average", build.reduce("add", windows, _WITHIN), count))
+    return image.restored(build.math("average", build.reduce("add", windows, WITHIN), count))
 
 
 @translates("adaptive_max_pool1d adaptive_max_pool2d.default")
@@ -239,15 +172,5 @@ def upsample_linear(call: Call, x: Node, size: Any, align_corners: bool, *given:
                 "mul", build.math("add", steps, 0.5), source_step(old, new, factors[axis - 1])
             )
             real = build.math("max", build.math("sub", centres, 0.5), 0)
-        low = build.math("min", build.cast(real, I64), old - 1)
-        share = build.cast(
-            build.math("min", build.math("sub", real, build.cast(low, F32)), 1), pixels.dtype
-        )
-        parts = [low, build.math("min", build.math("add", low, 1), old - 1), share]
-        if not symbols_of(old) | symbols_of(new):
-            parts = list(map(build.constant, evaluate_nodes(parts, {})))
-        ends = (
-            build.gather(pixels, axis, [build.checked(at, old, wrap=False)]) for at in parts[:2]
-        )
-        pixels = build.math("lerp", *ends, build.along(parts[2], axis, 4))
+        pixels = interpolated(pixels, axis, real)
     return image.restored(pixels)

@@ -7,16 +7,28 @@ from collections.abc import Sequence
 from typing import Any
 
 from qcompile.errors import UnsupportedError
-from qcompile.exporter.fx.aten.contractions import matmul_of
-from qcompile.exporter.fx.aten.elementwise import operand_as
 from qcompile.exporter.fx.registry import Call, axis_of, translates
 from qcompile.exporter.fx.tensors import dtype_of
+from qcompile.exporter.layers.precision import operand_as, widened
+from qcompile.exporter.layers.products import matmul_of
+from qcompile.exporter.layers.statistics import (
+    affine,
+    batch_normalised,
+    first_position,
+    inverse_root,
+    mean_of,
+    moments,
+    over_root_mean_square,
+    running_sums,
+    softmax_of,
+    standardised,
+)
 from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import floor_divide
 from qcompile.ir.graph import Node
 from qcompile.ir.ops.reduction import Reducer
 from qcompile.ir.polynomial import Dim, product
-from qcompile.ir.types import BOOL, F32, I64, U8, is_float
+from qcompile.ir.types import BOOL, F32, F64, U8, is_float
 
 Axes = int | Sequence[int] | None
 
@@ -24,10 +36,6 @@ Axes = int | Sequence[int] | None
 def _axes(x: Node, dim: Axes) -> list[int]:
     chosen = [dim] if isinstance(dim, int) else dim or range(x.rank)
     return [axis_of(axis, x.rank) for axis in chosen if x.rank]
-
-
-def _wide(x: Node) -> Node:
-    return operand_as(x, x.dtype)
 
 
 def results(call: Call, *values: Node) -> Any:
@@ -40,12 +48,6 @@ def results(call: Call, *values: Node) -> Any:
         for value, example in zip(values, call.result if several else [call.result], strict=False)
     ]
     return made if several else made[0]
-
-
-def mean_of(x: Node, axes: Sequence[int]) -> Node:
-    return build.math(
-        "average", build.reduce("add", x, axes), product([x.shape[axis] for axis in axes])
-    )
 
 
 @translates("sum.default sum.dim_IntList")
@@ -61,7 +63,7 @@ def mean(call: Call, x: Node, dim: Axes = None, *_: Any, **__: Any) -> Node:
 def extreme(call: Call, function: Reducer, x: Node, axes: Sequence[int]) -> Node:
     for axis in axes:
         call.sizes.require(x.shape[axis] - 1, f"{x.shape[axis]} >= 1")
-    return build.reduce(function, _wide(x), axes)
+    return build.reduce(function, widened(x), axes)
 
 
 @translates("amax.default amin.default max.default min.default")
@@ -74,11 +76,6 @@ def aminmax(call: Call, x: Node, *, dim: Axes = None, keepdim: bool = False) -> 
     return results(
         call, extreme(call, "min", x, _axes(x, dim)), extreme(call, "max", x, _axes(x, dim))
     )
-
-
-def first_position(x: Node, best: Node, positions: Node, axes: Sequence[int]) -> Node:
-    found = build.math("or", build.math("eq", _wide(x), best), build.math("ne", _wide(x), _wide(x)))
-    return build.reduce("min", build.where(found, positions, build.scalar(2**62, I64)), axes)
 
 
 @translates("max.dim min.dim argmax.default argmin.default")
@@ -101,31 +98,17 @@ def any_(call: Call, x: Node, dim: Axes = None, *_: Any) -> Node:
 
 @translates("cumsum.default")
 def cumsum(call: Call, x: Node, dim: int, **_: Any) -> Node:
-    """Quadratic in the length, which suits the masks and positions that models sum."""
     x = operand_as(x if x.rank else build.flatten(x), call.dtype)
-    axis = axis_of(dim, x.rank)
-    terms = build.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
-    upto, term = (build.iota(x.shape[axis], at, terms.rank) for at in (axis, axis + 1))
-    kept = build.where(build.math("le", term, upto), terms, build.scalar(0, x.dtype))
-    return results(call, build.reduce("add", kept, [axis + 1]))
-
-
-def _moments(x: Node, axes: Sequence[int], correction: float = 0) -> tuple[Node, Node, Node]:
-    """The mean, the deviations from it, and the variance."""
-    centre = mean_of(x, axes)
-    deviations = build.math("sub", x, centre)
-    count = build.math(
-        "sub", build.scalar(product([x.shape[axis] for axis in axes]), x.dtype), correction
-    )
-    squares = build.reduce("add", build.math("mul", deviations, deviations), axes)
-    return centre, deviations, build.math("div", squares, build.math("max", count, 0))
+    return results(call, running_sums(x, axis_of(dim, x.rank)))
 
 
 @translates("var.correction var_mean.correction std.correction")
 def var(
     call: Call, x: Node, dim: Axes = None, *, correction: float | None = None, keepdim: bool = False
 ) -> Any:
-    centre, _, variance = _moments(_wide(x), _axes(x, dim), 1 if correction is None else correction)
+    centre, _, variance = moments(
+        widened(x), _axes(x, dim), 1 if correction is None else correction
+    )
     return results(call, build.math("sqrt", variance) if call.name == "std" else variance, centre)
 
 
@@ -143,18 +126,6 @@ def vector_norm(
     return results(call, build.reduce("add" if order == 1 else "max", size, axes))
 
 
-def _inverse_root(variance: Node, epsilon: float) -> Node:
-    return build.math("div", 1, build.math("sqrt", build.math("add", variance, epsilon)))
-
-
-def _affine(x: Node, weight: Node | None, bias: Node | None, axis: int | None = None) -> Node:
-    for function, operand in (("mul", weight), ("add", bias)):
-        if operand is not None:
-            operand = operand if axis is None else build.along(operand, axis, x.rank)
-            x = build.math(function, x, build.cast(operand, x.dtype))
-    return x
-
-
 @translates("layer_norm native_layer_norm.default")
 def layer_norm(
     call: Call,
@@ -165,11 +136,8 @@ def layer_norm(
     epsilon: float = 1e-5,
     *_: Any,
 ) -> Any:
-    centre, deviations, variance = _moments(_wide(x), range(x.rank - len(shape), x.rank))
-    factor = _inverse_root(variance, epsilon)
-    return results(
-        call, _affine(build.math("mul", deviations, factor), weight, bias), centre, factor
-    )
+    normal, centre, factor = standardised(x, range(x.rank - len(shape), x.rank), epsilon)
+    return results(call, affine(normal, weight, bias), centre, factor)
 
 
 @translates("rms_norm")
@@ -180,12 +148,10 @@ def rms_norm(
     weight: Node | None = None,
     epsilon: float | None = None,
 ) -> Node:
-    x = _wide(x)
-    power = mean_of(build.math("mul", x, x), range(x.rank - len(shape), x.rank))
-    factor = _inverse_root(
-        power, 2.0 ** (-23 if x.dtype == F32 else -52) if epsilon is None else epsilon
-    )
-    return results(call, _affine(build.math("mul", x, factor), weight, None))
+    if epsilon is None:
+        epsilon = 2.0 ** (-52 if x.dtype == F64 else -23)
+    normal = over_root_mean_square(x, range(x.rank - len(shape), x.rank), epsilon)
+    return results(call, affine(normal, weight, None))
 
 
 @translates("group_norm")
@@ -199,12 +165,10 @@ def group_norm(
     *_: Any,
 ) -> Any:
     grouped = build.reshape(
-        _wide(x), (x.shape[0], groups, floor_divide(x.shape[1], groups) * product(x.shape[2:]))
+        widened(x), (x.shape[0], groups, floor_divide(x.shape[1], groups) * product(x.shape[2:]))
     )
-    centre, deviations, variance = _moments(grouped, [2])
-    factor = _inverse_root(variance, epsilon)
-    normal = build.reshape(build.math("mul", deviations, factor), x.shape)
-    return results(call, _affine(normal, weight, bias, 1), centre, factor)
+    normal, centre, factor = standardised(grouped, [2], epsilon)
+    return results(call, affine(build.reshape(normal, x.shape), weight, bias, 1), centre, factor)
 
 
 @translates("native_group_norm.default")
@@ -227,30 +191,16 @@ def batch_norm(
     training, _, epsilon = rest[:3] if call.name == "batch_norm" else (False, *rest)
     if training or centre is None or variance is None:
         raise UnsupportedError("batch norm needs its running statistics; call model.eval() first")
-    factor = _affine(_inverse_root(_wide(variance), epsilon), weight, None)
-    offset = _affine(build.math("neg", build.math("mul", _wide(centre), factor)), None, bias)
     nothing = build.full((0,), 0, F32)
-    return results(call, _affine(_wide(x), factor, offset, 1), nothing, nothing)
-
-
-def _softmax(x: Node, axis: int, *, safe: bool) -> tuple[Node, Node]:
-    """The weights and the log of their sum. A safe softmax gives zeros for a row that is all
-    masked.
-    """
-    top = build.reduce("max", x, [axis])
-    zero = build.scalar(0, x.dtype)
-    top = build.where(build.math("eq", top, -math.inf), zero, top) if safe else top
-    powers = build.math("exp", build.math("sub", x, top))
-    sums = build.reduce("add", powers, [axis])
-    factor = build.math("div", 1, sums)
-    factor = build.where(build.math("eq", sums, 0), zero, factor) if safe else factor
-    return build.math("mul", powers, factor), build.math("add", top, build.math("log", sums))
+    return results(
+        call, batch_normalised(x, weight, bias, centre, variance, epsilon), nothing, nothing
+    )
 
 
 @translates("softmax.int _softmax.default _safe_softmax log_softmax.int _log_softmax.default")
 def softmax(call: Call, x: Node, dim: int, *_: Any) -> Node:
     x = operand_as(x if x.rank else build.flatten(x), call.dtype)
-    weights, log_sum = _softmax(x, axis_of(dim, x.rank), safe="safe" in call.name)
+    weights, log_sum = softmax_of(x, axis_of(dim, x.rank), safe="safe" in call.name)
     return results(call, build.math("sub", x, log_sum) if "log" in call.name else weights)
 
 
@@ -271,7 +221,7 @@ def attention(
         raise UnsupportedError("dropout is random in training mode; call model.eval() first")
     if not is_float(query.dtype) or query.dtype.itemsize > 4:
         raise UnsupportedError(f"attention in {query.dtype.name} is not supported")
-    query, key, value = map(_wide, (query, key, value))
+    query, key, value = map(widened, (query, key, value))
     if (
         query.rank > 2
         and key.rank > 2
@@ -285,7 +235,7 @@ def attention(
     scores = matmul_of(
         query, build.permute(key, [*range(key.rank - 2), key.rank - 1, key.rank - 2])
     )
-    factor = _inverse_root(build.scalar(query.shape[-1], F32), 0) if scale is None else scale
+    factor = inverse_root(build.scalar(query.shape[-1], F32), 0) if scale is None else scale
     scores = build.math("mul", scores, factor)
     masks = [] if mask is None else [mask]
     if is_causal:
@@ -297,9 +247,9 @@ def attention(
         scores = (
             build.where(each, scores, hidden)
             if each.dtype == BOOL
-            else build.math("add", scores, _wide(each))
+            else build.math("add", scores, widened(each))
         )
-    weights, log_sum = _softmax(scores, scores.rank - 1, safe=True)
+    weights, log_sum = softmax_of(scores, scores.rank - 1, safe=True)
     return results(call, matmul_of(weights, value), log_sum)
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from qcompile.exporter.fx.native import Native, Value, codes_of, moved
 from qcompile.exporter.fx.registry import Call, translates
 from qcompile.exporter.fx.tensors import hint_of, memory_order
+from qcompile.exporter.layers.windows import precomputed
 from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import choose, maximum, minimum
-from qcompile.ir.evaluate import evaluate_nodes
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, exact_quotient, total
 from qcompile.ir.types import F32, F64, I64
@@ -71,9 +71,9 @@ def nearest(call: Call, x: Value, factors: Sequence[float | None], exact: bool) 
             index = _either(
                 doubled, build.math("floor_div", steps, 2), _either(copied, steps, index)
             )
-            if isinstance(old[axis], int) and isinstance(doubled + copied + new[axis], int):
-                index = build.constant(evaluate_nodes([index], {})[0])
-            codes = build.gather(codes, axis, [build.checked(index, old[axis], wrap=False)])
+            codes = build.gather(
+                codes, axis, [build.checked(precomputed(index), old[axis], wrap=False)]
+            )
         return codes
 
     return moved(x, resized)

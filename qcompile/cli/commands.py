@@ -1,0 +1,205 @@
+"""What each command does."""
+
+from __future__ import annotations
+
+import os
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qcompile.cli import arrays
+from qcompile.errors import InputError
+from qcompile.files import existing_file
+from qcompile.report import format_table, printable
+from qcompile.runtime import artifact, manifest, threads
+from qcompile.runtime.model import CompiledModel
+from qcompile.runtime.timing import time_model
+from qcompile.signature import Signature, TensorSpec
+from qcompile.targets import find_target
+
+
+class Outcome(NamedTuple):
+    text: str
+    data: dict[str, Any]
+    status: int = 0
+
+
+def _is_artifact(path: str) -> bool:
+    with existing_file(path).open("rb") as file:
+        return path.endswith(".qcm") or file.read(len(artifact.MAGIC)) == artifact.MAGIC
+
+
+def _model(options: Namespace, given: arrays.Named) -> CompiledModel:
+    limits = dict(options.dim)
+    if _is_artifact(options.model):
+        model = CompiledModel._of(artifact.read(options.model))
+        if options.target or (limits and (given or options.command not in ("bench", "validate"))):
+            raise InputError("a .qcm file's target and dimensions were set when it was compiled")
+        names = [bound.name for bound in model._signature.bounds]
+        if unknown := set(limits) - set(names):
+            raise InputError(
+                f"the model has no dimension {min(unknown)!r}; its symbolic ones are {names}"
+            )
+        return model
+
+    from qcompile import api
+    from qcompile.exporter import facts
+
+    if api.is_onnx(options.model):
+        captured = api.capture(options.model, None, limits)
+    else:
+        captured = facts.bounded(api.capture(options.model, None), limits)
+    if given:
+        captured = facts.tuned_for(captured, arrays.arguments(captured.signature, given))
+    return api.compile_captured(captured, find_target(options.target or "cpu"))
+
+
+def _model_and_inputs(options: Namespace) -> tuple[CompiledModel, tuple[Any, ...]]:
+    given = arrays.read_arrays(options.inputs)
+    model = _model(options, given)
+    if not options.inputs and options.command != "run":
+        given = arrays.made_up(model._signature, dict(options.dim))
+    return model, arrays.arguments(model._signature, given)
+
+
+def _refuse_overwriting(output: str, *sources: str) -> None:
+    if os.path.exists(output) and any(
+        os.path.samefile(output, x) for x in map(existing_file, sources)
+    ):
+        raise InputError(f"the output {output!r} would replace a file that is being read")
+    if not os.path.isdir(Path(output).parent):
+        raise InputError(f"cannot write {output!r}: there is no such folder")
+
+
+def compile_(options: Namespace) -> Outcome:
+    if _is_artifact(options.model):
+        raise InputError(f"{options.model!r} is compiled already")
+    output = options.output or Path(options.model).stem + ".qcm"
+    _refuse_overwriting(output, options.model, *options.inputs)
+    model = _model(options, arrays.read_arrays(options.inputs))
+    model.save(output)
+    size, target, kernels = (
+        os.path.getsize(output),
+        model._program.target.name,
+        len(model.report.kernels),
+    )
+    return Outcome(
+        printable(f"wrote {output}: {size:,} bytes, {kernels} kernels for {target}"),
+        {"output": output, "bytes": size, "target": target, "kernels": kernels},
+    )
+
+
+def run(options: Namespace) -> Outcome:
+    if options.output:
+        _refuse_overwriting(options.output, options.model, *options.inputs)
+    model, inputs = _model_and_inputs(options)
+    results = arrays.results(model._signature, model(*inputs))
+    if options.output:
+        arrays.write_arrays(options.output, results)
+    lines, described = [], list[dict[str, Any]]()
+    for name, array in results:
+        lines.append(printable(f"{name}: {array.dtype.name}{list(array.shape)}"))
+        described.append({"name": name, "dtype": array.dtype.name, "shape": array.shape})
+        if not options.output:
+            lines.append(np.array2string(array, threshold=200))
+            described[-1]["values"] = _json_numbers(array) if options.json else None
+    return Outcome("\n".join(lines), {"outputs": described, "output": options.output})
+
+
+def _json_numbers(array: Any) -> Any:
+    """JSON has no NaN and no infinity, so those are null."""
+    if "float" not in array.dtype.name:
+        return array.tolist()
+    wide = array.astype(float)
+    return np.where(np.isfinite(wide), wide.astype(object), np.array(None)).tolist()
+
+
+def validate(options: Namespace) -> Outcome:
+    if options.reference is None and _is_artifact(options.model):
+        raise InputError("a .qcm file needs --reference, the model that it was compiled from")
+    model, inputs = _model_and_inputs(options)
+
+    from qcompile.validation import check
+
+    result = check.validate(model, options.reference or options.model, inputs)
+    data = {"ok": result.ok, "method": result.method, "differences": result.differences}
+    return Outcome(str(result), data, int(not result.ok))
+
+
+def explain(options: Namespace) -> Outcome:
+    model = _model(options, arrays.read_arrays(options.inputs))
+    program, signature = model._program, model._signature
+    features = ", ".join([program.target.machine, *program.target.flags])
+    parts = [
+        f"target: {program.target.name} ({features})\nweights: {program.weights.size:,} bytes",
+        *_interface_tables(signature),
+        str(model.report),
+    ]
+    described = manifest.describe(program, signature, model.report)
+    data = {key: described[key] for key in ("target", "signature", "report")}
+    return Outcome("\n\n".join(filter(None, parts)), data | {"weight_bytes": program.weights.size})
+
+
+def _interface_tables(signature: Signature) -> list[str]:
+    meanings = {
+        x.tensor: f"scale {x.scales[0]:.9g}, zero point {x.zero_points[0]}"
+        if x.axis is None
+        else f"per channel on axis {x.axis}"
+        for x in signature.parameters
+    }
+    tensors = [
+        (
+            role,
+            spec.name,
+            f"{spec.dtype}[{', '.join(map(str, spec.shape))}]",
+            meanings.get(spec.name, ""),
+        )
+        for role, specs in (
+            ("input", signature.inputs),
+            ("state", signature.state),
+            ("output", signature.outputs),
+        )
+        for spec in specs
+        if isinstance(spec, TensorSpec)
+    ]
+    bounds = [
+        ["-" if x is None else str(x) for x in asdict(bound).values()] for bound in signature.bounds
+    ]
+    return [
+        format_table(("role", "name", "type", "parameters"), tensors),
+        format_table(("dimension", "least", "greatest", "tuned for"), bounds),
+    ]
+
+
+def bench(options: Namespace) -> Outcome:
+    model, inputs = _model_and_inputs(options)
+    timing = time_model(model, inputs, options.seconds)
+    kernels = list(zip(model.report.kernels, timing.kernels, strict=True))
+    whole, count = sum(timing.kernels) or 1, threads.pool()[-1]
+    rows = [
+        (f"{s * 1e3:.4f}", f"{s / whole:.1%}", k.name, k.result, k.schedule) for k, s in kernels
+    ]
+    text = format_table(("ms", "share", "kernel", "result", "schedule"), rows)
+    text += (
+        f"\n\n{timing.call * 1e3:.4g} ms a call: the median of {timing.calls:,}, on {count} threads"
+    )
+    data = {
+        "seconds": timing.call,
+        "calls": timing.calls,
+        "threads": count,
+        "kernels": [asdict(kernel) | {"seconds": seconds} for kernel, seconds in kernels],
+    }
+    return Outcome(text, data)
+
+
+COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
+    "compile": compile_,
+    "run": run,
+    "validate": validate,
+    "explain": explain,
+    "bench": bench,
+}

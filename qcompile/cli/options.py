@@ -1,0 +1,104 @@
+"""The commands' arguments and help."""
+
+from __future__ import annotations
+
+import argparse
+import re
+
+from qcompile.targets import TARGET_NAMES
+
+_EPILOG = """\
+examples:
+  qcompile compile model.onnx -o model.qcm --dim batch_size=1 --dim sequence_length=1:512
+  qcompile run model.qcm --inputs in.npz -o out.npz
+  qcompile validate model.qcm --reference model.onnx --inputs in.npz
+  qcompile bench model.qcm --dim sequence_length=64
+
+exit codes:
+  0 success               1 validation found a mismatch   2 a wrong argument or input
+  3 an unsupported model  4 an artifact that cannot run   5 another failure
+"""
+_SUMMARIES = {
+    "compile": "compile a model into one .qcm file",
+    "run": "run a model on arrays",
+    "validate": "check a model against the accuracy contract",
+    "explain": "show a model's inputs, outputs, folded chains and kernels",
+    "bench": "time a model, and each of its kernels",
+}
+
+
+def _dimension(text: str) -> tuple[str, tuple[int, int | None]]:
+    found = re.fullmatch(r"(.+)=(?:(\d{1,18})|(\d{0,18}):(\d{0,18}))", text)
+    if found is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither NAME=SIZE nor NAME=MIN:MAX")
+    name, size, low, high = found.groups()
+    return name, (int(size or low or 0), int(size or high) if size or high else None)
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"\d{1,4}(\.\d*)?|\.\d+", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds below 10,000")
+    return float(text)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "qcompile",
+        description="Compiles quantized PyTorch and ONNX models into exact, fast kernels.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = {}
+    for name, summary in _SUMMARIES.items():
+        command = commands[name] = subparsers.add_parser(
+            name, help=summary, description=summary.capitalize() + ".", allow_abbrev=False
+        )
+        command.add_argument(
+            "model",
+            help="a .pt2, .onnx or .qcm file; a .pt2 or .qcm must be trusted, like a program",
+        )
+        purpose = {
+            "run": "",
+            "compile": "; kernels are tuned for their sizes",
+            "explain": "; kernels are tuned for their sizes",
+        }.get(name, "; made up if left out")
+        command.add_argument(
+            "--inputs",
+            nargs="+",
+            action="extend",
+            default=[],
+            metavar="FILE",
+            help=".npz or .npy files; arrays go by input name, else in order" + purpose,
+        )
+        command.add_argument(
+            "--dim",
+            type=_dimension,
+            action="append",
+            default=[],
+            metavar="NAME=SIZE|NAME=MIN:MAX",
+            help="pin or bound a symbolic dimension; `explain` lists them",
+        )
+        command.add_argument(
+            "--target",
+            choices=TARGET_NAMES,
+            help="what to compile for (default: cpu, this machine)",
+        )
+        command.add_argument("--json", action="store_true", help="print one JSON object")
+    commands["compile"].add_argument(
+        "-o", "--output", metavar="FILE", help="the artifact (default: the model's name, with .qcm)"
+    )
+    commands["run"].add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="a .npz file, or a .npy for one output (default: print them)",
+    )
+    commands["validate"].add_argument(
+        "--reference", metavar="FILE", help="the .pt2 or .onnx file that a .qcm was compiled from"
+    )
+    commands["bench"].add_argument(
+        "--seconds", type=_seconds, default=1.0, help="how long to measure (default: 1)"
+    )
+    return parser

@@ -1,0 +1,1 @@
+"""Layers that every framework has, built from IR ops. The exporters share them."""

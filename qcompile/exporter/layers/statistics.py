@@ -1,0 +1,90 @@
+"""Means, normalisations and softmax."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from qcompile.exporter.layers.precision import widened
+from qcompile.ir import build
+from qcompile.ir.graph import Node
+from qcompile.ir.polynomial import product
+from qcompile.ir.types import I64
+
+
+def mean_of(x: Node, axes: Sequence[int]) -> Node:
+    return build.math(
+        "average", build.reduce("add", x, axes), product([x.shape[axis] for axis in axes])
+    )
+
+
+def first_position(x: Node, best: Node, positions: Node, axes: Sequence[int]) -> Node:
+    found = build.math(
+        "or", build.math("eq", widened(x), best), build.math("ne", widened(x), widened(x))
+    )
+    return build.reduce("min", build.where(found, positions, build.scalar(2**62, I64)), axes)
+
+
+def moments(x: Node, axes: Sequence[int], correction: float = 0) -> tuple[Node, Node, Node]:
+    """The mean, the deviations from it, and the variance."""
+    centre = mean_of(x, axes)
+    deviations = build.math("sub", x, centre)
+    count = build.math(
+        "sub", build.scalar(product([x.shape[axis] for axis in axes]), x.dtype), correction
+    )
+    squares = build.reduce("add", build.math("mul", deviations, deviations), axes)
+    return centre, deviations, build.math("div", squares, build.math("max", count, 0))
+
+
+def inverse_root(variance: Node, epsilon: float) -> Node:
+    return build.math("div", 1, build.math("sqrt", build.math("add", variance, epsilon)))
+
+
+def affine(x: Node, weight: Node | None, bias: Node | None, axis: int | None = None) -> Node:
+    for function, operand in (("mul", weight), ("add", bias)):
+        if operand is not None:
+            operand = operand if axis is None else build.along(operand, axis, x.rank)
+            x = build.math(function, x, build.cast(operand, x.dtype))
+    return x
+
+
+def softmax_of(x: Node, axis: int, *, safe: bool) -> tuple[Node, Node]:
+    """The weights and the log of their sum. A safe softmax gives zeros for a row that is all
+    masked.
+    """
+    top = build.reduce("max", x, [axis])
+    zero = build.scalar(0, x.dtype)
+    top = build.where(build.math("eq", top, -math.inf), zero, top) if safe else top
+    powers = build.math("exp", build.math("sub", x, top))
+    sums = build.reduce("add", powers, [axis])
+    factor = build.math("div", 1, sums)
+    factor = build.where(build.math("eq", sums, 0), zero, factor) if safe else factor
+    return build.math("mul", powers, factor), build.math("add", top, build.math("log", sums))
+
+
+def running_sums(x: Node, axis: int) -> Node:
+    """Quadratic in the length, which suits the masks and positions that models sum."""
+    terms = build.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+    upto, term = (build.iota(x.shape[axis], at, terms.rank) for at in (axis, axis + 1))
+    kept = build.where(build.math("le", term, upto), terms, build.scalar(0, x.dtype))
+    return build.reshape(build.reduce("add", kept, [axis + 1]), x.shape)
+
+
+def batch_normalised(
+    x: Node, weight: Node | None, bias: Node | None, centre: Node, variance: Node, epsilon: float
+) -> Node:
+    factor = affine(inverse_root(widened(variance), epsilon), weight, None)
+    offset = affine(build.math("neg", build.math("mul", widened(centre), factor)), None, bias)
+    return affine(widened(x), factor, offset, 1)
+
+
+def standardised(x: Node, axes: Sequence[int], epsilon: float) -> tuple[Node, Node, Node]:
+    """The result, the mean and the reciprocal of the deviation."""
+    centre, deviations, variance = moments(widened(x), axes)
+    factor = inverse_root(variance, epsilon)
+    return build.math("mul", deviations, factor), centre, factor
+
+
+def over_root_mean_square(x: Node, axes: Sequence[int], epsilon: float) -> Node:
+    x = widened(x)
+    return build.math("mul", x, inverse_root(mean_of(build.math("mul", x, x), axes), epsilon))

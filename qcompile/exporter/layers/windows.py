@@ -1,0 +1,110 @@
+"""Pooling and linear resizing of [N, H, W, C] images."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from qcompile.exporter.layers.products import zero_padded
+from qcompile.ir import build, ops
+from qcompile.ir.arithmetic import maximum
+from qcompile.ir.evaluate import known_value
+from qcompile.ir.graph import Node
+from qcompile.ir.polynomial import Dim
+from qcompile.ir.types import I64
+
+# In the six axes of an image's windows: batch, row, row in the window, column, ..., channel.
+WITHIN = (2, 4)
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Each field is for the height, then the width."""
+
+    counts: Sequence[Dim]
+    kernel: Sequence[int]
+    strides: Sequence[int]
+    dilations: Sequence[int]
+    before: Sequence[Dim]
+
+    def after(self, pixels: Node) -> list[Dim]:
+        """As far as the last window reaches, which rounding up may take past the padding."""
+        reaches = (
+            (self.counts[at] - 1) * self.strides[at]
+            + (self.kernel[at] - 1) * self.dilations[at]
+            + 1
+            for at in (0, 1)
+        )
+        return [
+            maximum(reach - self.before[at] - pixels.shape[at + 1], 0)
+            for at, reach in enumerate(reaches)
+        ]
+
+    def _of(self, padded: Node) -> Node:
+        for at in (1, 0):
+            padded = build.windows(
+                padded,
+                at + 1,
+                self.counts[at],
+                self.kernel[at],
+                self.strides[at],
+                self.dilations[at],
+            )
+        return padded
+
+    def for_choosing(self, pixels: Node, loser: float) -> Node:
+        """The windows, with padding that never wins."""
+        # A dense window that reaches the padding holds the edge too, so repeating that is harmless.
+        is_dense = tuple(self.dilations) == (1, 1)
+        for axis, widths in enumerate(zip(self.before, self.after(pixels), strict=True), 1):
+            if widths != (0, 0):
+                pixels = (
+                    ops.Pad(axis, *widths, "edge")(pixels)
+                    if is_dense
+                    else build.pad_with(pixels, axis, *widths, build.scalar(loser, pixels.dtype))
+                )
+        return self._of(pixels)
+
+    def averages(
+        self, pixels: Node, before: Sequence[Dim], after: Sequence[Dim], divisor: int | None = None
+    ) -> Node:
+        """`before` and `after` are as much of the padding as counts."""
+        sums = build.reduce(
+            "add", self._of(zero_padded(pixels, self.before, self.after(pixels))), WITHIN
+        )
+        counts = []
+        for at in (0, 1):
+            start = build.math("mul", build.iota(self.counts[at], 1 + 2 * at, 6), self.strides[at])
+            # How many of the window's taps lie below each end of what counts.
+            below = []
+            for end in (
+                self.before[at] - before[at],
+                self.before[at] + pixels.shape[at + 1] + after[at],
+            ):
+                distance = build.math("sub", end + self.dilations[at] - 1, start)
+                taps = build.math("floor_div", distance, self.dilations[at])
+                below.append(build.math("min", build.math("max", taps, 0), self.kernel[at]))
+            counts.append(build.math("sub", below[1], below[0]))
+        count = build.scalar(divisor, I64) if divisor else build.math("mul", *counts)
+        return build.math("average", sums, build.cast(count, sums.dtype))
+
+
+def precomputed(node: Node) -> Node:
+    """A constant, if the node depends on no input and no symbolic size."""
+    known = known_value(node)
+    return node if known is None else build.constant(known)
+
+
+def interpolated(x: Node, axis: int, places: Node) -> Node:
+    """`places` are real coordinates along the axis, none of them negative."""
+    size = x.shape[axis]
+    low = build.math("min", build.cast(places, I64), size - 1)
+    high = build.math("min", build.math("add", low, 1), size - 1)
+    share = build.math("min", build.math("sub", places, build.cast(low, places.dtype)), 1)
+    ends = (
+        build.gather(x, axis, [build.checked(precomputed(at), size, wrap=False)])
+        for at in (low, high)
+    )
+    return build.math(
+        "lerp", *ends, build.along(precomputed(build.cast(share, x.dtype)), axis, x.rank)
+    )

@@ -1,0 +1,80 @@
+"""Captures ONNX files and models."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from qcompile.errors import UnsupportedError
+from qcompile.exporter.captured import Captured, unsupported
+from qcompile.exporter.onnx import values
+from qcompile.exporter.onnx.dimensions import declared_shape, input_shapes
+from qcompile.exporter.onnx.files import read_model
+from qcompile.exporter.onnx.normalise import normalise
+from qcompile.exporter.onnx.translate import Scope, Translation, require_moderate
+from qcompile.ir import ops
+from qcompile.ir.graph import Graph
+from qcompile.ir.types import TensorType
+from qcompile.signature import Signature, Structure, TensorSpec
+
+
+def capture(
+    source: onnx.ModelProto | str | os.PathLike[str],
+    examples: Sequence[Any] | None,
+    dynamic_shapes: Any,
+) -> Captured:
+    if isinstance(source, onnx.ModelProto):
+        model = normalise(source, None)
+    else:
+        model = normalise(read_model(source), Path(source))
+    graph, translation = model.model.graph, Translation(model.opset)
+    sizes = translation.sizes
+    given = {x.name: x for x in graph.input if x.name not in model.weights}
+    declared = {name: declared_shape(x) for name, x in given.items()}
+    shapes = dict(zip(given, input_shapes(declared, examples, dynamic_shapes, sizes), strict=True))
+
+    scope: Scope = dict(model.weights)
+    nodes, specs = [], []
+    for position, (name, value) in enumerate(given.items()):
+        try:
+            if not value.type.HasField("tensor_type"):
+                raise UnsupportedError("only dense tensors are supported")
+            dtype = values.dtype_of(value.type.tensor_type.elem_type)
+            nodes.append(ops.Input(position, TensorType(values.storage_of(dtype), shapes[name]))())
+            require_moderate(nodes[-1])
+        except UnsupportedError as error:
+            raise UnsupportedError(f"input {name!r}: {error}") from None
+        scope[name] = converted = values.from_low_bits(nodes[-1], dtype)
+        specs.append(_spec(name, converted))
+
+    results = translation.run(graph, scope)
+    if translation.problems:
+        raise unsupported(translation.problems)
+    given_sizes = tuple(
+        (dim, f"dimension {axis} of input {name!r}")
+        for name, shape in shapes.items()
+        for axis, dim in enumerate(shape)
+        if not isinstance(dim, int)
+    )
+    outputs = tuple(map(values.as_bytes, results))
+    signature = Signature(
+        tuple(given),
+        (Structure(),) * len(given),
+        tuple(specs),
+        Structure() if len(results) == 1 else Structure("tuple", (Structure(),) * len(results)),
+        tuple(_spec(x.name, result) for x, result in zip(graph.output, results, strict=True)),
+        source="onnx",
+    )
+    measured, conditions = tuple(sizes.measured), tuple(sizes.conditions)
+    return Captured(
+        Graph(tuple(nodes), outputs, given_sizes, measured, (), conditions, sizes.hints), signature
+    )
+
+
+def _spec(name: str, value: values.Value) -> TensorSpec:
+    shape = tuple(dim if isinstance(dim, int) else str(dim) for dim in values.node_of(value).shape)
+    return TensorSpec(name, value.dtype.name, shape, tuple(range(len(shape))))

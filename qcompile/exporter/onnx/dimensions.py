@@ -1,0 +1,102 @@
+"""The dimensions of a model's inputs: which are symbolic, within what bounds, and how large."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from qcompile.errors import InputError
+from qcompile.exporter.sizes import Limits, SizeRecord, limits_of
+from qcompile.ir.polynomial import Dim, Shape, Symbol
+
+# What to tune for where there is no example.
+_TYPICAL_BATCH, _TYPICAL_SIZE = 1, 128
+# Symbols compare by name, so a model's own must differ from those that the compiler makes.
+_RESERVED = re.compile(r"(i|n|given)\d+")
+
+
+def declared_shape(value: onnx.ValueInfoProto) -> list[int | str]:
+    """A dimension with neither size nor name is named after its input and axis."""
+    return [
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else dim.dim_param.strip("?") or f"{value.name}_{axis}"
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim)
+    ]
+
+
+def input_shapes(
+    declared: Mapping[str, list[int | str]],
+    examples: Sequence[Any] | None,
+    dynamic_shapes: Any,
+    sizes: SizeRecord,
+) -> list[Shape]:
+    chosen = _limits_by_name(declared, dynamic_shapes)
+    typical = _example_sizes(declared, examples)
+    dims: dict[str, Dim] = {}
+    for shape in declared.values():
+        for axis, name in enumerate(shape):
+            if isinstance(name, int) or name in dims:
+                continue
+            low, high = chosen.get(name, (0, None))
+            if low == high:
+                dims[name] = low
+                continue
+            is_plain = name.isidentifier() and not _RESERVED.fullmatch(name)
+            symbol = Symbol(name if is_plain else repr(name))
+            dims[name] = symbol.value
+            sizes.hints[symbol] = typical.get(name) or (_TYPICAL_SIZE if axis else _TYPICAL_BATCH)
+            sizes.bound(symbol, (low, high))
+    return [
+        tuple(x if isinstance(x, int) else dims[x] for x in shape) for shape in declared.values()
+    ]
+
+
+def _example_sizes(
+    declared: Mapping[str, list[int | str]], examples: Sequence[Any] | None
+) -> dict[str, int]:
+    if examples is None:
+        return {}
+    if len(examples) != len(declared):
+        raise InputError(f"the model takes the inputs {list(declared)}, but got {len(examples)}")
+    found = {}
+    for (name, shape), example in zip(declared.items(), examples, strict=True):
+        given = tuple(getattr(example, "shape", ()))
+        pairs = list(zip(shape, given, strict=False))
+        if len(given) != len(shape) or any(isinstance(a, int) and a != b for a, b in pairs):
+            raise InputError(f"input {name!r} must have shape {tuple(shape)}, not {given}")
+        found.update({dim: int(size) for dim, size in pairs if isinstance(dim, str)})
+    return found
+
+
+def _limits_by_name(declared: Mapping[str, list[int | str]], given: Any) -> dict[str, Limits]:
+    """Takes limits by dimension, or as `torch.export` does: by input, and then by axis."""
+    if isinstance(given, tuple | list) and len(given) == len(declared):
+        given = dict(zip(declared, given, strict=True))
+    if not isinstance(given, Mapping | None):
+        raise InputError(
+            f"dynamic_shapes must be a dict, or have an entry for each of {list(declared)}"
+        )
+    names = list(
+        dict.fromkeys(x for shape in declared.values() for x in shape if isinstance(x, str))
+    )
+    found: dict[str, Limits] = {}
+    for key, entry in (given or {}).items():
+        if key in names:
+            found[key] = limits_of(key, entry)
+        elif key in declared and isinstance(entry, Mapping | tuple | list | None):
+            axes = entry.items() if isinstance(entry, Mapping) else enumerate(entry or ())
+            for axis, each in axes:
+                if axis not in range(len(declared[key])):
+                    raise InputError(f"input {key!r} has no axis {axis!r}")
+                dim = declared[key][axis]
+                if isinstance(dim, str) and each is not None:
+                    found[dim] = limits_of(dim, each)
+                elif each not in (None, dim):
+                    raise InputError(f"the model fixes axis {axis} of input {key!r} at {dim}")
+        else:
+            raise InputError(f"the model has no dimension {key!r}; its symbolic ones are {names}")
+    return found

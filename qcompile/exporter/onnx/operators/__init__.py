@@ -1,0 +1,15 @@
+"""Translators of ONNX ops. Importing a module registers them."""
+
+from qcompile.exporter.onnx.operators import (
+    elementwise,
+    indexing,
+    low_bit,
+    pooling,
+    products,
+    quantization,
+    quantized_operators,
+    reductions,
+    resizing,
+    shapes,
+    transformers,
+)

@@ -1,0 +1,170 @@
+"""Reductions, normalisations and softmax."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from qcompile.errors import UnsupportedError
+from qcompile.exporter.layers import statistics
+from qcompile.exporter.layers.precision import operand_as, widened
+from qcompile.exporter.onnx.operators.shapes import Axes, flatten, given_axes
+from qcompile.exporter.onnx.registry import Call, axis_of, translates
+from qcompile.exporter.sizes import static
+from qcompile.ir import build
+from qcompile.ir.graph import Node
+from qcompile.ir.polynomial import product
+from qcompile.ir.types import F32, I64, is_float
+
+
+def without(x: Node, axes: Sequence[int], keepdims: int) -> Node:
+    return build.reshape(
+        x, [dim for axis, dim in enumerate(x.shape) if keepdims or axis not in axes]
+    )
+
+
+@translates("ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd ReduceSumSquare ReduceL1 ReduceL2")
+def reduce(
+    call: Call,
+    x: Node,
+    operand: Node | None = None,
+    *,
+    axes: Axes = None,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Node:
+    given = given_axes(call, operand, axes) or (() if noop_with_empty_axes else range(x.rank))
+    chosen, kind, wide = sorted({axis_of(a, x.rank) for a in given}), call.name[6:], widened(x)
+    if kind in ("Max", "Min"):
+        result = build.reduce("max" if kind == "Max" else "min", wide, chosen)
+    elif kind == "Prod":
+        result = _product(wide, chosen)
+    elif kind == "Mean" and is_float(x.dtype):
+        result = statistics.mean_of(wide, chosen)
+    else:
+        wide = build.math("abs", wide) if kind == "L1" else wide
+        wide = build.math("mul", wide, wide) if kind in ("SumSquare", "L2") else wide
+        result = build.reduce("add", wide, chosen)
+        result = build.math("sqrt", result) if kind == "L2" else result
+        if kind == "Mean":
+            result = build.math("trunc_div", result, product([x.shape[a] for a in chosen]))
+    return without(build.cast(result, x.dtype), chosen, keepdims)
+
+
+def _product(x: Node, axes: Sequence[int]) -> Node:
+    """Models multiply the entries of a shape, and little else."""
+    for axis in axes:
+        count = static(x.shape[axis], "the length of a product")
+        if not 0 < count <= 32:
+            raise UnsupportedError("a product may have 1 to 32 factors along each axis")
+        first, *rest = (build.take_slice(x, axis, at, 1) for at in range(count))
+        for factor in rest:
+            first = build.math("mul", first, factor)
+        x = first
+    return x
+
+
+@translates("ArgMax ArgMin")
+def position_of_extreme(
+    call: Call, x: Node, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Node:
+    axis = axis_of(axis, x.rank)
+    call.sizes.require(x.shape[axis] - 1, f"{x.shape[axis]} >= 1")
+    best = build.reduce("max" if call.name == "ArgMax" else "min", widened(x), [axis])
+    direction = build.scalar(-1 if select_last_index else 1, I64)
+    order = build.math("mul", build.iota(x.shape[axis], axis, x.rank), direction)
+    found = build.math("mul", statistics.first_position(x, best, order, [axis]), direction)
+    return without(found, [axis], keepdims)
+
+
+@translates("CumSum")
+def running_sum(
+    call: Call, x: Node, operand: Node, *, exclusive: int = 0, reverse: int = 0
+) -> Node:
+    axis = axis_of(call.sizes.integers(operand, "the axis")[0], x.rank)
+    size = x.shape[axis]
+
+    def turned(node: Node) -> Node:
+        return build.take_slice(node, axis, size - 1, size, -1) if reverse else node
+
+    terms = turned(widened(x))
+    if exclusive:
+        shifted = build.pad_with(terms, axis, 1, 0, build.scalar(0, terms.dtype))
+        terms = build.take_slice(shifted, axis, 0, size)
+    return build.cast(turned(statistics.running_sums(terms, axis)), x.dtype)
+
+
+def softmax_in_opset(call: Call, x: Node, axis: int | None, opset: int) -> Node:
+    rows = widened(x)
+    if opset < 13 and axis_of(1 if axis is None else axis, x.rank) != x.rank - 1:
+        rows, axis = flatten(call, rows, axis=1 if axis is None else axis), -1
+    along = axis_of(-1 if axis is None else axis, rows.rank)
+    shifted = build.math("sub", rows, build.reduce("max", rows, [along]))
+    if call.name == "LogSoftmax":
+        # The largest term is 1. Leaving it out of the sum keeps a result near 0 precise.
+        is_top = build.math("eq", shifted, 0)
+        others = build.where(is_top, build.scalar(0, rows.dtype), build.math("exp", shifted))
+        ties, rest = (
+            build.reduce("add", t, [along]) for t in (build.cast(is_top, rows.dtype), others)
+        )
+        excess = build.math("add", build.math("sub", ties, 1), rest)
+        weights = build.math("sub", shifted, build.math("log1p", excess))
+    elif x.dtype != rows.dtype:  # ONNX defines it by steps that each round to 16 bits
+        powers = operand_as(build.math("exp", operand_as(shifted, x.dtype)), x.dtype)
+        weights = build.math(
+            "div", powers, operand_as(build.reduce("add", powers, [along]), x.dtype)
+        )
+    else:
+        weights = statistics.softmax_of(rows, along, safe=False)[0]
+    return build.cast(build.reshape(weights, x.shape), x.dtype)
+
+
+@translates("Softmax LogSoftmax")
+def softmax(call: Call, x: Node, *, axis: int | None = None) -> Node:
+    return softmax_in_opset(call, x, axis, call.opset)
+
+
+@translates("LayerNormalization")
+def layer_norm(
+    call: Call,
+    x: Node,
+    scale: Node,
+    bias: Node | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Node]:
+    normal, *saved = statistics.standardised(x, range(axis_of(axis, x.rank), x.rank), epsilon)
+    result = build.cast(statistics.affine(normal, scale, bias), x.dtype)
+    return [result, *(build.cast(each, F32) for each in saved)]
+
+
+@translates("RMSNormalization")
+def rms_norm(
+    call: Call, x: Node, scale: Node, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Node:
+    normal = statistics.over_root_mean_square(x, range(axis_of(axis, x.rank), x.rank), epsilon)
+    return build.cast(statistics.affine(normal, scale, None), scale.dtype)
+
+
+@translates("InstanceNormalization")
+def instance_norm(call: Call, x: Node, scale: Node, bias: Node, *, epsilon: float = 1e-5) -> Node:
+    normal = statistics.standardised(x, range(2, x.rank), epsilon)[0]
+    return build.cast(statistics.affine(normal, scale, bias, 1), x.dtype)
+
+
+@translates("BatchNormalization")
+def batch_norm(
+    call: Call,
+    x: Node,
+    *parameters: Node,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> Node:
+    if training_mode:
+        raise UnsupportedError("batch norm in training mode is not supported")
+    scale, bias, centre, variance = parameters
+    return build.cast(
+        statistics.batch_normalised(x, scale, bias, centre, variance, epsilon), x.dtype
+    )

@@ -1,0 +1,73 @@
+"""The table from ONNX ops to their translators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, TypeVar
+
+import onnx
+
+from qcompile.errors import UnsupportedError
+from qcompile.exporter.onnx.sizes import Sizes
+from qcompile.exporter.onnx.values import Narrow, Value, moved
+from qcompile.ir.types import expect
+
+MICROSOFT = "com.microsoft"
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    opset: int
+    outputs: int
+    sizes: Sizes
+    inline: Callable[[onnx.GraphProto], list[Value]]
+
+
+# Takes the call, the op's inputs by position (None where omitted) and its attributes by keyword.
+Translator = Callable[..., Any]
+_T = TypeVar("_T", bound=Translator)
+TRANSLATORS: dict[tuple[str, str], Translator] = {}
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def translates(names: str, domain: str = "", *, narrow: bool = False) -> Callable[[_T], _T]:
+    """With `narrow`, the translator also takes sub-byte and float8 operands."""
+
+    def register(translator: _T) -> _T:
+        @wraps(translator)
+        def on_plain(call: Call, *operands: Any, **attributes: Any) -> Any:
+            for operand in operands:
+                if isinstance(operand, Narrow):
+                    raise UnsupportedError(f"not supported on {operand.dtype.name}")
+            return translator(call, *operands, **attributes)
+
+        for name in names.split():
+            TRANSLATORS[domain, name] = translator if narrow else on_plain
+        return translator
+
+    return register
+
+
+def moves(names: str) -> Callable[[_T], _T]:
+    """For a translator that only applies moves to its first operand, and so serves any type."""
+
+    def register(translator: _T) -> _T:
+        @wraps(translator)
+        def on_any(call: Call, x: Value, *operands: Any, **attributes: Any) -> Value:
+            return moved(x, lambda node: translator(call, node, *operands, **attributes))
+
+        translates(names, narrow=True)(on_any)
+        return translator
+
+    return register
+
+
+def axis_of(axis: int, rank: int) -> int:
+    expect(-rank <= axis < rank, f"a tensor of rank {rank} has no axis {axis}")
+    return axis % rank

@@ -1,0 +1,143 @@
+"""Evaluates a graph's shape arithmetic, to numbers or to symbolic dimensions."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from qcompile.errors import UnsupportedError
+from qcompile.exporter.sizes import SizeRecord, static
+from qcompile.ir import build, ops
+from qcompile.ir.arithmetic import choose, floor_divide, is_nonnegative, maximum, minimum, remainder
+from qcompile.ir.graph import Node, topological
+from qcompile.ir.polynomial import Dim, Substitution
+from qcompile.ir.types import BOOL, I32, I64, Array
+
+_MOST_ELEMENTS = 1024
+# Larger than any size, yet small enough that sums of a few do not overflow.
+FAR = 2**50
+
+
+def _truncated(a: Dim, b: Dim) -> Dim:
+    return choose(a, floor_divide(a, b), -floor_divide(-a, b))
+
+
+_ARITHMETIC: dict[str, Callable[..., Dim]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "abs": lambda a: choose(a, a, -a),
+    "max": maximum,
+    "min": minimum,
+    "and": minimum,
+    "or": maximum,
+    "not": lambda a: 1 - a,
+    "eq": lambda a, b: choose(a - b, choose(b - a, 1, 0), 0),
+    "lt": lambda a, b: choose(b - a - 1, 1, 0),
+    "le": lambda a, b: choose(b - a, 1, 0),
+    "trunc_div": _truncated,
+    "floor_div": floor_divide,
+    "mod": remainder,
+}
+
+
+class Sizes(SizeRecord):
+    def __init__(self) -> None:
+        super().__init__()
+        # Arrays of objects hold symbolic dimensions.
+        self._entries: dict[Node, Array | None] = {}
+        self._measures: dict[Node, list[Dim]] = {}
+
+    def _known(self, node: Node) -> Array | None:
+        for step in topological([node], self._entries):
+            entries = self._evaluate(step)
+            is_boxed = entries is not None and entries.dtype == object
+            if entries is not None and is_boxed and all(isinstance(x, int) for x in entries.flat):
+                entries = entries.astype(step.dtype)
+            self._entries[step] = entries
+        return self._entries[node]
+
+    def _evaluate(self, node: Node) -> Array | None:
+        op, size = node.op, node.type.size
+        operands = [x for x in map(self._entries.get, node.inputs) if x is not None]
+        is_small = isinstance(size, int) and size <= _MOST_ELEMENTS
+        if not is_small or len(operands) < len(node.inputs):
+            return None
+        # A dequantized weight must stay one, however small it is.
+        if isinstance(op, ops.Input | ops.Dequantize):
+            return None
+        if isinstance(op, ops.Size):
+            return np.array(op.value, object)
+        symbolic = [x.dtype == object for x in operands]
+        moves = isinstance(op, ops.Concat) or (isinstance(op, ops.Move) and not any(symbolic[1:]))
+        if moves or not any(symbolic):
+            try:
+                with np.errstate(all="ignore"):
+                    return np.asarray(op.evaluate(Substitution({}), *operands))
+            except KeyError:  # an attribute is symbolic
+                return None
+        return _symbolic(node, operands)
+
+    def settled(self, node: Node) -> Node:
+        """A constant, where the node is small and its value is known."""
+        entries = self._known(node)
+        if entries is None or entries.dtype == object or isinstance(node.op, ops.Constant):
+            return node
+        return build.constant(entries)
+
+    def constant(self, node: Node, what: str) -> Array:
+        value = build.value_of(self.settled(node))
+        if value is None:
+            raise UnsupportedError(f"{what} must be constant")
+        return value
+
+    def integers(self, node: Node, what: str) -> list[int]:
+        return [int(entry) for entry in self.constant(node, what).flat]
+
+    def derived(self, node: Node, what: str) -> list[Dim]:
+        if self._known(node) is None:
+            raise UnsupportedError(f"{what} must follow from constants and sizes")
+        return self.dims(node)
+
+    def dims(self, node: Node) -> list[Dim]:
+        """Entries that depend on data are measured when the model runs."""
+        if (entries := self._known(node)) is not None:
+            return list(entries.ravel().tolist())
+        if node not in self._measures:
+            flat = build.math(
+                "max", build.math("min", build.cast(build.flatten(node), I64), FAR), -FAR
+            )
+            count = static(flat.shape[0], "the number of sizes")
+            if count > _MOST_ELEMENTS:
+                raise UnsupportedError(f"a list of sizes may have at most {_MOST_ELEMENTS} entries")
+            picks = (build.reshape(build.take_slice(flat, 0, at, 1), ()) for at in range(count))
+            self._measures[node] = [self.measure(pick, signed=True) for pick in picks]
+        return self._measures[node]
+
+
+def _symbolic(node: Node, operands: list[Array]) -> Array | None:
+    op = node.op
+    if any(x.dtype not in (I64, I32, BOOL) for x in (node, *node.inputs)):
+        return None
+    boxed = [x if x.dtype == object else x.astype(I64).astype(object) for x in operands]
+    function: Callable[..., Dim] | None = None
+    if isinstance(op, ops.Cast) and op.dtype != BOOL:
+        return boxed[0]
+    if isinstance(op, ops.Where):
+        function, boxed[0] = choose, np.asarray(boxed[0] - 1, object)
+    elif isinstance(op, ops.Math):
+        is_bitwise = op.function in ("and", "or", "not") and node.dtype != BOOL
+        divides = op.function in ("trunc_div", "floor_div", "mod")
+        if not is_bitwise and (not divides or all(map(is_nonnegative, boxed[1].flat))):
+            function = _ARITHMETIC.get(op.function)
+    if function is None:
+        return None
+    return np.asarray(np.frompyfunc(function, len(boxed), 1)(*boxed), object)
+
+
+def vector_of(dims: tuple[Dim, ...]) -> Node:
+    entries = [build.reshape(build.scalar(dim, I64), (1,)) for dim in dims]
+    return build.concat(entries, 0) if entries else build.constant(np.zeros(0, I64))

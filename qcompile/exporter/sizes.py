@@ -1,0 +1,68 @@
+"""The symbols of one graph, and what must hold for them."""
+
+from __future__ import annotations
+
+import math
+from numbers import Integral
+from typing import Any
+
+from qcompile.errors import InputError, UnsupportedError
+from qcompile.ir.arithmetic import is_nonnegative
+from qcompile.ir.graph import Condition, Node, at_most, same_size
+from qcompile.ir.polynomial import Atom, Dim, Symbol
+
+# Stands in for a size that depends on data, wherever a typical value is wanted.
+UNKNOWN_SIZE_HINT = 64
+
+Limits = tuple[int, int | None]
+
+
+class SizeRecord:
+    def __init__(self) -> None:
+        self.hints: dict[Atom, int] = {}
+        self.measured: list[tuple[Symbol, Node]] = []
+        self.conditions: list[Condition] = []
+
+    def measure(self, value: Node, *, signed: bool = False) -> Dim:
+        """A size that depends on data: the value of an int64 scalar."""
+        known = next((symbol for symbol, node in self.measured if node is value), None)
+        symbol = known or Symbol(f"n{len(self.measured)}", -math.inf if signed else 0)
+        if known is None:
+            self.measured.append((symbol, value))
+            self.hints[symbol] = UNKNOWN_SIZE_HINT
+        return symbol.value
+
+    def require(self, margin: Dim, text: str) -> None:
+        if not is_nonnegative(margin):
+            self.conditions.append(Condition(margin, text))
+
+    def bound(self, symbol: Atom, limits: Limits) -> None:
+        low, high = limits
+        self.hints[symbol] = max(self.hints[symbol], low)
+        self.conditions.append(at_most(low, symbol.value))
+        if high is not None:
+            self.hints[symbol] = min(self.hints[symbol], high)
+            self.conditions.append(at_most(symbol.value, high))
+
+    def require_equal(self, a: Dim, b: Dim) -> None:
+        self.conditions += same_size(a, b)
+
+
+def static(value: Dim, what: str) -> int:
+    if not isinstance(value, int):
+        raise UnsupportedError(f"{what} must be a constant")
+    return value
+
+
+def limits_of(name: str, given: Any) -> Limits:
+    """From a size, a pair of least and greatest, or a `torch.export.Dim`."""
+    if hasattr(given, "min") and hasattr(given, "max") and not hasattr(given, "dtype"):
+        given = tuple(x if isinstance(x, int) else None for x in (given.min, given.max))
+    low, high = given if isinstance(given, tuple | list) and len(given) == 2 else (given, given)
+    low = 0 if low is None else low
+    is_valid = all(isinstance(x, Integral) and 0 <= int(x) < 2**62 for x in (low, high or 0))
+    if not is_valid or (high is not None and high < low):
+        raise InputError(
+            f"dimension {name!r} needs a size, or a least and a greatest, not {given!r}"
+        )
+    return int(low), None if high is None else int(high)
