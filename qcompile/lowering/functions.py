@@ -12,6 +12,18 @@ from tvm import tirx
 from qcompile.ir.types import BF16, BOOL, F16, F32, I32, I64, U16, DType, is_float, limits
 from qcompile.lowering.tir import U32, Value, floor_divided, joined, matched
 
+# A minimax fit of erf(x) / x by a ratio of polynomials in x * x; within 4e-7 in float32.
+_ERF_REACH = 3.92
+_ERF_NUMERATOR = (
+    2.06647207e-06,
+    2.85062577e-04,
+    3.73835952e-03,
+    0.0526681251,
+    0.189667127,
+    1.12837915,
+)
+_ERF_DENOMINATOR = (3.8270028e-05, 1.15737955e-03, 0.0149143042, 0.113819085, 0.501420897, 1.0)
+
 
 def convert(x: Value, source: DType, result: DType) -> Value:
     """`source` tells what the bits of a 16-bit float are."""
@@ -134,26 +146,14 @@ def _tanh(x: Value) -> Value:
 def _erf(x: Value) -> Value:
     if x.dtype != F32:
         return _library("erf", x)
-    size = x.call("llvm.fabs")
-    series = [
-        (-1) ** n * 2 / (math.sqrt(math.pi) * math.factorial(n) * (2 * n + 1)) for n in range(6)
-    ]
-    small = x * _polynomial(x * x, series[::-1])
-    return (size < 0.5).select(small, (1.0 - _erfc(size)).call("llvm.copysign", x))
-
-
-def _erfc(size: Value) -> Value:
-    """Abramowitz and Stegun 7.1.26, for `size >= 0`: within 1.5e-7."""
-    t = 1.0 / (size * 0.3275911 + 1.0)
-    weights = [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592]
-    return _polynomial(t, weights) * t * _exp(size * size * -1.0)
+    x = x.at_least(-_ERF_REACH).at_most(_ERF_REACH)
+    square = x * x
+    ratio = x * _polynomial(square, _ERF_NUMERATOR) / _polynomial(square, _ERF_DENOMINATOR)
+    return ratio.at_least(-1.0).at_most(1.0)
 
 
 def _gelu(x: Value) -> Value:
-    if x.dtype != F32:
-        return x * 0.5 * (_erf(x * math.sqrt(0.5)) + 1.0)
-    tail = _erfc(x.call("llvm.fabs") * math.sqrt(0.5)) * 0.5
-    return x * (x < 0.0).select(tail, 1.0 - tail)
+    return x * 0.5 * (_erf(x * math.sqrt(0.5)) + 1.0)
 
 
 def _gelu_tanh(x: Value) -> Value:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from qcompile.ir.types import I64, is_float
+
 from collections.abc import Iterable
 
 from qcompile.ir import ops
 from qcompile.ir.graph import Graph, Node
 from qcompile.ir.ops.elementwise import APPROXIMATE
 from qcompile.ir.polynomial import Substitution
-from qcompile.lowering.products.prepare import Product
+from qcompile.lowering.products.product import Product
 from qcompile.lowering.products.winograd import WinogradOutput
 
 # Past these, a chain continues in another kernel.
@@ -111,6 +113,8 @@ def _epilogue(
 def _own_cost(node: Node) -> int:
     if isinstance(node.op, ops.Math):
         return _EXPENSIVE if node.op.function in APPROXIMATE else 1
+    if isinstance(node.op, ops.Cast) and node.inputs[0].dtype == I64 and is_float(node.dtype):
+        return _EXPENSIVE  # one lane at a time
     return 2 if isinstance(node.op, ops.Quantize) else 0
 
 

@@ -16,7 +16,7 @@ from qcompile.lowering.expand import Expander
 from qcompile.lowering.fusion import is_given, without_reshapes
 from qcompile.lowering.nests import Nest, linearize
 from qcompile.lowering.products import winograd
-from qcompile.lowering.products.prepare import Product
+from qcompile.lowering.products.product import Product
 from qcompile.lowering.products.schedule import ProductSchedule
 from qcompile.lowering.routine import Launch, Routine
 from qcompile.lowering.scalar import Apply, Checked, Reduction, walk

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from qcompile.ir import build, ops
-from qcompile.ir.types import BOOL, U8
+from qcompile.ir.types import BOOL, F32, U8
 from qcompile.lowering import functions, quantize, tables
 from qcompile.lowering.scalar import Apply, Literal, Load, Scalar
 from qcompile.lowering.tir import Value, register_dtype
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 # Products of two such magnitudes, and sums of those, stay finite in float32.
 _MODERATE = 1e15
+_ONE = Literal(np.ones((), F32))
 
 
 def emit_apply(emitter: Emitter, apply: Apply) -> Value:
@@ -76,4 +79,12 @@ def _is_finite(scalar: Scalar, depth: int = 6) -> bool:
             and (zero.dtype.kind in "iu" or _is_moderate(zero))
         )
     keeps = isinstance(scalar.op, ops.Math) and scalar.op.function in ("add", "sub", "max", "min")
+    if scalar.op == ops.Math("fma"):  # whole numbers, times a moderate factor
+        steps, factor, rest = scalar.children
+        is_whole = (
+            isinstance(steps, Apply)
+            and isinstance(steps.op, ops.Dequantize)
+            and steps.children[1].key == _ONE.key
+        )
+        return is_whole and _is_moderate(factor) and depth > 0 and _is_finite(rest, depth - 1)
     return keeps and depth > 0 and all(_is_finite(child, depth - 1) for child in scalar.children)

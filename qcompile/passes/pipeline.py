@@ -7,7 +7,18 @@ from functools import partial
 from qcompile.ir.evaluate import Functions
 from qcompile.ir.graph import Graph
 from qcompile.ir.verify import verify
-from qcompile.passes import contractions, hoist, layout, merges, pooling, rescale, simplify, sink
+from qcompile.passes import (
+    contractions,
+    epilogues,
+    hoist,
+    layout,
+    merges,
+    pooling,
+    reductions,
+    rescale,
+    simplify,
+    sink,
+)
 from qcompile.passes.chains import describe_chains
 from qcompile.passes.driver import Rule, rewrite
 from qcompile.report import Chain
@@ -28,6 +39,7 @@ def optimize(graph: Graph, functions: Functions) -> tuple[Graph, list[Chain]]:
         [partial(rescale.fold_requantize, functions=functions), rescale.merge_tables],
         [merges.read_through_scatter, contractions.integer_contraction],
         [contractions.centre_last, contractions.multiply_codes],
+        [epilogues.multiply_once, reductions.extreme_by_rows, reductions.normalise_after_product],
     ]
     verify(graph)
     original = graph = rewrite(graph, tidy[:1])

@@ -6,10 +6,10 @@ Every one multiplies a 32-bit word of data, broadcast, by a vector of 32-bit wor
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from qcompile.ir.types import F32, I8, I16, I32, U8, DType
-from qcompile.lowering.tir import Value, shuffle
+from qcompile.lowering.tir import Operand, Value, shuffle
 from qcompile.targets import Target
 
 WORD = 4
@@ -24,6 +24,7 @@ class Microkernel:
     rows: int
     vectors: int
     step: Callable[[Value, Value, Value], Value]  # sums, data, weights
+    group: int = 0  # for clipped data: how many steps are added in 16 bits
 
     @property
     def columns(self) -> int:
@@ -54,12 +55,12 @@ def _pmaddwd_step(sums: Value, data: Value, weights: Value) -> Value:
 
 
 def byte_pairs(data: Value, weights: Value) -> Value:
-    """Saturates at 16 bits, so it is exact only for weights that `pairing` has prepared."""
+    """Saturates at 16 bits, so it is exact only for weights that are prepared for it."""
     return data.call("llvm.x86.avx2.pmadd.ub.sw", weights, dtype=I16, lanes=16)
 
 
-def add_pairs(sums: Value, pairs: Value) -> Value:
-    return _pmaddwd_step(sums, pairs, pairs.like(1).spread(16))
+def add_pairs(sums: Value, pairs: Value, factors: Operand = 1) -> Value:
+    return _pmaddwd_step(sums, pairs, pairs.like(factors).spread(16))
 
 
 def _pmaddubsw_step(sums: Value, data: Value, weights: Value) -> Value:
@@ -81,6 +82,10 @@ BYTE_KERNELS = {
     "x86-avx512vnni": Microkernel("avx-512 vnni", U8, I8, 16, 8, 2, _vnni_step),
     "arm-dotprod": Microkernel("arm dot product", I8, I8, 4, 6, 4, _sdot_step),
 }
+
+
+def clipped_kernel(group: int) -> Microkernel:
+    return replace(PAIRED, name=f"avx2 clipped bytes in groups of {group}", group=group)
 
 
 def wide_kernel(target: Target) -> Microkernel:

@@ -6,7 +6,7 @@ others become kernels or join an epilogue.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,50 +16,23 @@ from qcompile.ir.evaluate import evaluate_nodes
 from qcompile.ir.graph import Graph, Node, Op, coming_from
 from qcompile.ir.polynomial import Dim, Substitution, product
 from qcompile.ir.types import F32, I8, I16, I32, U8, Array, TensorType
-from qcompile.lowering.products import pairing, winograd
+from qcompile.lowering.products import clipping, pairing, winograd
 from qcompile.lowering.products.microkernels import (
     BYTE_KERNELS,
     PAIRED,
     WORD,
     Microkernel,
+    clipped_kernel,
     float_kernel,
     wide_kernel,
 )
+from qcompile.lowering.products.product import ROW_SHIFT, Axis, Product
 from qcompile.targets import Target
 
-Axis = tuple[Dim, Dim]  # an extent, and a stride in elements of the data
-# A step's offset is kept beside its kernel row where the pitch of a row is symbolic.
-ROW_SHIFT = 24
 # With fewer rows than this, reading the weights takes longer than multiplying by them.
 _FEW_ROWS = 12
 _SAMPLED_PANELS = 4
 _FEWEST_WINOGRAD_TILES = 16
-
-
-@dataclass(frozen=True)
-class Product(Op):
-    """Operands: data, packed weights, and for the paired kernel its step offsets and panel table.
-
-    Each sum runs over `taps`, and over `run` contiguous elements at each.
-    """
-
-    label: str
-    kernel: Microkernel
-    result: TensorType
-    batch: Axis
-    rows: tuple[Axis, ...]
-    taps: tuple[Axis, ...]
-    run: Dim
-    columns: Dim
-    interleaved: bool  # whether the batches lie side by side in each row of the result
-    in_panels: bool  # whether the weights are [panel, word, column], or [word, column]
-
-    @property
-    def name(self) -> str:
-        return self.label
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        return self.result
 
 
 def prepare_products(graph: Graph, target: Target) -> tuple[Graph, set[Node]]:
@@ -113,7 +86,9 @@ class _Preparation:
         has_bytes = self._known is not None and self._weights.dtype == I8 and data.dtype != I16
         if has_bytes and kernel in (None, PAIRED) and self._suits_winograd():
             return self._winograd()
-        if kernel is None or not has_bytes or (kernel is PAIRED and not self._pairs_well()):
+        if has_bytes and kernel is PAIRED:
+            kernel = self._avx2_byte_kernel()
+        if kernel is None or not has_bytes:
             return self._product(wide_kernel(self._target))
         sums = self._product(kernel)
         if data.dtype == kernel.data:
@@ -124,15 +99,14 @@ class _Preparation:
         totals = self._known.sum(summed, I32, keepdims=True) * (128 if data.dtype == U8 else -128)
         return build.math("add", sums, build.constant(totals))
 
-    def _pairs_well(self) -> bool:
-        panels = self._packed(self._geometry(PAIRED)[1], PAIRED, True)
-        known = build.value_of(panels)
-        assert known is not None
-        known = _by_panel(known)
-        return (
-            self._few_rows
-            or pairing.arrange(known[:: max(len(known) // _SAMPLED_PANELS, 1)]).cost < 1
-        )
+    def _avx2_byte_kernel(self) -> Microkernel | None:
+        _, weights, walk = self._geometry(PAIRED)
+        panels = _by_panel(self._packed(weights, PAIRED, True))
+        sample = panels[:: max(len(panels) // _SAMPLED_PANELS, 1)]
+        assert isinstance(walk.run, int) and isinstance(walk.columns, int)
+        if not self._few_rows and clipping.suits(walk.run, walk.columns):
+            return clipped_kernel(clipping.best_group(sample))
+        return PAIRED if self._few_rows or pairing.arrange(sample).cost < 1 else None
 
     def _suits_winograd(self) -> bool:
         node, known = self._node, self._known
@@ -304,16 +278,20 @@ class _Preparation:
         )
         operands = [data, self._packed(weights, kernel, in_panels)]
         if kernel is PAIRED:
-            known = build.value_of(operands[1])
-            assert known is not None
-            steps = pairing.arrange(_by_panel(known))
+            steps = pairing.arrange(_by_panel(operands[1]))
             offsets = _word_offsets(walk)[steps.words]
             operands[1:] = map(build.constant, (steps.weights, offsets, steps.panels))
+        elif kernel.group:
+            operands[1:] = map(
+                build.constant, clipping.arrange(_by_panel(operands[1]), kernel.group)
+            )
         self._stored.update(operands)
         return replace(walk, in_panels=in_panels)(*operands)
 
 
-def _by_panel(packed: Array) -> Array:
+def _by_panel(weights: Node) -> Array:
+    packed = build.value_of(weights)
+    assert packed is not None
     return packed.reshape(-1, packed.shape[2], packed.shape[3] * packed.shape[4])
 
 

@@ -1,0 +1,52 @@
+"""A contraction, as the walk that its micro-kernel takes through the data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from qcompile.ir.arithmetic import ceil_divide
+from qcompile.ir.graph import Op
+from qcompile.ir.polynomial import Dim, product
+from qcompile.ir.types import TensorType
+from qcompile.lowering.products.microkernels import Microkernel
+
+Axis = tuple[Dim, Dim]  # an extent, and a stride in elements of the data
+# A step's offset is kept beside its kernel row where the pitch of a row is symbolic.
+ROW_SHIFT = 24
+
+
+@dataclass(frozen=True)
+class Product(Op):
+    """Operands: data, packed weights, and any tables that the kernel's steps need.
+
+    Each sum runs over `taps`, and over `run` contiguous elements at each.
+    """
+
+    label: str
+    kernel: Microkernel
+    result: TensorType
+    batch: Axis
+    rows: tuple[Axis, ...]
+    taps: tuple[Axis, ...]
+    run: Dim
+    columns: Dim
+    interleaved: bool  # whether the batches lie side by side in each row of the result
+    in_panels: bool  # whether the weights are [panel, word, column], or [word, column]
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    @property
+    def words(self) -> Dim:
+        """The number of steps in one sum."""
+        return product([extent for extent, _ in self.taps]) * ceil_divide(
+            self.run, self.kernel.depth
+        )
+
+    @property
+    def panels(self) -> Dim:
+        return ceil_divide(self.columns, self.kernel.columns)
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.result
