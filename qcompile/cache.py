@@ -64,6 +64,7 @@ def key_of(captured: Captured, target: Target) -> str:
         graph.given_sizes,
         graph.size_outputs,
         graph.conditions,
+        graph.updates,
         [(s, s.interval, n) for s, n in graph.hints.items()],
     )
     roots = [number[node] for node in graph.roots], [symbol for symbol, _ in graph.measured_sizes]

@@ -72,7 +72,7 @@ def test_readers_see_whole_entries_while_writers_race(builds, tmp_path):
     compiled, key = qcompile.compile(layer(), (X,)), "0" * 64
 
     def write_and_read(_):
-        cache.store(key, compiled._program, compiled.report)
+        cache.store(key, compiled._program, compiled._signature, compiled.report)
         return cache.load(key, find_target("cpu"))[0].library
 
     with ThreadPoolExecutor(8) as pool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -122,6 +122,8 @@ class Graph:
     conditions: tuple[Condition, ...] = ()
     # Typical values of the symbols. They steer tuning and reports, never results.
     hints: Mapping[Atom, int] = field(default_factory=dict)
+    # The position of each output that is the new value of an input, and of that input.
+    updates: tuple[tuple[int, int], ...] = ()
 
     @property
     def roots(self) -> tuple[Node, ...]:
@@ -144,8 +146,15 @@ class Graph:
         return replace(self, measured_sizes=measured, outputs=tuple(map(function, self.outputs)))
 
 
-def topological(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
-    """The roots and what they need, operands first, short of the nodes in `stop`."""
+def topological(
+    roots: Iterable[Node],
+    stop: Container[Node] = (),
+    earlier: Mapping[Node, Sequence[Node]] | None = None,
+) -> list[Node]:
+    """The roots and what they need, operands first, short of the nodes in `stop`.
+
+    `earlier` names further nodes that some must follow.
+    """
     order: list[Node] = []
     seen: set[Node] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -157,6 +166,8 @@ def topological(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]
             seen.add(node)
             stack.append((node, True))
             stack.extend((operand, False) for operand in reversed(node.inputs))
+            if earlier and node in earlier:
+                stack.extend((other, False) for other in reversed(earlier[node]))
     return order
 
 

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from qcompile.ir.arithmetic import Loop
+from qcompile.ir.arithmetic import Loop, minimum
 from qcompile.ir.ops.reduction import identity
-from qcompile.ir.polynomial import Atom, Dim, Symbol, product
+from qcompile.ir.polynomial import Atom, Dim, Symbol, atoms_of, product
 from qcompile.ir.types import I32, I64
 from qcompile.lowering import functions
 from qcompile.lowering.indices import emit_atom, emit_polynomial
@@ -30,7 +30,9 @@ from qcompile.lowering.scalar import (
     Literal,
     Load,
     Reduction,
+    Rewrite,
     Scalar,
+    Segment,
     walk,
 )
 from qcompile.lowering.tir import U64, Index, Value, Variable, joined, register_dtype, shuffle
@@ -40,6 +42,7 @@ VECTOR_STRIDES = (0, 1, -1, 2, 3, 4)
 # The same on every target and for symbolic sizes, so that a float sum always has one order.
 _REDUCTION_LANES = 32
 _UNROLLED_STEPS = 25
+_ROWS_AHEAD, _LINE_BYTES = 16, 64
 _Result = TypeVar("_Result")
 
 
@@ -157,6 +160,8 @@ class Emitter:
             return emit_apply(self, scalar)
         if isinstance(scalar, Reduction):
             return self._reduction(scalar)
+        if isinstance(scalar, Segment):
+            return self._segment(scalar)
         vector = self._vector_loop(scalar)
         step = stride(scalar.dims[0], vector[0]) if vector else 0
         lanes = vector[2] if vector else 1
@@ -232,6 +237,35 @@ class Emitter:
             with self.code.when(wrapped.bits_as(U64) >= size.bits_as(U64)):
                 self.routine.report_bad_index(checked.check, given, size)
                 result.set(self.code.constant(0))
+        return result.get()
+
+    def _segment(self, segment: Segment) -> Value:
+        (start, stop, body), loop, vector = (
+            segment.children,
+            segment.loop,
+            self._vector_loop(segment),
+        )
+        lanes = vector[2] if vector else 1
+        result = Variable(self.code, self.code.constant(0, segment.dtype).spread(lanes))
+        later = Rewrite({loop: minimum(loop.value + _ROWS_AHEAD, loop.extent - 1)})
+        picked = [
+            x
+            for x in walk(body)
+            if isinstance(x, Load)
+            and any(isinstance(a, Fetched) and loop in a.symbols for a in atoms_of(x.offset))
+        ]
+        first = self.value(start)
+        with (
+            self.code.loop(self.value(stop) - first, first) as row,
+            self.at(loop, row),
+            self.guarded(),
+        ):
+            for load in {x.buffer: x for x in picked}.values():
+                ahead = self.index_value(later(load.offset) * load.dtype.itemsize)
+                size = load.dtype.itemsize * (lanes if vector and vector[0] in load.symbols else 1)
+                for line in range(0, size, _LINE_BYTES):
+                    self.routine.memory(load.buffer).prefetch(ahead + line)
+            result.set(result.get() + self.value(body))
         return result.get()
 
     def _reduction(self, reduction: Reduction) -> Value:

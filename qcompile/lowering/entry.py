@@ -17,6 +17,7 @@ from qcompile.lowering.kernels import Lowered
 from qcompile.lowering.plan import Plan
 from qcompile.lowering.routine import Argument, CallFrame, CheckNumber, Launch
 from qcompile.lowering.tir import Code, Index, Value, Words
+from qcompile.lowering.writes import in_place_outputs, memory_of
 from qcompile.runtime import frame
 from qcompile.runtime.frame import Failure, Layout
 
@@ -67,6 +68,7 @@ class Entry:
                 tuple(d if isinstance(d, int) else None for d in node.shape)
                 for node in graph.outputs
             ),
+            in_place=in_place_outputs(graph),
         )
         self._slots = {
             atom: slot for slot, atom in enumerate([*self._given, *symbols], frame.GIVEN_SIZES)
@@ -215,7 +217,7 @@ class Entry:
         return self._check_numbers[check]
 
     def _address(self, node: Node, call: Words, table: Words) -> Value:
-        plan, layout = self._plan, self.layout
+        plan, layout, node = self._plan, self.layout, memory_of(node)
         if isinstance(node.op, ops.Constant):
             return call.load(frame.WEIGHTS) + plan.weights[node]
         if isinstance(node.op, ops.Input):

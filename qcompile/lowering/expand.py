@@ -19,6 +19,7 @@ from qcompile.lowering.scalar import (
     Load,
     Reduction,
     Scalar,
+    Segment,
     as_coordinate,
     truth,
 )
@@ -83,6 +84,11 @@ class Expander:
             return self._part(node.inputs, starts, op.axis, at)
         if isinstance(op, ops.Reduce):
             return self._reduction(op, node.inputs[0], at)
+        if isinstance(op, ops.SumSegments):
+            rows, *ends = node.inputs
+            loop = self.loop(rows.shape[0])
+            start, stop = (self.read(end, at[:1]) for end in ends)
+            return Segment(loop, start, stop, self.read(rows, (loop.value, at[1])))
         operands = [self.read(operand, at) for operand in node.inputs]
         if isinstance(op, ops.CheckIndex):
             return self._checked(node, op, operands[0], at)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from qcompile.ir.types import I64, is_float
-
 from collections.abc import Iterable
 
 from qcompile.ir import ops
 from qcompile.ir.graph import Graph, Node
 from qcompile.ir.ops.elementwise import APPROXIMATE
 from qcompile.ir.polynomial import Substitution
-from qcompile.lowering.products.product import Product
+from qcompile.ir.types import I64, is_float
+from qcompile.lowering.products.product import Product, Streamed
 from qcompile.lowering.products.winograd import WinogradOutput
 
 # Past these, a chain continues in another kernel.
@@ -48,11 +47,16 @@ def _store_after_accumulations(graph: Graph, stored: set[Node]) -> set[Node]:
     taken: set[Node] = set()
     inside: set[Node] = set()
     products = [
-        node for node in reversed(graph.nodes) if isinstance(node.op, Product | WinogradOutput)
+        node
+        for node in reversed(graph.nodes)
+        if isinstance(node.op, Product | Streamed | WinogradOutput)
     ]
     # Of two products that meet, store the one that is quantized first.
     products.sort(key=lambda node: _is_quantized_alone(node, graph))
-    for anchor in [*products, *(node for node in graph.nodes if isinstance(node.op, ops.Reduce))]:
+    for anchor in [
+        *products,
+        *(x for x in graph.nodes if isinstance(x.op, ops.Reduce | ops.SumSegments)),
+    ]:
         if anchor not in taken:
             *within, last = _epilogue(anchor, graph, stored, taken, position)
             stored.add(last)

@@ -6,20 +6,21 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 
 from qcompile.ir import ops
-from qcompile.ir.arithmetic import flat_index
+from qcompile.ir.arithmetic import Loop, flat_index
 from qcompile.ir.graph import Node, topological
-from qcompile.ir.polynomial import Substitution, product, single_atom, total
+from qcompile.ir.polynomial import Dim, Substitution, product, symbols_of, total
 from qcompile.ir.types import BOOL, I64
 from qcompile.lowering import tables
 from qcompile.lowering.emit import Emitter
 from qcompile.lowering.expand import Expander
 from qcompile.lowering.fusion import is_given, without_reshapes
-from qcompile.lowering.nests import Nest, linearize
+from qcompile.lowering.nests import Nest, linearize, stride
 from qcompile.lowering.products import winograd
-from qcompile.lowering.products.product import Product
+from qcompile.lowering.products.product import Product, Streamed
 from qcompile.lowering.products.schedule import ProductSchedule
+from qcompile.lowering.products.streamed import StreamedSchedule
 from qcompile.lowering.routine import Launch, Routine
-from qcompile.lowering.scalar import Apply, Checked, Reduction, walk
+from qcompile.lowering.scalar import Apply, Checked, Reduction, Segment, walk
 from qcompile.lowering.schedules import SCHEDULES
 from qcompile.lowering.schedules.job import Job
 from qcompile.lowering.schedules.loops import PIECE_BYTES, piece_count, serially, shared_out
@@ -58,7 +59,12 @@ class KernelBuilder:
         kernel = Lowered(result, [*fused, result])
         expander = Expander(self._stored)
         anchor = next(
-            (x for x in kernel.fused if isinstance(x.op, Product | winograd.WinogradOutput)), None
+            (
+                x
+                for x in kernel.fused
+                if isinstance(x.op, Product | Streamed | winograd.WinogradOutput)
+            ),
+            None,
         )
         if isinstance(result.op, winograd.WinogradInput):
             image = without_reshapes(result.inputs[0])
@@ -72,12 +78,17 @@ class KernelBuilder:
             )
             kernel.schedules.append("4 x 4 blocks")
         elif anchor is not None:
-            schedule = ProductSchedule(Routine(self._target), expander, anchor, self._typical)
+            routine = Routine(self._target)
+            schedule = (
+                StreamedSchedule(routine, expander, anchor)
+                if isinstance(anchor.op, Streamed)
+                else ProductSchedule(routine, expander, anchor, self._typical)
+            )
             kernel.launches.append(schedule.launch(result))
             kernel.schedules.append(str(schedule))
         elif isinstance(result.op, ops.Positions):
             self._positions(kernel, expander)
-        elif isinstance(result.op, ops.Scatter):
+        elif isinstance(result.op, ops.Scatter | ops.Write):
             self._scatter(kernel, expander, result.op)
         else:
             loops, at = expander.loops(result.shape, fuse_checks=True)
@@ -116,6 +127,8 @@ class KernelBuilder:
                 if isinstance(item, Reduction):
                     rows = (loop.extent for loop in nest.loops if loop in item.symbols)
                     work.append(product(rows) * product(item.dims) * item.dtype.itemsize)
+                elif isinstance(item, Segment) and nest.loops:
+                    work.append(item.loop.extent * nest.loops[-1].extent * item.dtype.itemsize)
         pieces = piece_count(total(work), PIECE_BYTES * (1 + len(nests) // 8))
         kernel.launches.append(routine.launch(pieces, whole.size))
 
@@ -128,19 +141,23 @@ class KernelBuilder:
         )
         return list(dict.fromkeys(methods))
 
-    def _scatter(self, kernel: Lowered, expander: Expander, op: ops.Scatter) -> None:
+    def _scatter(self, kernel: Lowered, expander: Expander, op: ops.Scatter | ops.Write) -> None:
         data, values, *indices = kernel.result.inputs
         if data.type.size == 0:
             return
-        loops, at = expander.loops(data.shape)
-        self._run(
-            kernel, expander, Nest(loops, flat_index(at, data.shape), expander.read(data, at))
-        )
+        if isinstance(op, ops.Scatter):
+            loops, at = expander.loops(data.shape)
+            self._run(
+                kernel, expander, Nest(loops, flat_index(at, data.shape), expander.read(data, at))
+            )
         if values.type.size != 0:
             loops, at = expander.loops(values.shape)
-            place = expander.indexed(data, op.axis, indices, at)
-            # A loop that is itself a coordinate of the place never meets the same element twice.
-            ordered = frozenset(loops) - set(map(single_atom, place))
+            place = expander.indexed(
+                data, op.axis if isinstance(op, ops.Scatter) else 0, indices, at
+            )
+            ordered = frozenset(
+                x for x in loops if not any(_follows(each, x, loops) for each in place)
+            )
             nest = Nest(loops, flat_index(place, data.shape), expander.read(values, at), ordered)
             self._run(kernel, expander, nest, accumulate=op.accumulate)
 
@@ -183,3 +200,9 @@ class KernelBuilder:
             memory.store(slot * 8, code.constant(0))
         kernel.launches.append(routine.launch(1, kernel.result.type.size))
         kernel.schedules.append("serial scan")
+
+
+def _follows(coordinate: Dim, loop: Loop, loops: tuple[Loop, ...]) -> bool:
+    """Whether this loop alone moves the coordinate, so that it never meets an element twice."""
+    step = stride(coordinate, loop)
+    return isinstance(step, int) and step != 0 and symbols_of(coordinate) & set(loops) == {loop}

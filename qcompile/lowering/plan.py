@@ -10,10 +10,11 @@ from qcompile.ir.graph import Graph, Node, topological
 from qcompile.ir.polynomial import Substitution, Symbol
 from qcompile.ir.verify import size_conditions
 from qcompile.lowering.arena import Arena, aligned, plan_arena
-from qcompile.lowering.fusion import is_given, stored_nodes, without_reshapes
+from qcompile.lowering.fusion import is_given, without_reshapes
 from qcompile.lowering.kernels import KernelBuilder, Lowered
 from qcompile.lowering.products.prepare import prepare_products
 from qcompile.lowering.progress import with_progress
+from qcompile.lowering.writes import fuse, in_place_outputs
 from qcompile.report import Kernel
 from qcompile.targets import Target
 
@@ -67,22 +68,23 @@ class Plan:
 def make_plan(graph: Graph, target: Target) -> Plan:
     conditions = size_conditions(graph)
     graph, operands = prepare_products(graph, target)
-    graph = replace(graph, conditions=conditions)
-    stored = stored_nodes(graph, operands)
+    fused = fuse(replace(graph, conditions=conditions), operands)
+    graph, stored, in_place = fused.graph, fused.stored, dict(in_place_outputs(fused.graph))
     builder = KernelBuilder(target, stored, Substitution(graph.hints))
     done: set[Node] = set()
 
     def kernels_for(roots: list[Node]) -> list[Lowered]:
-        needed = [node for node in topological(roots, done) if node in stored]
+        needed = [node for node in topological(roots, done, fused.earlier) if node in stored]
         done.update(needed)
         return [builder.lower(node) for node in with_progress(needed, len(needed), "scheduling")]
 
     measured = [(symbol, without_reshapes(node)) for symbol, node in graph.measured_sizes]
     groups = [kernels_for([node]) for _, node in measured]
     outputs: list[Node] = []
-    for output in graph.outputs:
+    for at, output in enumerate(graph.outputs):
         node = without_reshapes(output)
-        if is_given(node) or node in done or node in outputs:  # results are fresh memory
+        is_taken = is_given(node) or node in done or node in outputs
+        if is_taken and at not in in_place:  # results are fresh memory
             node = ops.Reshape(node.shape)(node)
             stored.add(node)
         outputs.append(node)
@@ -111,7 +113,7 @@ def make_plan(graph: Graph, target: Target) -> Plan:
     for stage, kernels in enumerate(groups):
         lifetimes = {}
         for step, kernel in enumerate(kernels):
-            if kernel.result not in outputs:
+            if kernel.result not in outputs and not isinstance(kernel.result.op, ops.Write):
                 last_stage, last_step = last_use.get(kernel.result, (stage, step))
                 lifetimes[kernel.result] = range(
                     step, 1 + (last_step if last_stage == stage else len(kernels))

@@ -125,6 +125,21 @@ class Reduction(Scalar):
         return Reduction(self.function, self.loops, rewrite.scalar(self.body))
 
 
+class Segment(Scalar):
+    """The sum of the body over its loop, from one coordinate up to another."""
+
+    def __init__(self, loop: Loop, start: Scalar, stop: Scalar, body: Scalar) -> None:
+        super().__init__(body.dtype, f"segment({loop})", (start, stop, body), (loop.extent,))
+        self.loop = loop
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        return symbols_of(self.loop.extent).union(*(x.symbols for x in self.children)) - {self.loop}
+
+    def rebuilt(self, rewrite: Rewrite) -> Scalar:
+        return Segment(self.loop, *map(rewrite.scalar, self.children))
+
+
 class Fetched(Atom):
     """A coordinate that comes from data. It lies in `range(size)`."""
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from qcompile.ir import build, ops, parameters
 from qcompile.ir.graph import Node
-from qcompile.ir.types import F32
 from qcompile.ir.polynomial import product
+from qcompile.ir.types import F32
 
 _SHORTEST_SHARED_ROW = 256
 _SMALL_TENSOR = 1 << 14
@@ -19,10 +19,14 @@ def extreme_by_rows(node: Node) -> Node | None:
     while isinstance(views[-1].op, ops.Reshape | ops.Permute):
         views.append(views[-1].inputs[0])
     x, function = views[-1], node.op.function
-    if isinstance(x.op, ops.Reduce) or (isinstance(x.type.size, int) and x.type.size < _SMALL_TENSOR):
+    if isinstance(x.op, ops.Reduce) or (
+        isinstance(x.type.size, int) and x.type.size < _SMALL_TENSOR
+    ):
         return None
     lengths = ((axis, product(x.shape[axis:])) for axis in reversed(range(1, x.rank)))
-    first = next((axis for axis, n in lengths if not isinstance(n, int) or n >= _SHORTEST_SHARED_ROW), 0)
+    first = next(
+        (axis for axis, n in lengths if not isinstance(n, int) or n >= _SHORTEST_SHARED_ROW), 0
+    )
     if first and product(x.shape[:first]) != 1:
         x = build.reduce(function, x, range(first, x.rank))
     elif len(views) == 1:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from qcompile.ir import build, ops
-from qcompile.ir.evaluate import Functions, evaluate_nodes
+from qcompile.ir.evaluate import Functions, evaluate_nodes, known_value
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import total
 from qcompile.ir.types import I32
@@ -15,6 +15,9 @@ _ALWAYS_FOLDED_BYTES = 4096
 
 def fold_constants(node: Node, functions: Functions) -> Node | None:
     """Never makes weights larger: a dequantized or a tiled constant stays as it is stored."""
+    if isinstance(node.op, ops.Reduce) and isinstance(node.inputs[0].op, ops.Cast):
+        known = known_value(node) if build.value_of(node.inputs[0].inputs[0]) is not None else None
+        return None if known is None else build.constant(known)
     if not node.inputs or any(build.value_of(operand) is None for operand in node.inputs):
         return None
     size, stored = node.type.nbytes, total(operand.type.nbytes for operand in node.inputs)

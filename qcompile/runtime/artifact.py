@@ -87,9 +87,13 @@ def _interface(contents: Contents) -> list[int]:
             for role, dtype in enumerate(spec.buffer_dtypes):
                 shape = channels if role else [dims[axis] for axis in spec.order]
                 words += [numpy_dtype(dtype).itemsize, len(shape), *shape]
-    for (dtype, _), output in zip(signature.output_buffers, layout.output_shapes, strict=True):
-        dims = [-next(results) if dim is None else dim for dim in output]
-        words += [numpy_dtype(dtype).itemsize, len(dims), *dims]
+    for at, (dtype, _) in enumerate(signature.output_buffers):
+        dims = [-next(results) if dim is None else dim for dim in layout.output_shapes[at]]
+        words += [
+            0 if at in dict(layout.in_place) else numpy_dtype(dtype).itemsize,
+            len(dims),
+            *dims,
+        ]
     return words
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from qcompile.errors import InputError
+from qcompile.runtime.shortcut import first_overlap
 from qcompile.runtime.tensors import NumpyTensors
 from qcompile.signature import Leaf, Signature, SizeSpec, TensorSpec
 
@@ -28,7 +29,8 @@ class Arguments:
             self._add(spec, leaf)
         for position, spec in signature.updates:
             self.tensors.check_writable(spec, self._leaves[position])
-            self._refuse_overlap(spec, position)
+        if signature.updates:
+            self._refuse_overlap(dict(signature.updates))
 
     def _add(self, spec: Leaf, leaf: Any) -> None:
         if isinstance(spec, TensorSpec):
@@ -44,12 +46,12 @@ class Arguments:
                 f"input {spec.name!r} was compiled in as {spec.value!r}, so it cannot be {leaf!r}"
             )
 
-    def _refuse_overlap(self, spec: TensorSpec, position: int) -> None:
-        low, high = self.tensors.span(self._leaves[position])
-        others = (x for at, x in enumerate(self._leaves) if at != position and hasattr(x, "shape"))
-        if any(max(low, start) < min(high, end) for start, end in map(self.tensors.span, others)):
+    def _refuse_overlap(self, written: dict[int, TensorSpec]) -> None:
+        spans = [self.tensors.span(x) if hasattr(x, "shape") else (0, 0) for x in self._leaves]
+        if (position := first_overlap(spans, written)) is not None:
             raise InputError(
-                f"the model writes to {spec.name!r}, so no other input may share its memory"
+                f"the model writes to {written[position].name!r}, so no other input may share "
+                "its memory"
             )
 
     def finish(self, outputs: Sequence[Any], size_outputs: Sequence[int]) -> Any:

@@ -36,6 +36,9 @@ class Layout:
     scratch: int  # the offsets of the tensors in the arenas
     inputs: int
     output_shapes: tuple[tuple[int | None, ...], ...]
+    in_place: tuple[
+        tuple[int, int], ...
+    ]  # outputs that need no memory, with the input that each changes
 
     @property
     def symbols_slot(self) -> int:

@@ -12,7 +12,7 @@ from qcompile.runtime import artifact
 from qcompile.runtime.calls import Arguments
 from qcompile.runtime.manifest import Contents
 from qcompile.runtime.program import Program, Runner, Sizes
-from qcompile.runtime.shortcut import Shortcut
+from qcompile.runtime.shortcut import Shortcut, writing
 from qcompile.signature import Signature, TensorSpec
 
 _MOST_REMEMBERED_SHAPES = 256
@@ -70,9 +70,17 @@ class CompiledModel:
     ) -> Any:
         arguments = Arguments(self._signature, inputs, named, self._state)
         tensors, outputs = arguments.tensors, list[Any]()
+        in_place = dict(self._program.layout.in_place)
 
         def allocate(known: Sizes) -> list[int]:
-            outputs.extend(map(tensors.empty, self._output_dtypes, known.output_shapes))
+            for at, (dtype, shape) in enumerate(
+                zip(self._output_dtypes, known.output_shapes, strict=True)
+            ):
+                outputs.append(
+                    arguments.buffers[in_place[at]]
+                    if at in in_place
+                    else tensors.empty(dtype, shape)
+                )
             return list(map(tensors.address, outputs))
 
         addresses = list(map(tensors.address, arguments.buffers))
@@ -81,7 +89,14 @@ class CompiledModel:
         if not named and self._is_direct(inputs, arguments):
             if len(self._shortcuts) >= _MOST_REMEMBERED_SHAPES:
                 self._shortcuts.clear()
-            self._shortcuts[key] = tensors.shortcut(self._runner, self._signature, sizes, inputs)
+            shortcut = tensors.shortcut(
+                self._runner, self._signature, sizes, (*inputs, *self._state)
+            )
+            if in_place:
+                shortcut = writing(
+                    shortcut, tensors, arguments.buffers, self._state, list(in_place.values())
+                )
+            self._shortcuts[key] = shortcut
         return arguments.finish(outputs, final.size_outputs)
 
     def _is_direct(self, inputs: tuple[Any, ...], arguments: Arguments) -> bool:
@@ -91,10 +106,12 @@ class CompiledModel:
         return (
             bool(inputs)
             and self._program.layout.stages == 1
-            and not signature.updates
+            and len(signature.updates) == len(self._program.layout.in_place)
             and all(isinstance(spec, TensorSpec) and spec.scheme is None for spec in specs)
-            and len(inputs) == len(arguments.buffers)
-            and all(map(arguments.tensors.is_taken_as_is, inputs, arguments.buffers))
+            and len(inputs) + len(self._state) == len(arguments.buffers)
+            and all(
+                map(arguments.tensors.is_taken_as_is, (*inputs, *self._state), arguments.buffers)
+            )
         )
 
 

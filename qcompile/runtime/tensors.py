@@ -46,6 +46,10 @@ def logical_order(spec: TensorSpec) -> list[int]:
     return [spec.order.index(axis) for axis in range(len(spec.order))]
 
 
+def _layout(x: Any) -> object:
+    return type(x) is np.ndarray and (x.dtype, x.shape, x.strides, x.flags.writeable)
+
+
 class NumpyTensors:
     @staticmethod
     def buffers(spec: TensorSpec, value: Any) -> list[Array]:
@@ -76,13 +80,11 @@ class NumpyTensors:
         runner: Runner, signature: Signature, sizes: Sizes, inputs: Sequence[Array]
     ) -> Shortcut:
         specs = [spec for spec in signature.outputs if isinstance(spec, TensorSpec)]
-        layouts = [(x.dtype, x.shape, x.strides) for x in inputs]
+        layouts = list(map(_layout, inputs))
         run = runner.prepared(sizes)
 
         def fits(*arrays: Any) -> bool:
-            return layouts == [
-                type(x) is np.ndarray and (x.dtype, x.shape, x.strides) for x in arrays
-            ]
+            return layouts == list(map(_layout, arrays))
 
         def call(*arrays: Any) -> Any:
             outputs = list(map(NumpyTensors.empty, (x.dtype for x in specs), sizes.output_shapes))
@@ -107,6 +109,10 @@ class NumpyTensors:
     @staticmethod
     def assign(spec: TensorSpec, target: Array, value: Array) -> None:
         target[...] = value
+
+    @staticmethod
+    def note_writes(values: list[Array]) -> None:
+        """Arrays keep no record."""
 
     @staticmethod
     def check_writable(spec: TensorSpec, value: Array) -> None:

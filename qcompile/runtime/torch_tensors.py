@@ -95,7 +95,7 @@ class TorchTensors:
 
     @staticmethod
     def result(spec: TensorSpec, buffers: list[torch.Tensor]) -> torch.Tensor:
-        codes = buffers[0]
+        codes = _as_tensor(buffers[0])
         if spec.order != tuple(range(len(spec.order))):
             codes = codes.permute(logical_order(spec)).detach()
         return codes if spec.scheme is None else _native(spec, codes, *buffers[1:])
@@ -113,7 +113,7 @@ class TorchTensors:
             torch.empty(shape, dtype=getattr(torch, spec.dtype), device="meta").permute(
                 logical_order(spec)
             )
-            for spec, shape in zip(specs, sizes.output_shapes, strict=True)
+            for spec, shape in zip(specs, sizes.output_shapes, strict=False)
         ]
         layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in examples]
         run = runner.prepared(sizes)
@@ -152,7 +152,9 @@ class TorchTensors:
     @staticmethod
     def assign(spec: TensorSpec, target: Any, value: torch.Tensor) -> None:
         with torch.no_grad():
-            torch.as_tensor(target).copy_(value)
+            _as_tensor(target).copy_(value)
+
+    note_writes = staticmethod(torch.autograd.graph.increment_version)
 
     @staticmethod
     def check_writable(spec: TensorSpec, value: Any) -> None:
@@ -164,6 +166,15 @@ class TorchTensors:
             raise InputError(
                 f"the model writes to input {spec.name!r}, whose elements share memory"
             )
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    """A loaded model's state is in arrays. This shares their memory."""
+    if isinstance(value, torch.Tensor):
+        return value
+    if value.dtype.name == "bfloat16":
+        return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(value)
 
 
 def _has_memory(value: torch.Tensor) -> bool:

@@ -57,7 +57,7 @@ class Probe:
         cuts = (cuts & computed) - set(graph.inputs) | set(graph.outputs)
         self._captured, self._nodes = captured, [node for node in graph.nodes if node in cuts]
         program, _ = api.build(
-            replace(captured, graph=replace(graph, outputs=tuple(self._nodes))), target
+            replace(captured, graph=replace(graph, outputs=tuple(self._nodes), updates=())), target
         )
         self._runner = Runner(program)
         self.differences: list[str] = []

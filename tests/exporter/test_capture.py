@@ -220,7 +220,7 @@ def nested(depth):
         ((F.relu,), qcompile.InputError, "needs example_inputs"),
         ((3, ()), qcompile.InputError, "cannot compile a int"),
         (("missing.pt2",), qcompile.InputError, "no file"),
-        ((__file__,), qcompile.InputError, "not a whole .pt2"),
+        ((__file__,), qcompile.InputError, "not an ONNX model, nor a whole .pt2"),
         ((F.relu, (torch.rand(3),), "z80"), qcompile.InputError, "no target 'z80'"),
         (
             (F.relu, (torch.rand(3),), "cpu", {"y": None}),

@@ -14,10 +14,10 @@ from torch.export import Dim
 
 import qcompile
 from qcompile.ir.types import I32
-from qcompile.lowering.products import microkernels, pairing, prepare
+from qcompile.lowering.products import clipping, microkernels, pairing, prepare
 from qcompile.lowering.tir import shuffle
 from qcompile.targets import find_target
-from tests import arm, graphs
+from tests import c_runner, graphs
 from tests.graphs import codes, dq, q, schedule_of
 
 ROWS = st.sampled_from([1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 50])
@@ -32,7 +32,9 @@ KERNELS = [
     ),
     pytest.param(
         "arm dot",
-        marks=pytest.mark.skipif(not arm.AVAILABLE, reason="needs qemu-user and a cross compiler"),
+        marks=pytest.mark.skipif(
+            not c_runner.HAS_ARM, reason="needs qemu-user and a cross compiler"
+        ),
     ),
 ]
 
@@ -54,10 +56,11 @@ def run_with(kernel, model, x, **options):
         if "vnni" in kernel and find_target(target).missing_here():
             emulated = dataclasses.replace(microkernels.BYTE_KERNELS[target], step=software_vnni)
             patch.setitem(microkernels.BYTE_KERNELS, target := "x86-avx2", emulated)
-        patch.setattr(prepare._Preparation, "_pairs_well", lambda _: kernel == "avx2 paired")
+        chosen = microkernels.PAIRED if kernel == "avx2 paired" else None
+        patch.setattr(prepare._Preparation, "_avx2_byte_kernel", lambda _: chosen)
         compiled = qcompile.compile(model, (x,), target, **options)
     assert kernel in schedule_of(compiled)
-    return (lambda x: arm.run(compiled, x)) if kernel == "arm dot" else compiled
+    return (lambda x: c_runner.run(compiled, x)) if kernel == "arm dot" else compiled
 
 
 @st.composite
@@ -182,16 +185,67 @@ def test_winograd_is_used_up_to_its_26_bits_and_no_further(channels, is_used):
 
 
 @needs_avx2
-def test_the_kernel_is_chosen_by_how_well_the_weights_pair():
-    x, bell, flat = (
-        codes(64, 256),
-        (torch.randn(64, 256) * 15).to(torch.int8),
-        codes(64, 256, dtype=torch.int8),
+@pytest.mark.parametrize(
+    ("depth", "spread", "kernel"),
+    [(24, 15, "paired"), (24, 999, "16-bit"), (256, 9, "groups of 8"), (256, 999, "groups of 1")],
+)
+def test_the_kernel_is_chosen_by_the_weights(depth, spread, kernel):
+    w = (torch.randn(64, depth) * spread).clamp(-128, 127).to(torch.int8)
+    compiled = qcompile.compile(
+        lambda x: F.linear(dq(x), dq(w, 0.1, 0)), (codes(64, depth),), "x86-avx2"
     )
-    for w, kernel in ((bell, "paired"), (flat, "16-bit")):
-        assert kernel in schedule_of(
-            qcompile.compile(lambda x, w=w: F.linear(dq(x), dq(w, 0.1, 0)), (x,), "x86-avx2")
+    assert kernel in schedule_of(compiled)
+
+
+@needs_avx2
+@settings(max_examples=14)
+@given(
+    draws=st.data(),
+    group=st.sampled_from([1, 2, 3, 4, 6, 8]),
+    channels=st.sampled_from([32, 35, 64, 100]),
+    columns=st.sampled_from([48, 49, 272, 300]),
+    window=st.sampled_from([(1, 1, 1), (3, 2, 1), (2, 1, 2)]),
+)
+def test_clipped_bytes_are_exact_for_any_share_of_outliers(draws, group, channels, columns, window):
+    size, stride, groups = window
+    w = draws.draw(weights(columns * groups, channels, size, size))
+
+    def convolve(x, w):
+        return F.conv2d(x, w, None, stride, 0, 1, groups)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(clipping, "_GROUPS", (group,))
+        compiled = qcompile.compile(
+            lambda x: convolve(dq(x, 1.0, 128), dq(w, 1.0, 0)),
+            (codes(1, channels * groups, 9, 9),),
+            dynamic_shapes=({2: Dim.AUTO, 3: Dim.AUTO},),
         )
+    assert f"groups of {group}" in schedule_of(compiled) or "vnni" in schedule_of(compiled)
+    for width, (centre, share) in enumerate(
+        [(0, 0.01), (128, 0.02), (255, 0.003), (90, 1), (0, 0)], 5
+    ):
+        x = (
+            (torch.randn(1, channels * groups, 5, width) * 20 + centre)
+            .clamp(0, 255)
+            .to(torch.uint8)
+        )
+        x = torch.where(torch.rand(x.shape) < share, codes(*x.shape) // 85 * 85, x)
+        assert torch.equal(compiled(x), convolve(x.double() - 128, w.double()).float())
+
+
+@given(weights(3, 40, 64), st.sampled_from([2, 3, 8]))
+def test_grouped_weights_sum_to_the_originals_and_cannot_overflow(panels, group):
+    arranged = clipping.arrange(panels.numpy(), group)
+    rebuilt = arranged.weights.astype(int)
+    for steps, most in (
+        (rebuilt.reshape(-1, group, 32, 2), 128),
+        (arranged.extras.reshape(-1, 1, 32, 2), 255),
+    ):
+        assert (most * np.maximum(steps, 0).sum((1, 3)) <= 32767).all()
+        assert (most * np.minimum(steps, 0).sum((1, 3)) >= -32768).all()
+    owners = np.arange(3).repeat(np.diff(arranged.first_extras))
+    np.add.at(rebuilt, (owners, arranged.extra_words), arranged.extras)
+    assert np.array_equal(rebuilt[:, :40], panels) and not rebuilt[:, 40:].any()
 
 
 @given(weights(3, 40, 64))
@@ -278,7 +332,7 @@ def test_the_bits_depend_on_neither_threads_nor_target():
     assert all(torch.equal(results[0], other) for other in results)
 
 
-@pytest.mark.skipif(not arm.AVAILABLE, reason="needs qemu-user and a cross compiler")
+@pytest.mark.skipif(not c_runner.HAS_ARM, reason="needs qemu-user and a cross compiler")
 @pytest.mark.parametrize(
     "model",
     [
@@ -289,4 +343,4 @@ def test_the_bits_depend_on_neither_threads_nor_target():
 )
 def test_moves_and_tables_on_arm(model):
     x = codes(37, 70)
-    assert torch.equal(arm.run(qcompile.compile(model, (x,), "arm-dotprod"), x), model(x))
+    assert torch.equal(c_runner.run(qcompile.compile(model, (x,), "arm-dotprod"), x), model(x))

@@ -13,7 +13,8 @@ from qcompile.exporter.captured import MOST_AXES, Captured, unsupported
 from qcompile.exporter.fx.aliasing import Storage
 from qcompile.exporter.fx.markers import codes_dtype
 from qcompile.exporter.fx.native import Native, Value, codes_of, native_from
-from qcompile.exporter.fx.tensors import FUNCTIONS, array_of, dtype_of, memory_order, require_plain
+from qcompile.exporter.fx.subclasses import stored_constant
+from qcompile.exporter.fx.tensors import FUNCTIONS, dtype_of, memory_order, require_plain
 from qcompile.exporter.fx.tracing import Quantization
 from qcompile.exporter.fx.translate import Translation
 from qcompile.ir import build, ops
@@ -105,11 +106,12 @@ def translate(
     ]
     operands: dict[str, Any] = {}
     specs: dict[str, Any] = {}
+    first_buffers: dict[str, int] = {}
     for position, (key, name) in enumerate(zip([*given, *shared], [*names, *shared], strict=True)):
-        example = placeholders[key].meta.get("val")
+        example, first_buffers[key] = placeholders[key].meta.get("val"), len(inputs.nodes)
         operands[key], specs[key] = inputs.add(name, example, boundary.natives.get(position))
     for key, tensor in boundary.weights.items():
-        operands.setdefault(key, Storage(build.constant(array_of(tensor))))
+        operands.setdefault(key, stored_constant(tensor))
     initial = {key: x.read() for key, x in operands.items() if isinstance(x, Storage)}
 
     results = translation.run(module, [operands[key] for key in placeholders])
@@ -141,8 +143,10 @@ def translate(
             raise UnsupportedError("a result that is a Python float or bool must be a constant")
         else:
             leaves.append(FixedSpec(name, result))
-    updates = []
+    updates, places = [], []
     for key in mutated:
+        if specs[key].scheme is None:
+            places.append((len(outputs), first_buffers[key]))
         outputs += _buffers(operands[key].read(), specs[key].order)
         updates.append(
             (list(specs).index(key), _spec(specs[key].name, operands[key].read(), specs[key].order))
@@ -162,6 +166,7 @@ def translate(
         tuple(size_outputs),
         tuple(sizes.conditions),
         sizes.hints,
+        tuple(places),
     )
     signature = Signature(
         boundary.names,

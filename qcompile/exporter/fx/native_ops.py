@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx import markers
+from qcompile.exporter.fx.native_tables import TABLE_OPS
 
 Tensor = torch.Tensor
 # What `ChooseQuantizationParams` raises a smaller scale to.
@@ -233,6 +234,7 @@ _WITH_RELU: dict[str, Callable[..., Tensor]] = {
 }
 # By name in `torch.ops.quantized`.
 MODULE_OPS: dict[str, Callable[..., Tensor]] = {
+    **TABLE_OPS,
     **{name: partial(op, relu=False) for name, op in _WITH_RELU.items()},
     **{f"{name}_relu": partial(op, relu=True) for name, op in _WITH_RELU.items()},
     "linear_dynamic": partial(_linear_dynamic, relu=False),

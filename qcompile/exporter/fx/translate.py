@@ -11,7 +11,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.captured import MOST_AXES, MOST_NODES
@@ -19,6 +19,7 @@ from qcompile.exporter.fx import aten, registry  # noqa: F401  (aten registers t
 from qcompile.exporter.fx.aliasing import Storage, View
 from qcompile.exporter.fx.native import Native, Value, codes_of, moved
 from qcompile.exporter.fx.sizes import Sizes
+from qcompile.exporter.fx.subclasses import Wrapper, plain_pairs, stored_constant, wrapped
 from qcompile.exporter.fx.tensors import array_of, dtype_of, require_plain
 from qcompile.exporter.fx.tracing import place_of
 from qcompile.ir import build, ops
@@ -109,7 +110,7 @@ class Translation:
         if node.op == "get_attr":
             attribute = operator.attrgetter(str(node.target))(module)
             is_tensor = isinstance(attribute, torch.Tensor)
-            return Storage(build.constant(array_of(attribute))) if is_tensor else attribute
+            return stored_constant(attribute) if is_tensor else attribute
         args: Any
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
         result = node.meta.get("val")
@@ -131,9 +132,13 @@ class Translation:
     def apply(
         self, op: torch._ops.OpOverload, given: Arguments, examples: Arguments, result: Any
     ) -> Any:
+        leaves = pytree.tree_leaves(given)
+        if any(isinstance(x, Wrapper) for x in leaves):
+            if op._schema.is_mutable:
+                raise UnsupportedError("a tensor subclass cannot be written to")
+            return self._replay(op, given, examples, result)
         if op._schema.is_mutable:
             return self._apply_in_place(op, given, examples, result)
-        leaves = pytree.tree_leaves(given)
         native = any(isinstance(x, Storage) and isinstance(x.read(), Native) for x in leaves)
         translator = registry.find(op, native=native)
         if translator is None:
@@ -183,6 +188,8 @@ class Translation:
         if isinstance(example, torch.SymInt):
             self.sizes.settled(example, value)
             return example
+        if value is None and isinstance(example, torch.Tensor):
+            return Unknown()
         if not isinstance(value, Node | Native):
             return value
         shape = list(map(self.sizes.settled, example.shape, codes_of(value).shape))
@@ -228,12 +235,19 @@ class Translation:
             decomposition = op.decompose
         elif native and registry.find(op, native=False) is not None:
             decomposition = None
-        if decomposition is None or self._depth >= _MOST_NESTED_DECOMPOSITIONS:
+        if decomposition is None:
             raise UnsupportedError(
                 "not supported on quantized tensors" if native else "not supported"
             )
+        return self._replay(decomposition, given, examples, result)
+
+    def _replay(
+        self, decomposition: Callable[..., Any], given: Arguments, examples: Arguments, result: Any
+    ) -> Any:
+        if self._depth >= _MOST_NESTED_DECOMPOSITIONS:
+            raise UnsupportedError("not supported")
         tensors = zip(pytree.tree_leaves(examples), pytree.tree_leaves(given), strict=True)
-        recorder = _Recorder(self, [pair for pair in tensors if isinstance(pair[0], torch.Tensor)])
+        recorder = _Recorder(self, [pair for each in tensors for pair in plain_pairs(*each)])
         fake_mode = detect_fake_mode(pytree.tree_leaves((examples, result)))
         assert fake_mode is not None
         self._depth += 1
@@ -250,7 +264,9 @@ class Translation:
             self._depth -= 1
         if outputs is NotImplemented:
             raise UnsupportedError("not supported with these arguments")
-        values = pytree.tree_map_only(torch.Tensor, recorder.storage_of, outputs)
+        values = pytree.tree_map_only(
+            torch.Tensor, lambda x: wrapped(x, recorder.storage_of), outputs
+        )
         for storage, example in zip(
             pytree.tree_leaves(values), pytree.tree_leaves(result), strict=False
         ):
@@ -278,6 +294,8 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         examples = (args, kwargs or {})
+        if pytree.tree_any(is_traceable_wrapper_subclass, examples):
+            return NotImplemented  # the subclass goes first, and its plain ops come here
         result = func(*args, **examples[1])
         if func.namespace == "prim" or func.overloadpacket.__name__.startswith(("sym_", "is_")):
             return result

@@ -31,7 +31,8 @@ def read_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
         raise InputError(f"cannot read {str(file)!r}: {error.strerror}") from None
     # The opsets are stored last, so a file that is cut between two fields lacks them.
     if model is None or not model.HasField("graph") or not model.opset_import:
-        raise InputError(f"{str(file)!r} is truncated or damaged, or is not an ONNX model")
+        other = "" if file.suffix == ".onnx" else ", nor a whole .pt2 file"
+        raise InputError(f"{str(file)!r} is truncated or damaged, or is not an ONNX model{other}")
     return model
 
 

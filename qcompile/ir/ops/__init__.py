@@ -19,7 +19,8 @@ from qcompile.ir.ops.movement import (
     Scatter,
     Slice,
     Tile,
+    Write,
 )
 from qcompile.ir.ops.quantization import Dequantize, Lookup, Quantize, Rescale, Rounding
-from qcompile.ir.ops.reduction import Reduce
+from qcompile.ir.ops.reduction import Reduce, SumSegments
 from qcompile.ir.ops.sources import Constant, Input, Iota, Size

@@ -298,6 +298,22 @@ class LastWriter(Scatter):
 
 
 @dataclass(frozen=True)
+class Write(Op):
+    """A scatter into the memory of its first operand, which is an input or another write.
+
+    It has an index for every axis. No rule may move it.
+    """
+
+    accumulate: bool
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return Scatter(0, self.accumulate).infer(*operands)
+
+    def evaluate(self, sizes: Substitution, *operands: Array) -> Array:
+        return Scatter(0, self.accumulate).evaluate(sizes, *operands)
+
+
+@dataclass(frozen=True)
 class Concat(Op):
     axis: int
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from qcompile.ir.graph import Op
 from qcompile.ir.polynomial import Substitution
-from qcompile.ir.types import F32, F64, Array, DType, TensorType, expect, is_integer, limits
+from qcompile.ir.types import F32, F64, I64, Array, DType, TensorType, expect, is_integer, limits
 
 Reducer = Literal["add", "max", "min"]
 
@@ -42,3 +42,19 @@ class Reduce(Op):
         start = identity(self.function, x.dtype)
         result = ufunc.reduce(x, self.axes, wide, keepdims=True, initial=start)
         return np.asarray(result).astype(x.dtype)
+
+
+@dataclass(frozen=True)
+class SumSegments(Op):
+    """Operands: rows, and for each sum its first row and one past its last. Those are in range."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        rows, starts, stops = operands
+        fits = starts == stops and (starts.rank, starts.dtype, rows.rank) == (1, I64, 2)
+        expect(fits and rows.dtype in (F32, F64), f"cannot sum {rows} from {starts} to {stops}")
+        return TensorType(rows.dtype, (starts.shape[0], rows.shape[1]))
+
+    def evaluate(self, sizes: Substitution, *operands: Array) -> Array:
+        rows, starts, stops = operands
+        sums = [rows[start:stop].sum(0, F64) for start, stop in zip(starts, stops, strict=True)]
+        return np.array(sums, rows.dtype).reshape(len(starts), rows.shape[1])

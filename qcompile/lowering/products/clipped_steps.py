@@ -153,7 +153,11 @@ class ClippedSteps(Steps):
 
     def _add_outliers(self, block: Block, chunks: Index, base: Value) -> None:
         code, lanes = self.code, self.kernel.lanes
-        panels = self.emitter.routine.argument(block.panels) if isinstance(block.panels, int) else block.panels
+        panels = (
+            self.emitter.routine.argument(block.panels)
+            if isinstance(block.panels, int)
+            else block.panels
+        )
         with code.loop(chunks, step=2 * WORD) as entry:
             mask = Variable(code, self._outliers.load(entry, U32).to(I64))
             first = self._outliers.load(entry + WORD, I32).to(I64)

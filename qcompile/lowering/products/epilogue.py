@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from qcompile.ir.arithmetic import Loop, flat_index, split_index
 from qcompile.ir.graph import Node
+from qcompile.ir.polynomial import total
 from qcompile.lowering.emit import Emitter
 from qcompile.lowering.expand import Expander
 from qcompile.lowering.scalar import Provided
@@ -25,20 +26,31 @@ class Epilogue:
         at = tuple(0 if loop.extent == 1 else loop.value for loop in loops)
         self._place = flat_index(at, tuple(loop.extent for loop in loops))
         self._sums = expander.provided[sums] = Provided(
-            sums.dtype, self._place + self._column.value
+            sums.dtype, total([loop.value for loop in loops])
         )
         self._value = expander.compute(result, split_index(self._place, result.shape))
 
     def finish(self, memory: Memory, start: Value, first_column: Index, count: Index) -> None:
         """The sums of `count` columns lie in `memory`, from element `start` on."""
-        emitter, size = self._emitter, self._result.dtype.itemsize
+        emitter, dtype = self._emitter, self._sums.dtype
 
         def store(lanes: int) -> None:
-            offset = (
-                start - first_column + emitter.index(self._column.value)
-            ) * self._sums.dtype.itemsize
-            emitter.provide(self._sums, memory.load(offset, self._sums.dtype, lanes))
-            value = emitter.value(self._value).spread(lanes)
-            emitter.routine.memory(self._result).store(emitter.index(self._place * size), value)
+            place = start - first_column + emitter.index(self._column.value)
+            self.store(memory.load(place * dtype.itemsize, dtype, lanes))
 
-        in_vectors(emitter, self._column, first_column, count, 32 if size <= 2 else 16, store)
+        in_vectors(
+            emitter,
+            self._column,
+            first_column,
+            count,
+            32 if self._result.dtype.itemsize <= 2 else 16,
+            store,
+        )
+
+    def store(self, sums: Value) -> None:
+        """For the emitter's current coordinates."""
+        emitter = self._emitter
+        emitter.provide(self._sums, sums)
+        value = emitter.value(self._value).spread(sums.lanes)
+        offset = emitter.index(self._place * self._result.dtype.itemsize)
+        emitter.routine.memory(self._result).store(offset, value)

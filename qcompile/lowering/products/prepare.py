@@ -16,7 +16,7 @@ from qcompile.ir.evaluate import evaluate_nodes
 from qcompile.ir.graph import Graph, Node, Op, coming_from
 from qcompile.ir.polynomial import Dim, Substitution, product
 from qcompile.ir.types import F32, I8, I16, I32, U8, Array, TensorType
-from qcompile.lowering.products import clipping, pairing, winograd
+from qcompile.lowering.products import clipping, low_bit, pairing, winograd
 from qcompile.lowering.products.microkernels import (
     BYTE_KERNELS,
     PAIRED,
@@ -26,11 +26,12 @@ from qcompile.lowering.products.microkernels import (
     float_kernel,
     wide_kernel,
 )
-from qcompile.lowering.products.product import ROW_SHIFT, Axis, Product
+from qcompile.lowering.products.product import ROW_SHIFT, Axis, Product, Streamed
 from qcompile.targets import Target
 
 # With fewer rows than this, reading the weights takes longer than multiplying by them.
 _FEW_ROWS = 12
+_MOST_STREAMED_ROWS = 8
 _SAMPLED_PANELS = 4
 _FEWEST_WINOGRAD_TILES = 16
 
@@ -81,7 +82,7 @@ class _Preparation:
         if isinstance(op, ops.Convolution) and self._weights.shape[2] == 1 and op.groups > 1:
             return self._depthwise(op)
         if data.dtype == F32:
-            return self._product(float_kernel(self._target))
+            return self._float_product(float_kernel(self._target))
         kernel = BYTE_KERNELS.get(self._target.name)
         has_bytes = self._known is not None and self._weights.dtype == I8 and data.dtype != I16
         if has_bytes and kernel in (None, PAIRED) and self._suits_winograd():
@@ -98,6 +99,35 @@ class _Preparation:
         summed = tuple(range(3)) if isinstance(op, ops.Convolution) else -2
         totals = self._known.sum(summed, I32, keepdims=True) * (128 if data.dtype == U8 else -128)
         return build.math("add", sums, build.constant(totals))
+
+    def _float_product(self, kernel: Microkernel) -> Node:
+        node, data, weights = self._node, self._data, self._weights
+        if not isinstance(node.op, ops.MatMul) or self._known is not None:
+            return self._product(kernel)
+        if (packed := low_bit.pack(weights, kernel.columns)) is not None:
+            form, words = packed
+            depth, (rows, columns) = words.shape[1] * form.group, node.shape
+            operands = _padded(data, 1, depth), build.constant(words)
+            self._stored.update(operands)
+            walk = Product(
+                node.op.name,
+                kernel,
+                node.type,
+                (1, 0),
+                ((rows, depth),),
+                (),
+                depth,
+                columns,
+                False,
+                True,
+                form,
+            )
+            return walk(*operands)
+        if self._typical.integer(node.shape[-2]) > _MOST_STREAMED_ROWS:
+            return self._product(kernel)
+        self._stored.add(data)
+        batched = (build.reshape(x, (product(x.shape[:-2]), *x.shape[-2:])) for x in node.inputs)
+        return build.reshape(Streamed()(*batched), node.shape)
 
     def _avx2_byte_kernel(self) -> Microkernel | None:
         _, weights, walk = self._geometry(PAIRED)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from qcompile.ir.arithmetic import ceil_divide
 from qcompile.ir.graph import Op
 from qcompile.ir.polynomial import Dim, product
-from qcompile.ir.types import TensorType
+from qcompile.ir.types import F32, TensorType
+from qcompile.lowering.products.low_bit import Format
 from qcompile.lowering.products.microkernels import Microkernel
 
 Axis = tuple[Dim, Dim]  # an extent, and a stride in elements of the data
@@ -32,6 +33,7 @@ class Product(Op):
     columns: Dim
     interleaved: bool  # whether the batches lie side by side in each row of the result
     in_panels: bool  # whether the weights are [panel, word, column], or [word, column]
+    format: Format | None = None  # for weights of a few bits and float data
 
     @property
     def name(self) -> str:
@@ -50,3 +52,15 @@ class Product(Op):
 
     def infer(self, *operands: TensorType) -> TensorType:
         return self.result
+
+
+@dataclass(frozen=True)
+class Streamed(Op):
+    """[B, M, K] by [B, K, N]. The first is in memory."""
+
+    @property
+    def name(self) -> str:
+        return "mat_mul"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(F32, (*operands[0].shape[:2], operands[1].shape[2]))

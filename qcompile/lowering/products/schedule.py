@@ -13,6 +13,7 @@ from qcompile.lowering.emit import Emitter
 from qcompile.lowering.expand import Expander
 from qcompile.lowering.products.clipped_steps import ClippedSteps
 from qcompile.lowering.products.epilogue import Epilogue
+from qcompile.lowering.products.low_bit_steps import LowBitSteps
 from qcompile.lowering.products.microkernels import PAIRED, WORD
 from qcompile.lowering.products.product import Product
 from qcompile.lowering.products.steps import Block, PairedSteps, Steps
@@ -23,6 +24,8 @@ from qcompile.lowering.tir import Index, Value
 _WEIGHT_BLOCK_BYTES = 128 << 10
 _DATA_BLOCK_BYTES = 192 << 10
 _MOST_BLOCK_COLUMNS = 256
+_FEWEST_BLOCKS = 32
+_ROWS_PER_READ = 12
 _TERMS_PER_PIECE = 1 << 19
 # The next block of weights is fetched during this many tiles.
 _PREFETCHING_TILES = 8
@@ -39,6 +42,7 @@ class ProductSchedule:
         op, kernel = self._op, self._kernel
         self._row_count = product([extent for extent, _ in op.rows])
         kind = ClippedSteps if kernel.group else PairedSteps if kernel is PAIRED else Steps
+        kind = LowBitSteps if op.format else kind
         self._steps = kind(self._emitter, node, self._row_count)
         self._rows = self._steps.rows
         tiles = typical.integer(ceil_divide(self._row_count, self._steps.tile_rows))
@@ -56,6 +60,13 @@ class ProductSchedule:
 
     def _panels_per_block(self, sum_bytes: int) -> int:
         width = self._kernel.columns
+        if self._op.format:  # the weights pass once, so a block need only be small enough to share
+            assert isinstance(self._panels, int)
+            return min(
+                max(self._panels // _FEWEST_BLOCKS, 32 // width),
+                _MOST_BLOCK_COLUMNS // width,
+                self._panels,
+            )
         most = max(
             min(_WEIGHT_BLOCK_BYTES // sum_bytes, _MOST_BLOCK_COLUMNS) // width, 32 // width, 1
         )
@@ -69,7 +80,8 @@ class ProductSchedule:
         return next(even, most)
 
     def __str__(self) -> str:
-        return f"{self._kernel.name}, {self._steps.tile_rows} x {self._kernel.columns} tiles"
+        name = self._op.format or self._kernel.name
+        return f"{name}, {self._steps.tile_rows} x {self._kernel.columns} tiles"
 
     def launch(self, result: Node) -> Launch:
         """`result` is the product, or an elementwise function of it."""
@@ -122,7 +134,9 @@ class ProductSchedule:
                 first_column, count = emitter.index(block.value * width), emitter.index(columns)
                 with code.loop(rows) as at_row, emitter.at(row, first_row + at_row):
                     epilogue.finish(sums, at_row * width, first_column, count)
-        terms = result.type.size * self._words * self._kernel.depth
+        # Reading a weight from memory takes as long as multiplying several rows by it.
+        weighted = maximum(self._row_count, _ROWS_PER_READ)
+        terms = op.batch[0] * weighted * op.columns * self._words * self._kernel.depth
         return self._routine.launch(piece_count(terms, _TERMS_PER_PIECE), result.type.size)
 
     def _row_start(self, batch: Dim, row: Dim) -> Dim:

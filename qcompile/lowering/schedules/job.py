@@ -13,12 +13,13 @@ from qcompile.ir.polynomial import Dim, atoms_of, product
 from qcompile.lowering import functions
 from qcompile.lowering.emit import Emitter, natural_lanes
 from qcompile.lowering.nests import Nest, NewLoop, stride
-from qcompile.lowering.scalar import Branch, Fetched, Load, Reduction, Scalar, walk
+from qcompile.lowering.scalar import Branch, Fetched, Load, Reduction, Scalar, Segment, walk
 from qcompile.lowering.schedules.loops import serially, shared_out
 from qcompile.lowering.tir import Index, Value
 
 # Loops over at most this many elements stay within one thread.
 _GRAIN = 4096
+_TYPICAL_SEGMENT = 16
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,10 @@ class Job:
 
     @property
     def lanes(self) -> int:
-        return natural_lanes(self.nest.value, self.emitter.routine.target.vector_bytes)
+        width = self.emitter.routine.target.vector_bytes
+        if any(isinstance(item, Segment) for item in walk(self.nest.value)):
+            return 2 * width  # eight registers of sums for each pass over the indices
+        return natural_lanes(self.nest.value, width)
 
     def index(self, dim: Dim) -> Value:
         return self.emitter.index_value(dim)
@@ -114,7 +118,7 @@ class Job:
     def indexed_loads(self) -> list[tuple[Load, Fetched]]:
         """The loads through exactly one index tensor, unless a branch may guard them."""
         items = list(walk(self.nest.value))
-        if any(isinstance(item, Branch | Reduction) for item in items):
+        if any(isinstance(item, Branch | Reduction | Segment) for item in items):
             return []
         found = (
             (x, [a for a in atoms_of(x.offset) if isinstance(a, Fetched)])
@@ -130,5 +134,6 @@ def reduces(value: Scalar, loop: Loop) -> bool:
 
 def reduction_steps(value: Scalar, loop: Loop) -> int:
     """About how many elements are read for each step of the loop."""
-    sizes = (product(x.dims) for x in walk(value) if isinstance(x, Reduction) and loop in x.symbols)
+    sums = (x for x in walk(value) if isinstance(x, Reduction | Segment) and loop in x.symbols)
+    sizes = (product(x.dims) if isinstance(x, Reduction) else _TYPICAL_SEGMENT for x in sums)
     return max((max(size, 2) if isinstance(size, int) else 64 for size in sizes), default=1)

@@ -1,6 +1,7 @@
 """Translators for torch ops, one module a family. Importing this package registers them."""
 
 from qcompile.exporter.fx.aten import (
+    bags,
     contractions,
     creation,
     elementwise,

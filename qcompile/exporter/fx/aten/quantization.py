@@ -172,3 +172,8 @@ def choose_parameters(
 def fused_multiply_add(call: Call, a: Node, b: Node, c: Node) -> Node:
     call.eager_faults.append("eager's native add rounds the end of a tensor by another formula")
     return build.math("fma", a, b, c)
+
+
+@translates("qcompile::scaled_codes")
+def scaled_codes(call: Call, codes: Node, scale: Node, bias: Node) -> Node:
+    return build.math("fma", codes, scale, bias)

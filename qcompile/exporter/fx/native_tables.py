@@ -1,0 +1,80 @@
+"""Native quantized embeddings and embedding bags, restated while the model is traced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from qcompile.errors import UnsupportedError
+from qcompile.exporter.fx import markers
+
+Tensor = torch.Tensor
+
+
+def _unpacked(packed: Any, bits: int) -> tuple[Tensor, Tensor]:
+    """The codes, and each row's scale and bias, from either of fbgemm's forms."""
+    if isinstance(packed, FakeTensor):
+        raise UnsupportedError("a packed embedding table must be a weight, not an input")
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        if isinstance(packed, Tensor):  # each row ends in its two parameters
+            data, tail = packed[:, :-bits], packed[:, -bits:].contiguous()
+            parameters = tail.view(torch.float32 if bits == 8 else torch.float16)
+        else:
+            table = torch.ops.quantized.embedding_bag_unpack(packed)
+            scales, zeros = table.q_per_channel_scales(), table.q_per_channel_zero_points()
+            parameters = torch.stack([scales, -zeros * scales], 1)
+            parameters = parameters if bits == 8 else parameters.half()
+            data = table.int_repr().reshape(len(scales), -1)
+        codes = data if bits == 8 else torch.stack([data & 15, data >> 4], 2).flatten(1)
+        return codes.contiguous(), parameters.float()
+
+
+def _rows(packed: Any, bits: int, indices: Tensor, weights: Tensor | None = None) -> Tensor:
+    codes, parameters = (F.embedding(indices, table) for table in _unpacked(packed, bits))
+    parameters = parameters if weights is None else parameters * weights[..., None]
+    return markers.scaled_codes(codes.float(), parameters[..., :1], parameters[..., 1:])
+
+
+def _embedding(bits: int, weight: Any, indices: Tensor, pruned_weights: bool = False) -> Tensor:
+    return _rows(weight, bits, indices)
+
+
+def _bag(
+    bits: int,
+    weight: Any,
+    indices: Tensor,
+    offsets: Tensor | None = None,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    pruned_weights: bool = False,
+    per_sample_weights: Tensor | None = None,
+    compressed_indices_mapping: Tensor | None = None,
+    include_last_offset: bool = False,
+) -> Tensor:
+    """As in PyTorch, every mode sums."""
+    if pruned_weights:
+        raise UnsupportedError("pruned embedding tables are not supported")
+    if offsets is None:
+        offsets = torch.arange(indices.shape[0] + 1) * indices.shape[1]
+        include_last_offset = True
+    weights = None if per_sample_weights is None else per_sample_weights.flatten().float()
+    rows = _rows(weight, bits, indices.flatten(), weights)
+    return markers.sum_bags(rows, offsets, include_last_offset)
+
+
+# By name in `torch.ops.quantized`.
+TABLE_OPS: dict[str, Callable[..., Tensor]] = {
+    name: partial(op, bits)
+    for bits, size in ((8, "byte"), (4, "4bit"))
+    for name, op in (
+        (f"embedding_{size}", _embedding),
+        (f"embedding_bag_{size}", _bag),
+        (f"embedding_bag_{size}_rowwise_offsets", _bag),
+    )
+}

@@ -1,0 +1,45 @@
+"""Tensor subclasses that wrap plain tensors, as torchao's quantized weights do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from qcompile.exporter.fx.aliasing import Storage
+from qcompile.exporter.fx.tensors import array_of
+from qcompile.ir import build
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """An op on it is translated by running the subclass's own code for that op."""
+
+    parts: dict[str, Storage | Wrapper]
+
+
+def wrapped(tensor: Any, storage_of: Callable[[torch.Tensor], Storage]) -> Storage | Wrapper:
+    if not is_traceable_wrapper_subclass(tensor):
+        return storage_of(tensor)
+    return Wrapper(
+        {
+            name: wrapped(getattr(tensor, name), storage_of)
+            for name in tensor.__tensor_flatten__()[0]
+        }
+    )
+
+
+def stored_constant(tensor: torch.Tensor) -> Storage | Wrapper:
+    return wrapped(tensor, lambda plain: Storage(build.constant(array_of(plain))))
+
+
+def plain_pairs(example: Any, value: Any) -> Iterator[tuple[torch.Tensor, Storage]]:
+    """Each plain tensor in an example, with what holds its value."""
+    if isinstance(value, Wrapper):
+        for name, part in value.parts.items():
+            yield from plain_pairs(getattr(example, name), part)
+    elif isinstance(example, torch.Tensor):
+        yield example, value

@@ -1,0 +1,47 @@
+"""Runs an artifact through the C example: natively, or under qemu-user if it is for Arm."""
+
+import functools
+import platform
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+SOURCE = Path(__file__).parent.parent / "examples" / "run_artifact.c"
+ARM_COMPILER = "aarch64-linux-gnu-gcc"
+HAS_ARM = all(map(shutil.which, (ARM_COMPILER, "qemu-aarch64")))
+
+
+@functools.cache
+def _folder(compiler):
+    folder = tempfile.TemporaryDirectory()
+    command = [compiler, "-O2", "-Wall", "-Werror", SOURCE, "-o", "run_artifact", "-ldl"]
+    subprocess.run(command, cwd=folder.name, check=True)
+    return folder
+
+
+def call(*arguments, machine=None):
+    is_native = machine in (None, platform.machine())
+    emulator = [] if is_native else ["qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu"]
+    program = Path(_folder("cc" if is_native else ARM_COMPILER).name) / "run_artifact"
+    return subprocess.run([*emulator, program, *arguments], capture_output=True, text=True)
+
+
+def run(compiled, *inputs):
+    """For a model of one output."""
+    (result,), files = compiled._signature.outputs, []
+    with tempfile.TemporaryDirectory() as folder:
+        compiled.save(f"{folder}/model.qcm")
+        for at, (spec, x) in enumerate(zip(compiled._signature.inputs, inputs, strict=True)):
+            stored = np.asarray(x).transpose(spec.order)
+            stored.tofile(f"{folder}/{at}")
+            files.append(f"{'x'.join(map(str, stored.shape))}:{folder}/{at}")
+        machine = compiled._program.target.machine
+        done = call(f"{folder}/model.qcm", *files, f"{folder}/out", machine=machine)
+        assert done.returncode == 0, done.stderr
+        shape = list(map(int, done.stdout.split()[1:]))
+        stored = np.fromfile(f"{folder}/out", result.dtype).reshape(shape)
+    return torch.from_numpy(stored.transpose(np.argsort(result.order)))
