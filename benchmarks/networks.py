@@ -1,9 +1,6 @@
 """Whole int8 networks, speed and accuracy together: prints the table in docs/benchmarks.md."""
 
-import argparse
-import os
 import time
-import warnings
 from collections.abc import Callable
 
 import torch
@@ -12,7 +9,7 @@ import transformers
 
 import qcompile
 from benchmarks import rivals
-from benchmarks.timing import Call, print_row, side_by_side
+from benchmarks.timing import chosen_rows, print_row, side_by_side
 from examples import classify_photos as vision
 from examples.embedding_lookup import MODEL as MINILM
 from examples.embedding_lookup import SENTENCES
@@ -78,17 +75,7 @@ def decibels(result: object, reference: torch.Tensor) -> float:
     return float(10 * torch.log10(reference.square().sum() / noise))
 
 
-def onnx_rivals(model: torch.nn.Module, inputs: Inputs) -> dict[str, Call]:
-    """The same quantized graph, exported in QDQ form."""
-    graph = torch.onnx.export(model, inputs, verbose=False).model_proto.SerializeToString()
-    arrays = [x.numpy() for x in inputs]
-    return {
-        "ONNX Runtime": rivals.with_onnxruntime(graph, arrays),
-        "OpenVINO": rivals.with_openvino(graph, arrays),
-    }
-
-
-def measure(name: str, with_onnx: bool) -> None:
+def measure(name: str) -> None:
     model, batches = NETWORKS[name]()
     inputs = batches[0]
     eager = vision.quantized(model, batches)
@@ -96,7 +83,6 @@ def measure(name: str, with_onnx: bool) -> None:
     compiled = qcompile.compile(eager, inputs)
     seconds = time.perf_counter() - start
     calls = {"qcompile": lambda: compiled(*inputs), "Inductor": rivals.with_inductor(eager, inputs)}
-    calls |= onnx_rivals(eager, inputs) if with_onnx else {}
     expected, times = eager(*inputs), side_by_side(calls, seconds=0.2)
     cells = [
         f"{times[who]:.3g} ms, {decibels(call(), expected):.0f} dB" for who, call in calls.items()
@@ -104,24 +90,11 @@ def measure(name: str, with_onnx: bool) -> None:
     print_row([name, *cells, times["Inductor"] / times["qcompile"], round(seconds, 1)])
 
 
-@torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "networks", nargs="*", metavar="network", help=f"any of: {', '.join(NETWORKS)}"
-    )
-    parser.add_argument("--onnx", action="store_true", help="also time ONNX Runtime and OpenVINO")
-    parser.add_argument("--threads", type=int, default=2)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.networks) - set(NETWORKS):
-        parser.error(f"no such network: {', '.join(unknown)}")
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(arguments.threads)
-    os.environ["QCOMPILE_CACHE_DIR"] = ""
-    peers = ["Inductor", *(["ONNX Runtime", "OpenVINO"] if arguments.onnx else [])]
-    print_row(["Network", "qcompile", *peers, "x Inductor", "Cold compile, s"], header=True)
-    for name in arguments.networks or NETWORKS:
-        measure(name, arguments.onnx)
+    names = chosen_rows(__doc__, NETWORKS)
+    print_row(["Network", "qcompile", "Inductor", "x Inductor", "Cold compile, s"], header=True)
+    for name in names:
+        measure(name)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,16 @@
 """Timing on a shared machine, where only figures taken side by side can be compared."""
 
+import argparse
+import os
 import random
 import statistics
 import time
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import pairwise
+
+import torch
 
 Call = Callable[[], object]
 # Worker threads spin for a while after their last job, and would slow the next contender.
@@ -39,3 +44,19 @@ def print_row(cells: Sequence[object], *, header: bool = False) -> None:
     )
     if header:
         print_row(["---"] * len(cells))
+
+
+def chosen_rows(description: str | None, names: Collection[str]) -> list[str]:
+    """Parses the command line, and sets up this process for timing."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("rows", nargs="*", help=f"parts of any of these names: {', '.join(names)}")
+    parser.add_argument("--threads", type=int, default=2)
+    arguments = parser.parse_args()
+    chosen = [name for name in names if any(part in name for part in arguments.rows or [""])]
+    if not chosen:
+        parser.error("no row has such a name")
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(arguments.threads)
+    torch.set_grad_enabled(False)
+    os.environ["QCOMPILE_CACHE_DIR"] = ""
+    return chosen

@@ -76,9 +76,9 @@ def backend(
         return make_boxed_func(graph.forward)
 
     protect_from_decomposition(module)
-    compiled: Callable[..., Any] = aot_autograd(fw_compiler=forward, bw_compiler=backward)(
-        module, example_inputs
-    )
+    compiled: Callable[..., Any] = aot_autograd(
+        fw_compiler=forward, bw_compiler=backward, keep_inference_input_mutations=True
+    )(module, example_inputs)
     return compiled
 
 

@@ -18,7 +18,6 @@ from qcompile.ir import build, ops
 from qcompile.ir.graph import Graph, Node
 from qcompile.ir.polynomial import symbols_of
 from qcompile.ir.types import is_integer
-from qcompile.passes.analysis import moved_operands
 from qcompile.passes.driver import rewrite
 from qcompile.signature import TensorSpec
 
@@ -26,16 +25,21 @@ from qcompile.signature import TensorSpec
 _MOST_VERSIONS = 8
 
 
-def _weight_inputs(graph: Graph) -> set[Node]:
-    """The inputs that give a product's weights their codes or zero points."""
-    pending = [node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.Contraction)]
-    seen: set[Node] = set()
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += node.inputs if isinstance(node.op, ops.Dequantize) else moved_operands(node)
-    inputs = (node for node in seen if isinstance(node.op, ops.Input) and is_integer(node.dtype))
-    return {node for node in inputs if not any(map(symbols_of, node.shape))}
+def _weight_inputs(graph: Graph, static: Collection[Node]) -> set[Node]:
+    """The static inputs that a product's weights are made of, where some of those are integers."""
+    sources: dict[Node, frozenset[Node] | None] = {}
+    for node in graph.nodes:
+        parts = [sources[operand] for operand in node.inputs]
+        if isinstance(node.op, ops.Input):
+            sources[node] = frozenset([node]) if node in static else None
+        elif None in parts or isinstance(node.op, ops.Contraction):
+            sources[node] = None
+        else:
+            sources[node] = frozenset().union(*filter(None, parts))
+    weights = (sources[x.inputs[1]] for x in graph.nodes if isinstance(x.op, ops.Contraction))
+    return {
+        node for each in weights if each and any(is_integer(x.dtype) for x in each) for node in each
+    }
 
 
 _stamps = WeakIdKeyDictionary()
@@ -78,13 +82,18 @@ class Freezer:
         """`static` holds the positions of the inputs that are parameters or buffers."""
         self._captured, self._compile = captured, compile_model
         self._versions: list[_Version] = []
-        self._frozen: dict[int, tuple[Node, TensorSpec]] = {}
-        weights, nodes = _weight_inputs(captured.graph), iter(captured.graph.inputs)
+        nodes, written = iter(captured.graph.inputs), dict(captured.signature.updates)
+        candidates = {}
         for position, spec in enumerate(captured.signature.inputs):
             if isinstance(spec, TensorSpec):
                 codes, *parameters = (next(nodes) for _ in spec.buffer_dtypes)
-                if position in static and codes in weights and not parameters:
-                    self._frozen[position] = codes, spec
+                is_fixed = not parameters and not any(map(symbols_of, codes.shape))
+                if position in static and position not in written and is_fixed:
+                    candidates[codes] = position, spec
+        weights = _weight_inputs(captured.graph, candidates)
+        self._frozen = {
+            at: (node, spec) for node, (at, spec) in candidates.items() if node in weights
+        }
 
     @cached_property
     def _unfrozen(self) -> Callable[..., Any]:

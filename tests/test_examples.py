@@ -6,8 +6,8 @@ from pathlib import Path
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
-def output_of(name, **environment):
-    command = [sys.executable, EXAMPLES / name]
+def output_of(name, *arguments, **environment):
+    command = [sys.executable, EXAMPLES / name, *arguments]
     return subprocess.run(
         command, check=True, stdout=subprocess.PIPE, text=True, env=os.environ | environment
     ).stdout
@@ -33,3 +33,12 @@ def test_classify_photos():
     output = output_of("classify_photos.py")
     assert "cat" in output and "espresso" in output
     assert output.count("eager agrees") >= 3  # one photo has no fitting class, so two run close
+
+
+def test_beam_cache():
+    assert "the cache equals eager's" in output_of("beam_cache.py")
+
+
+def test_generate_text():
+    output = output_of("generate_text.py", "--layers", "2", "--tokens", "8")
+    assert output.count("and the same tokens") == 2

@@ -94,8 +94,19 @@ def capture(source: Any, examples: Sequence[Any] | None, dynamic_shapes: Any = N
             "the model mutates a native quantized buffer; keep its codes in a plain tensor"
         )
     boundary = _boundary(program)
+    # By storage: were a stand-in taken for a weight, its undefined elements would be compiled in.
+    originals = {
+        x.untyped_storage()._cdata: original for x, original in tracing.subclasses.values()
+    }
     boundary = replace(
-        boundary, names=names, arguments=boundary.arguments[0].children, natives=natives
+        boundary,
+        names=names,
+        arguments=boundary.arguments[0].children,
+        weights={
+            name: originals.get(x.untyped_storage()._cdata, x)
+            for name, x in boundary.weights.items()
+        },
+        natives=natives,
     )
     captured = translate(program.graph_module, boundary)
     if any(read is tensor for read in tracing.read_into_python for tensor in captured.state):

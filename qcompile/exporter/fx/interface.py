@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.captured import MOST_AXES, Captured, unsupported
@@ -184,9 +185,8 @@ def translate(
 
 
 def _refuse_aliases(weights: Mapping[str, torch.Tensor], mutated: Sequence[str]) -> None:
-    addresses = [
-        tensor.untyped_storage().data_ptr() for tensor in weights.values() if tensor.numel()
-    ]
+    plain = (x for x in weights.values() if x.numel() and not is_traceable_wrapper_subclass(x))
+    addresses = [tensor.untyped_storage().data_ptr() for tensor in plain]
     if any(addresses.count(weights[key].untyped_storage().data_ptr()) > 1 for key in mutated):
         raise UnsupportedError("the model mutates a buffer that shares memory with another")
 

@@ -70,7 +70,9 @@ fma = _define("fma(Tensor a, Tensor b, Tensor c) -> Tensor", _stand_in)
 nearest = _define(
     "nearest(Tensor x, SymInt[]? size, float[]? factors, bool exact) -> Tensor", _nearest, _nearest
 )
-scaled_codes = _define("scaled_codes(Tensor codes, Tensor scale, Tensor bias) -> Tensor", _stand_in)
+scaled_codes = _define(
+    "scaled_codes(Tensor codes, Tensor scale, Tensor bias, bool misread) -> Tensor", _stand_in
+)
 sum_bags = _define(
     "sum_bags(Tensor rows, Tensor offsets, bool has_end) -> Tensor",
     lambda rows, offsets, has_end: rows.new_empty(offsets.shape[0] - has_end, rows.shape[1]),

@@ -17,8 +17,8 @@ from qcompile.exporter.fx import markers
 Tensor = torch.Tensor
 
 
-def _unpacked(packed: Any, bits: int) -> tuple[Tensor, Tensor]:
-    """The codes, and each row's scale and bias, from either of fbgemm's forms."""
+def _unpacked(packed: Any, bits: int) -> tuple[Tensor, Tensor, int]:
+    """The codes, each row's scale and bias, and the bits, from either of fbgemm's forms."""
     if isinstance(packed, FakeTensor):
         raise UnsupportedError("a packed embedding table must be a weight, not an input")
     with _disable_current_modes(), torch._C.DisableTorchFunction():
@@ -27,18 +27,22 @@ def _unpacked(packed: Any, bits: int) -> tuple[Tensor, Tensor]:
             parameters = tail.view(torch.float32 if bits == 8 else torch.float16)
         else:
             table = torch.ops.quantized.embedding_bag_unpack(packed)
+            bits = 8 if table.dtype == torch.quint8 else 4
             scales, zeros = table.q_per_channel_scales(), table.q_per_channel_zero_points()
             parameters = torch.stack([scales, -zeros * scales], 1)
             parameters = parameters if bits == 8 else parameters.half()
             data = table.int_repr().reshape(len(scales), -1)
         codes = data if bits == 8 else torch.stack([data & 15, data >> 4], 2).flatten(1)
-        return codes.contiguous(), parameters.float()
+        return codes.contiguous(), parameters.float(), bits
 
 
 def _rows(packed: Any, bits: int, indices: Tensor, weights: Tensor | None = None) -> Tensor:
-    codes, parameters = (F.embedding(indices, table) for table in _unpacked(packed, bits))
+    *tables, true_bits = _unpacked(packed, bits)
+    codes, parameters = (F.embedding(indices, table) for table in tables)
     parameters = parameters if weights is None else parameters * weights[..., None]
-    return markers.scaled_codes(codes.float(), parameters[..., :1], parameters[..., 1:])
+    return markers.scaled_codes(
+        codes.float(), parameters[..., :1], parameters[..., 1:], bits != true_bits
+    )
 
 
 def _embedding(bits: int, weight: Any, indices: Tensor, pruned_weights: bool = False) -> Tensor:

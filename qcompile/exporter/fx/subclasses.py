@@ -7,17 +7,26 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from qcompile.exporter.fx.aliasing import Storage
 from qcompile.exporter.fx.tensors import array_of
 from qcompile.ir import build
 
+# Models call these functions, and a subclass may be right only for them, not for their ATen ops.
+PUBLIC_FORMS: dict[Any, Callable[..., torch.Tensor]] = {
+    torch.ops.aten.embedding.default: lambda weight, indices, *_: F.embedding(indices, weight),
+    torch.ops.aten.linear.default: F.linear,
+}
+
 
 @dataclass(frozen=True)
 class Wrapper:
     """An op on it is translated by running the subclass's own code for that op."""
 
+    tensor: torch.Tensor  # real for a weight, and fake for what an op made of one
     parts: dict[str, Storage | Wrapper]
 
 
@@ -25,10 +34,11 @@ def wrapped(tensor: Any, storage_of: Callable[[torch.Tensor], Storage]) -> Stora
     if not is_traceable_wrapper_subclass(tensor):
         return storage_of(tensor)
     return Wrapper(
+        tensor,
         {
             name: wrapped(getattr(tensor, name), storage_of)
             for name in tensor.__tensor_flatten__()[0]
-        }
+        },
     )
 
 
@@ -43,3 +53,14 @@ def plain_pairs(example: Any, value: Any) -> Iterator[tuple[torch.Tensor, Storag
             yield from plain_pairs(getattr(example, name), part)
     elif isinstance(example, torch.Tensor):
         yield example, value
+
+
+def example_of(example: Any, value: Any, fake_mode: Any) -> Any:
+    """The graph may know a subclass only by a plain stand-in."""
+    if not isinstance(value, Wrapper):
+        return example
+    return (
+        value.tensor
+        if is_fake(value.tensor)
+        else fake_mode.from_tensor(value.tensor, static_shapes=True)
+    )

@@ -13,11 +13,11 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils.weak import WeakIdKeyDictionary
 
 from qcompile.errors import UnsupportedError
@@ -81,6 +81,7 @@ class Tracing(TorchFunctionMode):
         super().__init__()
         self.natives = WeakIdKeyDictionary()
         self.read_into_python: list[torch.Tensor] = []
+        self.subclasses: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # stand-in and original
         self._module_names = module_names
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor, int]] = {}
 
@@ -107,6 +108,8 @@ class Tracing(TorchFunctionMode):
 
     def _traceable(self, tensor: torch.Tensor) -> torch.Tensor:
         """A real native tensor, such as a buffer, enters the graph as its codes and parameters."""
+        if is_traceable_wrapper_subclass(tensor) and not is_fake(tensor):
+            return self._plain_stand_in(tensor)
         if isinstance(tensor, FakeTensor) or not tensor.is_quantized:
             return tensor
         if id(tensor) not in self._stand_ins:
@@ -115,6 +118,13 @@ class Tracing(TorchFunctionMode):
             fake = self.marked(markers.native(*parts, info.axis), info)
             self._stand_ins[id(tensor)] = tensor, fake, fake._version
         return self._stand_ins[id(tensor)][1]
+
+    def _plain_stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A subclass's own code runs later, when the op that takes it is translated."""
+        if id(tensor) not in self.subclasses:
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                self.subclasses[id(tensor)] = torch.empty(tensor.shape, dtype=tensor.dtype), tensor
+        return self.subclasses[id(tensor)][0]
 
     def marked(self, stand_in: torch.Tensor, info: Quantization) -> torch.Tensor:
         self.natives[stand_in] = info

@@ -19,7 +19,14 @@ from qcompile.exporter.fx import aten, registry  # noqa: F401  (aten registers t
 from qcompile.exporter.fx.aliasing import Storage, View
 from qcompile.exporter.fx.native import Native, Value, codes_of, moved
 from qcompile.exporter.fx.sizes import Sizes
-from qcompile.exporter.fx.subclasses import Wrapper, plain_pairs, stored_constant, wrapped
+from qcompile.exporter.fx.subclasses import (
+    PUBLIC_FORMS,
+    Wrapper,
+    example_of,
+    plain_pairs,
+    stored_constant,
+    wrapped,
+)
 from qcompile.exporter.fx.tensors import array_of, dtype_of, require_plain
 from qcompile.exporter.fx.tracing import place_of
 from qcompile.ir import build, ops
@@ -136,7 +143,7 @@ class Translation:
         if any(isinstance(x, Wrapper) for x in leaves):
             if op._schema.is_mutable:
                 raise UnsupportedError("a tensor subclass cannot be written to")
-            return self._replay(op, given, examples, result)
+            return self._replay(PUBLIC_FORMS.get(op, op), given, examples, result)
         if op._schema.is_mutable:
             return self._apply_in_place(op, given, examples, result)
         native = any(isinstance(x, Storage) and isinstance(x.read(), Native) for x in leaves)
@@ -246,10 +253,14 @@ class Translation:
     ) -> Any:
         if self._depth >= _MOST_NESTED_DECOMPOSITIONS:
             raise UnsupportedError("not supported")
-        tensors = zip(pytree.tree_leaves(examples), pytree.tree_leaves(given), strict=True)
-        recorder = _Recorder(self, [pair for each in tensors for pair in plain_pairs(*each)])
         fake_mode = detect_fake_mode(pytree.tree_leaves((examples, result)))
         assert fake_mode is not None
+        (leaves, spec), values = pytree.tree_flatten(examples), pytree.tree_leaves(given)
+        leaves = [example_of(*pair, fake_mode) for pair in zip(leaves, values, strict=True)]
+        examples = pytree.tree_unflatten(leaves, spec)
+        recorder = _Recorder(
+            self, [x for pair in zip(leaves, values, strict=True) for x in plain_pairs(*pair)]
+        )
         self._depth += 1
         try:
             with torch.no_grad(), fake_mode, enable_python_dispatcher(), recorder:
@@ -259,7 +270,8 @@ class Translation:
                 str(error).split(" (it uses ")[0] + f" (it uses {recorder.last})"
             ) from None
         except (RuntimeError, AssertionError, NotImplementedError) as error:
-            raise UnsupportedError(f"not supported ({str(error).splitlines()[0]})") from None
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            raise UnsupportedError(f"not supported ({cause})") from None
         finally:
             self._depth -= 1
         if outputs is NotImplemented:

@@ -123,7 +123,9 @@ class _Preparation:
                 form,
             )
             return walk(*operands)
-        if self._typical.integer(node.shape[-2]) > _MOST_STREAMED_ROWS:
+        # A model that appends to a cache is mostly called with one token, whatever its example was.
+        is_decoding = not isinstance(node.shape[-2], int) and _is_cache(weights)
+        if self._typical.integer(node.shape[-2]) > _MOST_STREAMED_ROWS and not is_decoding:
             return self._product(kernel)
         self._stored.add(data)
         batched = (build.reshape(x, (product(x.shape[:-2]), *x.shape[-2:])) for x in node.inputs)
@@ -134,7 +136,7 @@ class _Preparation:
         panels = _by_panel(self._packed(weights, PAIRED, True))
         sample = panels[:: max(len(panels) // _SAMPLED_PANELS, 1)]
         assert isinstance(walk.run, int) and isinstance(walk.columns, int)
-        if not self._few_rows and clipping.suits(walk.run, walk.columns):
+        if clipping.suits(walk.run, walk.columns):
             return clipped_kernel(clipping.best_group(sample))
         return PAIRED if self._few_rows or pairing.arrange(sample).cost < 1 else None
 
@@ -317,6 +319,12 @@ class _Preparation:
             )
         self._stored.update(operands)
         return replace(walk, in_panels=in_panels)(*operands)
+
+
+def _is_cache(node: Node) -> bool:
+    while isinstance(node.op, ops.Move | ops.Elementwise):
+        node = node.inputs[0]
+    return isinstance(node.op, ops.Write)
 
 
 def _by_panel(weights: Node) -> Array:

@@ -141,7 +141,7 @@ def _tile_rows(most: int, count: Dim) -> int:
     if not isinstance(count, int):
         return most
     heights = range(most, max(most - 3, min(most - 1, 2)), -1)
-    return min(count, min(heights, key=lambda rows: -(-count // rows) * (rows + 0.25)))
+    return min(count, min(heights, key=lambda rows: -(-count // rows) * (rows + 0.75)))
 
 
 class PairedSteps(Steps):

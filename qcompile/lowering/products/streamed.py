@@ -50,7 +50,7 @@ class StreamedSchedule:
 
     def __str__(self) -> str:
         direction = "terms" if self._along_terms else "columns"
-        return f"float, weights read in place along their {direction}"
+        return f"float, {self._rows} rows by weights read in place along their {direction}"
 
     def launch(self, result: Node) -> Launch:
         emitter, rows, columns = self._emitter, self._row.extent, self._column.extent

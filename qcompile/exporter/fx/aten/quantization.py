@@ -175,5 +175,7 @@ def fused_multiply_add(call: Call, a: Node, b: Node, c: Node) -> Node:
 
 
 @translates("qcompile::scaled_codes")
-def scaled_codes(call: Call, codes: Node, scale: Node, bias: Node) -> Node:
+def scaled_codes(call: Call, codes: Node, scale: Node, bias: Node, misread: bool) -> Node:
+    if misread:
+        call.eager_faults.append("eager reads this table with the wrong number of bits")
     return build.math("fma", codes, scale, bias)
