@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.ao.nn.quantized as nnq
-from torch.ao import quantization as native
 from torchao import quantization as ao
 
 import qcompile
@@ -31,12 +30,16 @@ def table(bits: int) -> Row:
 
 def bag(bits: int, width: int, weighted: bool = False) -> Row:
     """512 bags of 0 to 60 rows, from half a million."""
-    source = torch.nn.EmbeddingBag(500_000, width, mode="sum", include_last_offset=True)
-    source.qconfig = getattr(native, "float_qparams_weight_only_qconfig" + "_4bit" * (bits == 4))
+    rows, dtype = 500_000, torch.quint8 if bits == 8 else torch.quint4x2
+    model = nnq.EmbeddingBag(rows, width, mode="sum", include_last_offset=True, dtype=dtype)
+    parameters = torch.rand(rows) + 1, torch.rand(rows)
+    model.set_weight(
+        torch.quantize_per_channel(torch.rand(rows, width) * 2**bits, *parameters, 0, dtype)
+    )
     offsets = torch.cat([torch.zeros(1, dtype=torch.int64), torch.randint(61, (512,)).cumsum(0)])
-    ids = torch.randint(500_000, (int(offsets[-1]),))
+    ids = torch.randint(rows, (int(offsets[-1]),))
     return Row(
-        nnq.EmbeddingBag.from_float(source),
+        model,
         (ids, offsets, *[torch.rand(len(ids))] * weighted),
         None,
     )

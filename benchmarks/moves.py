@@ -1,8 +1,6 @@
 """Dequantize, move, quantize chains: prints the table in docs/benchmarks.md."""
 
-import argparse
 import time
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,7 +11,7 @@ import torch.nn.functional as F
 
 import qcompile
 from benchmarks import rivals
-from benchmarks.timing import print_row, side_by_side
+from benchmarks.timing import chosen_rows, print_row, side_by_side
 
 STORED = (0.0213, 121)
 RESULTS = {"same": STORED, "rescaled": (0.0147, 58)}
@@ -109,18 +107,11 @@ def measure(case: Case, result: tuple[float, int]) -> list[object]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="case", help=f"any of: {', '.join(CASES)}")
-    parser.add_argument("--threads", type=int, default=2)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
-        parser.error(f"no such case: {', '.join(unknown)}")
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(arguments.threads)
+    names = chosen_rows(__doc__, CASES)
     qcompile.compile(torch.neg, (torch.ones(1),))  # loads torch.export and TVM
     contenders = ["Eager", "Inductor", "ONNX Runtime", "OpenVINO", "qcompile", "Copy"]
     print_row(["Chain", *contenders, "x fastest peer", "x copy", "Compile, s"], header=True)
-    for name in arguments.cases or CASES:
+    for name in names:
         for kind, result in RESULTS.items():
             print_row([f"{name}, {kind}", *measure(CASES[name], result)])
 
