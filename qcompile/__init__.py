@@ -31,6 +31,8 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return import_module("qcompile.testing")
     if name not in _LAZY:
         raise AttributeError(f"module 'qcompile' has no attribute {name!r}")
     return getattr(import_module(_LAZY[name]), name)

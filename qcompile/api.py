@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from qcompile import cache
 from qcompile.errors import InputError, UnsupportedError
 from qcompile.exporter.captured import Captured
+from qcompile.exporter.diagnostics import scale_problems
 from qcompile.exporter.facts import with_facts
 from qcompile.files import existing_file
 from qcompile.ir import ops
 from qcompile.ir.types import GraphError
 from qcompile.passes.pipeline import optimize
-from qcompile.report import Report
+from qcompile.report import Report, printable
 from qcompile.runtime.model import CompiledModel
 from qcompile.runtime.program import Program
 from qcompile.targets import Target, find_target
+
+_MOST_WARNINGS = 5
 
 
 def compile(
@@ -75,8 +80,13 @@ def compile_captured(captured: Captured, target: Target) -> CompiledModel:
         built = build(captured, target)
         if key:
             cache.store(key, built[0], captured.signature, built[1])
-    program, report = built
-    return CompiledModel(program, with_facts(captured), report, captured.state)
+    diagnostics = tuple(dict.fromkeys([*captured.diagnostics, *scale_problems(captured.graph)]))
+    if diagnostics:
+        warnings.warn(printable("; ".join(diagnostics[:_MOST_WARNINGS])), stacklevel=3)
+    report = replace(built[1], diagnostics=diagnostics)
+    model = CompiledModel(built[0], with_facts(captured), report, captured.state, captured.unsized)
+    model._captured = captured
+    return model
 
 
 def build(captured: Captured, target: Target) -> tuple[Program, Report]:

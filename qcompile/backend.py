@@ -19,7 +19,7 @@ from qcompile.exporter.captured import Captured, unsupported
 from qcompile.exporter.fx.partition import Partition, protect_from_decomposition
 from qcompile.freezing import Freezer
 from qcompile.targets import find_target
-from qcompile.validation.check import validate_captured
+from qcompile.validation.check import Comparison
 
 
 @dataclass(frozen=True)
@@ -96,16 +96,17 @@ def _compiled_part(
 ) -> Callable[..., Any]:
     # Built at the first call, when PyTorch's fake tensor mode is no longer active.
     positions = [at for at, name in enumerate(captured.signature.names) if name in static]
-    model = Freezer(
+    freezer = Freezer(
         captured, positions, lambda frozen: api.compile_captured(frozen, find_target("cpu"))
     )
     calls = count()
 
     def qcompile_part(*inputs: Any) -> Any:
+        model, arguments = freezer.bound(inputs)
         if options.validates(next(calls)):
-            validation = validate_captured(model, eager, lambda: captured, inputs)
+            validation = Comparison(model, eager, lambda: captured, arguments).validation()
             if not validation.ok:
-                raise ValidationError(str(validation))
-        return model(*inputs)
+                raise ValidationError(str(validation), validation)
+        return model(*arguments)
 
     return qcompile_part

@@ -1,5 +1,7 @@
 """The exceptions that qcompile raises."""
 
+from typing import Any
+
 
 class Error(Exception):
     """Base of every qcompile error."""
@@ -18,4 +20,8 @@ class ArtifactError(Error):
 
 
 class ValidationError(Error):
-    """A compiled model broke the accuracy contract."""
+    """A compiled model broke the accuracy contract. `validation` says how."""
+
+    def __init__(self, message: str = "", validation: Any = None) -> None:
+        super().__init__(message)
+        self.validation = validation

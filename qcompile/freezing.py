@@ -71,7 +71,7 @@ class _Version:
 
 
 class Freezer:
-    """Calls a model that was compiled for the weights as they are now."""
+    """Finds the model that was compiled for the weights as they are now."""
 
     def __init__(
         self,
@@ -99,18 +99,15 @@ class Freezer:
     def _unfrozen(self) -> Callable[..., Any]:
         return self._compile(self._captured)
 
-    def __call__(self, *inputs: Any) -> Any:
-        version = (
-            self._version_for([inputs[position] for position in self._frozen])
-            if self._frozen
-            else None
-        )
-        if version is None:
-            return self._unfrozen(*inputs)
+    def bound(self, inputs: Sequence[Any]) -> tuple[Callable[..., Any], Sequence[Any]]:
+        """The model for these inputs, and what to call it with."""
+        weights = [inputs[position] for position in self._frozen]
+        if (version := self._version_for(weights) if weights else None) is None:
+            return self._unfrozen, inputs
         arguments = list(inputs)
         for position, copy in zip(self._frozen, version.weights, strict=True):
             arguments[position] = copy  # taking the address of the original would clear its mark
-        return version.model(*arguments)
+        return version.model, arguments
 
     def _version_for(self, weights: Sequence[torch.Tensor]) -> _Version | None:
         stamps = list(map(_stamp, weights))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,9 @@ class Kernel:
     name: str
     schedule: str
     result: str
+    place: str = ""  # the layer, or else the source line, of its main op
+    operands: tuple[int, ...] = field(default=(), repr=False)  # the kernels whose results it reads
+    sources: tuple[str, ...] = field(default=(), repr=False)  # the source ops that it computes
 
     def __str__(self) -> str:
         return f"{self.name}: {self.schedule}"
@@ -38,6 +41,7 @@ class Report:
     unfolded: list[Chain]
     kernels: list[Kernel]
     arena_bytes: int
+    diagnostics: tuple[str, ...] = ()  # observers and scales that look wrong
 
     def __str__(self) -> str:
         chains = [("folded", str(chain), chain.location) for chain in self.folded]
@@ -47,6 +51,7 @@ class Report:
             format_table(("chain", "ops", "source"), chains),
             format_table(("kernel", "result", "schedule"), kernels),
             f"arena: {self.arena_bytes:,} bytes",
+            "\n".join(printable(f"warning: {line}") for line in self.diagnostics),
         ]
         return "\n\n".join(filter(None, tables))
 

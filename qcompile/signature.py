@@ -4,8 +4,8 @@ it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from qcompile.errors import InputError
@@ -138,6 +138,14 @@ class Signature:
         specs = (*self.outputs, *(spec for _, spec in self.updates))
         tensors = (spec for spec in specs if isinstance(spec, TensorSpec))
         return [(dtype, role) for spec in tensors for role, dtype in enumerate(spec.buffer_dtypes)]
+
+    def with_state_named(self, names: Mapping[str, str]) -> Signature:
+        state = tuple(replace(spec, name=names[spec.name]) for spec in self.state)
+        updates = tuple(
+            (at, spec if at < len(self.inputs) else replace(spec, name=names[spec.name]))
+            for at, spec in self.updates
+        )
+        return replace(self, state=state, updates=updates)
 
     def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """The leaves of a call's arguments, in the order of `inputs`."""

@@ -90,7 +90,8 @@ def matches_eager(source, *inputs, **options):
 
 def assert_one_folded_kernel(compiled):
     report = compiled.report
-    assert report.folded and not report.unfolded, report
+    qcompile.testing.assert_fully_folded(compiled)
+    assert report.folded, report
     assert len(report.kernels) == 1, report
     assert "dequantize" not in report.kernels[0].name, report
 

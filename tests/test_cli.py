@@ -171,3 +171,20 @@ def test_published_minilm_runs_at_any_size_with_numpy_alone(tmp_path):
     assert np.array_equal(c_runner.run(loaded, ids, mask, mask * 0), np.load(tmp_path / "out.npy"))
     with pytest.raises(qcompile.InputError, match="512"):
         loaded(*[np.ones((1, 513), np.int64)] * 3)
+
+
+def test_the_page_explains_and_keeps_names_as_text(cli):
+    model = model_of(
+        """(uint8[4, 8] x) => (uint8[4, 4] y) { a = DequantizeLinear(x, s)  b = Transpose(a)
+            c = MatMul(a, b)  d = Transpose(a)  e = Add(b, d)  f = QuantizeLinear(e, s)
+            g = DequantizeLinear(f, s)  h = MatMul(a, g)  i = Add(c, h)
+            y = QuantizeLinear(i, s) }""",
+        s=np.float32(0.01),
+    )
+    model.graph.node[2].name = "<script>alert(1)</script>"
+    onnx.save(model, "odd.onnx")
+    cli("explain odd.onnx --html page.html --float-model odd.onnx")
+    page = Path("page.html").read_text()
+    assert "<script" not in page and "&lt;script&gt;" in page and "src=" not in page
+    assert '<tr class="float">' in page and '<tr class="integer">' in page
+    assert "Add combines several tensors" in page and 'class="bar noise"' in page

@@ -42,3 +42,10 @@ def test_beam_cache():
 def test_generate_text():
     output = output_of("generate_text.py", "--layers", "2", "--tokens", "8")
     assert output.count("and the same tokens") == 2
+
+
+def test_calibrate_and_convert():
+    output = output_of("calibrate_and_convert.py", "--stages", "1")
+    rows = [line.split() for line in output.splitlines() if " conv2d " in line]
+    assert "ok: " in output and len(rows) == 11
+    assert all(float(to_float) > 10 for *_, to_float, _ in rows)

@@ -84,9 +84,9 @@ def test_linear_layers(name, dtype):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_linear_layers_through_the_backend(name, reports):
     model, x = quantized(torch.nn.Linear(128, 200), name), torch.randn(4, 128)
-    fast = torch.compile(model, backend="qcompile", options={"strict": True})
+    fast = torch.compile(model, backend="qcompile", options={"strict": True, "validate": True})
     assert_close(fast(x), model(x))
-    assert_uses(*reports(), name)
+    assert_uses(reports()[0], name)
     model[0].weight.scale.mul_(2)
     assert_close(fast(x), model(x))
 

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import math
 import os
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from qcompile.cli import arrays
 from qcompile.errors import InputError
-from qcompile.files import existing_file
+from qcompile.files import existing_file, replacing
 from qcompile.report import format_table, printable
 from qcompile.runtime import artifact, manifest, threads
 from qcompile.runtime.model import CompiledModel
 from qcompile.runtime.timing import time_model
 from qcompile.signature import Signature, TensorSpec
 from qcompile.targets import find_target
+
+if TYPE_CHECKING:
+    from qcompile.validation.verdict import Validation
 
 
 class Outcome(NamedTuple):
@@ -118,20 +122,70 @@ def _json_numbers(array: Any) -> Any:
     return np.where(np.isfinite(wide), wide.astype(object), np.array(None)).tolist()
 
 
-def validate(options: Namespace) -> Outcome:
+def _validation(
+    options: Namespace, output: str | None
+) -> tuple[CompiledModel, tuple[Any, ...], Validation]:
     if options.reference is None and _is_artifact(options.model):
         raise InputError("a .qcm file needs --reference, the model that it was compiled from")
+    if output:
+        _refuse_overwriting(
+            output,
+            options.model,
+            *filter(None, (options.reference, options.float_model)),
+            *options.inputs,
+        )
     model, inputs = _model_and_inputs(options)
 
     from qcompile.validation import check
 
-    result = check.validate(model, options.reference or options.model, inputs)
-    data = {"ok": result.ok, "method": result.method, "differences": result.differences}
+    return (
+        model,
+        inputs,
+        check.validate(
+            model, options.reference or options.model, inputs, float_model=options.float_model
+        ),
+    )
+
+
+def validate(options: Namespace) -> Outcome:
+    *_, result = _validation(options, options.reproducer)
+    if options.reproducer and result._reproduce:
+        result.save(options.reproducer)
+    layers = [
+        {key: None if x in (math.inf, -math.inf) else x for key, x in asdict(layer).items()}
+        for layer in result.layers
+    ]
+    data = {
+        "ok": result.ok,
+        "method": result.method,
+        "differences": result.differences,
+        "notes": result.notes,
+        "layers": layers,
+    }
     return Outcome(str(result), data, int(not result.ok))
 
 
+def _write_page(options: Namespace) -> CompiledModel:
+    model, inputs, result = _validation(options, options.html)
+
+    from qcompile import api
+    from qcompile.cli import page
+
+    graph = (model._captured or api.capture(options.reference, None)).graph
+    text = page.render(
+        Path(options.model).name, graph, model.report, time_model(model, inputs, 0.5), result
+    )
+    with replacing(options.html) as file:
+        file.write(text.encode())
+    return model
+
+
 def explain(options: Namespace) -> Outcome:
-    model = _model(options, arrays.read_arrays(options.inputs))
+    model = (
+        _write_page(options)
+        if options.html
+        else _model(options, arrays.read_arrays(options.inputs))
+    )
     program, signature = model._program, model._signature
     features = ", ".join([program.target.machine, *program.target.flags])
     parts = [
@@ -181,9 +235,10 @@ def bench(options: Namespace) -> Outcome:
     kernels = list(zip(model.report.kernels, timing.kernels, strict=True))
     whole, count = sum(timing.kernels) or 1, threads.pool()[-1]
     rows = [
-        (f"{s * 1e3:.4f}", f"{s / whole:.1%}", k.name, k.result, k.schedule) for k, s in kernels
+        (f"{s * 1e3:.4f}", f"{s / whole:.1%}", k.name, k.place, k.result, k.schedule)
+        for k, s in kernels
     ]
-    text = format_table(("ms", "share", "kernel", "result", "schedule"), rows)
+    text = format_table(("ms", "share", "kernel", "layer", "result", "schedule"), rows)
     text += (
         f"\n\n{timing.call * 1e3:.4g} ms a call: the median of {timing.calls:,}, on {count} threads"
     )

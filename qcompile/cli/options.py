@@ -95,8 +95,26 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="a .npz file, or a .npy for one output (default: print them)",
     )
+    for name in ("validate", "explain"):
+        commands[name].add_argument(
+            "--reference",
+            metavar="FILE",
+            help="the .pt2 or .onnx file that a .qcm was compiled from",
+        )
+        commands[name].add_argument(
+            "--float-model",
+            metavar="FILE",
+            help="the model before quantization, to compare layers with",
+        )
     commands["validate"].add_argument(
-        "--reference", metavar="FILE", help="the .pt2 or .onnx file that a .qcm was compiled from"
+        "--reproducer",
+        metavar="FILE",
+        help="on a mismatch, save the first op that diverges as a .zip",
+    )
+    commands["explain"].add_argument(
+        "--html",
+        metavar="FILE",
+        help="also run the model, and write a page with its graphs, times and errors",
     )
     commands["bench"].add_argument(
         "--seconds", type=_seconds, default=1.0, help="how long to measure (default: 1)"

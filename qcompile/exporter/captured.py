@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,9 @@ class Captured:
     functions: Functions = field(default_factory=dict)
     # Why running the source eagerly is no reference for this model's values, if it is not.
     eager_faults: tuple[str, ...] = ()
+    # For each position in `state` whose tensor gets its size at the first call, its value then.
+    unsized: Mapping[int, Any] = field(default_factory=dict)
+    diagnostics: tuple[str, ...] = ()
 
 
 def unsupported(problems: Sequence[tuple[Origin, str]]) -> UnsupportedError:

@@ -49,6 +49,12 @@ def tuned_for(captured: Captured, inputs: Sequence[Any]) -> Captured:
     return replace(captured, graph=replace(graph, hints={**graph.hints, **hints}))
 
 
+def tuned_like(captured: Captured, signature: Signature) -> Captured:
+    typical = {bound.name: bound.typical for bound in signature.bounds}
+    hints = {symbol: typical.get(symbol.key, size) for symbol, size in captured.graph.hints.items()}
+    return replace(captured, graph=replace(captured.graph, hints=hints))
+
+
 def with_facts(captured: Captured) -> Signature:
     graph, signature = captured.graph, captured.signature
     found = []

@@ -4,27 +4,39 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+from collections import Counter
 from enum import Enum
 
 import numpy as np
 
 from qcompile.ir import ops
 from qcompile.ir.graph import Graph, Node, Op
+from qcompile.ir.types import Array, TensorType
+
+_MOST_SHOWN = 6
 
 
 def graph_text(graph: Graph) -> str:
+    """Values are numbered op by op, so that one more op renames few of the others."""
     names: dict[Node, str] = {}
-    lines: list[str] = []
+    lines, counts = list[str](), Counter[str]()
     for node in dict.fromkeys([*graph.inputs, *graph.nodes]):
-        if isinstance(node.op, ops.Constant) and not node.shape:
-            names[node] = f"{node.dtype.name}({node.op.value.item()!r})"
+        if isinstance(node.op, ops.Constant):
+            names[node] = constant_text(node.op.value)
             continue
-        names[node] = f"%{len(lines)}"
+        names[node] = f"%{node.op.name}{counts[node.op.name]}"
+        counts[node.op.name] += 1
         arguments = [*(names[operand] for operand in node.inputs), *_attributes(node.op)]
         lines.append(f"{names[node]}: {node.type} = {node.op.name}({', '.join(arguments)})")
     lines += [f"{symbol} = {names[node]}" for symbol, node in graph.measured_sizes]
-    lines.append(f"return {', '.join(names[node] for node in graph.outputs)}")
+    lines.append(f"return {', '.join(names[node] for node in graph.outputs)}".rstrip())
     return "\n".join(lines)
+
+
+def constant_text(value: Array) -> str:
+    if value.size <= _MOST_SHOWN and value.ndim < 2:
+        return f"{value.dtype.name}({value.tolist()!r})"
+    return f"{TensorType(value.dtype, value.shape)}{_attribute(value)}"
 
 
 def _attributes(op: Op) -> list[str]:

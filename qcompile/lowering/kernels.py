@@ -46,7 +46,19 @@ class Lowered:
         unnamed = ops.Reshape | ops.CheckIndex | ops.Iota | ops.Size | ops.Broadcast
         names = [node.op.name for node in self.fused if not isinstance(node.op, unnamed)]
         schedule = "; ".join(dict.fromkeys(self.schedules)) or "nothing to write"
-        return Kernel("+".join(dict.fromkeys(names)) or "copy", schedule, str(self.result.type))
+        heavy = Product | Streamed | winograd.WinogradOutput | ops.Reduce | ops.SumSegments
+        main = [node.origin for node in self.fused if isinstance(node.op, heavy)]
+        origins = [*main, *(node.origin for node in reversed(self.fused))]
+        place = next((x.module for x in origins if x.module), origins[0].location)
+        sources = tuple(dict.fromkeys(node.origin.name for node in self.fused))
+        return Kernel(
+            "+".join(dict.fromkeys(names)) or "copy",
+            schedule,
+            str(self.result.type),
+            place,
+            (),
+            sources,
+        )
 
 
 class KernelBuilder:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from qcompile.ir import build, ops
+from qcompile.ir.ops.elementwise import APPROXIMATE
 from qcompile.ir.types import BOOL, F32, U8
 from qcompile.lowering import functions, quantize, tables
 from qcompile.lowering.scalar import Apply, Literal, Load, Scalar
@@ -50,6 +51,8 @@ def emit_apply(emitter: Emitter, apply: Apply) -> Value:
         return values[0].select(values[1], values[2])
     assert isinstance(op, ops.Math)
     result = functions.FUNCTIONS[op.function](*values)
+    if op.function in APPROXIMATE:  # so that its bits do not depend on what it is fused with
+        return result.unfused()
     # Naming a mask keeps a chain of logical ops from growing exponentially.
     return result.to(U8) > 0 if values[0].dtype == BOOL else result
 

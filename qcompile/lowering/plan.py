@@ -46,7 +46,9 @@ class Plan:
         counts = [stage.measures[1] for stage in self.stages if stage.measures]
         parameters = [self.outputs[at] for at in parameter_outputs]
         listed = [kernel for kernel in self.kernels if kernel.result not in parameters]
-        kernels, passes, served = [], [], list[Lowered]()
+        kernels: list[tuple[Kernel, list[Lowered]]] = []
+        passes, served = list[str](), list[Lowered]()
+        numbers: dict[Node, int] = {}
         for kernel in listed:
             node, description = kernel.result, kernel.described()
             served.append(kernel)
@@ -59,7 +61,15 @@ class Plan:
                 node in self.outputs and self.outputs.index(node) + 1 in parameter_outputs
             )
             after = "; parameters" if has_parameters else ""
-            description = replace(description, schedule=before + description.schedule + after)
+            read = {
+                numbers[x] for k in served for node in k.fused for x in node.inputs if x in numbers
+            }
+            numbers |= {k.result: len(kernels) for k in served}
+            description = replace(
+                description,
+                schedule=before + description.schedule + after,
+                operands=tuple(sorted(read)),
+            )
             kernels.append((description, served))
             passes, served = [], []
         return kernels

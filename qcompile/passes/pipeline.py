@@ -49,11 +49,6 @@ def optimize(graph: Graph, functions: Functions) -> tuple[Graph, list[Chain]]:
         [partial(rescale.fold_requantize, functions=functions), rescale.merge_tables],
         [merges.read_through_scatter, contractions.integer_contraction],
     ]
-    tuning: list[list[Rule]] = [
-        [contractions.centre_last, contractions.multiply_codes],
-        [epilogues.multiply_once, reductions.extreme_by_rows, reductions.normalise_after_product],
-        [heads.share_repeated_weights, tables.pack_table],
-    ]
 
     def run(graph: Graph, passes: list[list[Rule]]) -> Graph:
         for rules in passes:
@@ -63,6 +58,15 @@ def optimize(graph: Graph, functions: Functions) -> tuple[Graph, list[Chain]]:
     verify(graph)
     original = rewrite(write_in_place(graph), [tidy[0], *recognising])
     folded = run(original, folding)
+    tuning: list[list[Rule]] = [
+        [contractions.centre_last, contractions.multiply_codes],
+        [
+            epilogues.multiply_once,
+            partial(reductions.extreme_by_rows, both=reductions.wanting_both_extremes(folded)),
+            reductions.normalise_after_product,
+        ],
+        [heads.share_repeated_weights, tables.pack_table],
+    ]
     tuned = run(folded, tuning)
     verify(tuned)
     return tuned, describe_chains(original, folded)

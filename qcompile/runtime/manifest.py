@@ -160,5 +160,9 @@ def restore(manifest: Json, library: bytes, weights: Array) -> Contents:
     folded, unfolded = (
         [Chain(**_frozen(x)) for x in report[kind]] for kind in ("folded", "unfolded")
     )
-    kernels = [Kernel(**kernel) for kernel in report["kernels"]]
-    return Contents(program, signature, Report(folded, unfolded, kernels, report["arena_bytes"]))
+    kernels = [Kernel(**_frozen(kernel)) for kernel in report["kernels"]]
+    return Contents(
+        program,
+        signature,
+        Report(folded, unfolded, kernels, report["arena_bytes"], tuple(report["diagnostics"])),
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qcompile.files import replacing
@@ -13,6 +13,7 @@ from qcompile.runtime.calls import Arguments
 from qcompile.runtime.manifest import Contents
 from qcompile.runtime.program import Program, Runner, Sizes
 from qcompile.runtime.shortcut import Shortcut, writing
+from qcompile.runtime.state import growing, sized
 from qcompile.signature import Signature, TensorSpec
 
 _MOST_REMEMBERED_SHAPES = 256
@@ -22,11 +23,18 @@ class CompiledModel:
     """Call it as you would the source. `report` tells what the compiler did."""
 
     def __init__(
-        self, program: Program, signature: Signature, report: Report, state: Sequence[Any] = ()
+        self,
+        program: Program,
+        signature: Signature,
+        report: Report,
+        state: Sequence[Any] = (),
+        unsized: Mapping[int, Any] | None = None,
     ) -> None:
         self.report = report
         self._program, self._signature, self._state = program, signature, tuple(state)
         self._loaded: Runner | None = None
+        self._unsized = unsized or {}
+        self._captured: Any = None  # the source's graph, by which validation locates a fault
         self._output_dtypes = [dtype for dtype, _ in signature.output_buffers]
         self._shortcuts: dict[tuple[Any, ...], Shortcut] = {}
         self._latest = Shortcut(-1, bool, bool)
@@ -42,7 +50,9 @@ class CompiledModel:
             file.writelines(parts)
 
     def _encoded(self) -> list[artifact.Bytes]:
-        return artifact.encode(Contents(self._program, self._signature, self.report, self._state))
+        return artifact.encode(
+            Contents(self._program, self._signature, self.report, sized(self._state, self._unsized))
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (b"".join(self._encoded()),)
@@ -68,7 +78,16 @@ class CompiledModel:
     def _checked_call(
         self, inputs: tuple[Any, ...], named: dict[str, Any], key: tuple[Any, ...]
     ) -> Any:
-        arguments = Arguments(self._signature, inputs, named, self._state)
+        with growing(self._state, self._unsized):
+            return self._run(
+                Arguments(self._signature, inputs, named, self._state),
+                inputs,
+                None if named else key,
+            )
+
+    def _run(
+        self, arguments: Arguments, inputs: tuple[Any, ...], key: tuple[Any, ...] | None
+    ) -> Any:
         tensors, outputs = arguments.tensors, list[Any]()
         in_place = dict(self._program.layout.in_place)
 
@@ -86,7 +105,7 @@ class CompiledModel:
         addresses = list(map(tensors.address, arguments.buffers))
         sizes = self._runner.sizes(arguments.given_sizes)
         final = self._runner.run(sizes, addresses, allocate)
-        if not named and self._is_direct(inputs, arguments):
+        if key is not None and self._is_direct(inputs, arguments):
             if len(self._shortcuts) >= _MOST_REMEMBERED_SHAPES:
                 self._shortcuts.clear()
             shortcut = tensors.shortcut(

@@ -12,6 +12,7 @@ from typing import Any
 
 from qcompile.runtime.model import CompiledModel
 from qcompile.runtime.program import Runner
+from qcompile.runtime.state import sized
 
 _FEWEST_CALLS, _MOST_CALLS = 3, 10_000
 
@@ -30,7 +31,10 @@ def time_model(model: CompiledModel, inputs: Sequence[Any], seconds: float) -> T
     count, inputs = len(model.report.kernels), copy.deepcopy(inputs)
     timers = array("q", [0] * (count + 1))
     timed = CompiledModel(
-        model._program, model._signature, model.report, copy.deepcopy(model._state)
+        model._program,
+        model._signature,
+        model.report,
+        copy.deepcopy(sized(model._state, model._unsized)),
     )
     timed._loaded = Runner(model._program, timers)
     timed(*inputs)

@@ -193,7 +193,7 @@ def _as_stored(spec: TensorSpec, value: torch.Tensor) -> torch.Tensor:
 
 
 def stored_bytes(spec: TensorSpec, value: torch.Tensor) -> bytes:
-    return _as_stored(spec, value.detach()).reshape(-1).view(torch.uint8).numpy().tobytes()
+    return _as_stored(spec, value.detach().clone()).reshape(-1).view(torch.uint8).numpy().tobytes()
 
 
 def _codes_in_place(value: torch.Tensor, dtype: str) -> torch.Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from qcompile.exporter.fx.tensors import array_of
+from qcompile.exporter.fx.tensors import contents_of
 from qcompile.ir.types import BF16, F16, F32, F64, Array, is_float
 
 # For floats outside the exact class: a share of the value, plus a share of the tensor's largest.
@@ -55,19 +55,21 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         if not isinstance(leaf, torch.Tensor):
             yield path, np.asarray(leaf) if isinstance(leaf, np.generic) else leaf
         elif not leaf.is_quantized:
-            yield path, array_of(leaf)
+            yield path, contents_of(leaf)
         else:
-            yield f"{path} codes", array_of(leaf.int_repr())
+            yield f"{path} codes", contents_of(leaf.int_repr())
             if "tensor" in str(leaf.qscheme()):
                 yield f"{path} scale", leaf.q_scale()
                 yield f"{path} zero point", leaf.q_zero_point()
             else:
                 yield f"{path} axis", leaf.q_per_channel_axis()
-                yield f"{path} scales", array_of(leaf.q_per_channel_scales())
-                yield f"{path} zero points", array_of(leaf.q_per_channel_zero_points())
+                yield f"{path} scales", contents_of(leaf.q_per_channel_scales())
+                yield f"{path} zero points", contents_of(leaf.q_per_channel_zero_points())
 
 
-def array_difference(actual: Array, expected: Array, *, exact: bool) -> str | None:
+def array_difference(
+    actual: Array, expected: Array, *, exact: bool, step: float | None = None
+) -> str | None:
     """Without `exact`, floats may differ within their tolerance, and integers by one step."""
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         ours, theirs = (f"{x.dtype.name}{list(x.shape)}" for x in (actual, expected))
@@ -88,8 +90,11 @@ def array_difference(actual: Array, expected: Array, *, exact: bool) -> str | No
     if not wrong.any():
         return None
     first = tuple(map(int, np.unravel_index(np.flatnonzero(unequal)[wrong][0], actual.shape)))
+    size = f"{(largest := distance[wrong].max()):g}"
+    if step is not None:
+        steps = f"{largest / step:.3g} step{'' if largest == step else 's'}"
+        size = f"{size} ({steps})" if is_float(actual.dtype) else steps
     return (
-        f"{int(wrong.sum()):,} of {actual.size:,} elements differ, by up to "
-        f"{distance[wrong].max():g}; "
+        f"{int(wrong.sum()):,} of {actual.size:,} elements differ, by up to {size}; "
         f"the first is at {list(first)}: {actual[first]} against the reference's {expected[first]}"
     )

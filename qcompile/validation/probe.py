@@ -1,87 +1,129 @@
-"""Checks a deep model op by op.
+"""Checks a model op by op.
 
-In such a model one-step differences compound, so its outputs alone say little. The probe is the
-same graph compiled with every quantized tensor as a further output. Each of those is compared
-with the graph as written, evaluated from the probe's own earlier tensors.
+In a deep model one-step differences compound, so its outputs alone say little. The probe is the
+same graph, compiled with its layers' results as further outputs. Each of those is compared with
+the reference as written, evaluated from the probe's own earlier results.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from qcompile import api
 from qcompile.exporter.captured import Captured
 from qcompile.ir import ops
 from qcompile.ir.graph import Node, topological
-from qcompile.ir.ops.elementwise import APPROXIMATE
-from qcompile.ir.types import F32, F64, is_float
-from qcompile.passes.pipeline import optimize
+from qcompile.ir.types import F32, F64, Array, is_float
 from qcompile.runtime.program import Runner, Sizes
 from qcompile.runtime.tensors import NumpyTensors
 from qcompile.targets import Target
 from qcompile.validation.compare import array_difference
 from qcompile.validation.reference import Evaluation
+from qcompile.validation.results import Results, is_inexact
 
 
-def _is_inexact(node: Node) -> bool:
-    steps = [op for op, _ in node.op.steps] if isinstance(node.op, ops.Rescale) else [node.op]
-    if any(isinstance(op, ops.Math) and op.function in APPROXIMATE for op in steps):
-        return True
-    sums = isinstance(node.op, ops.Reduce) and node.op.function == "add" and is_float(node.dtype)
-    return sums or isinstance(node.op, ops.Contraction)
-
-
-def is_exact(captured: Captured) -> bool:
-    """Whether equal bits are promised end to end. They are for a function that became a table."""
-    if any(isinstance(node.op, ops.Contraction) for node in captured.graph.nodes):
-        return False
-    return not any(map(_is_inexact, optimize(captured.graph, captured.functions)[0].nodes))
+@dataclass(frozen=True)
+class Divergence:
+    text: str
+    node: Node  # of the compiled model's graph
+    expected: Array
 
 
 class Probe:
-    """Call it like the model. `differences` then lists the ops that broke their promise."""
+    """Call it like the model. `values` then holds its cuts, as compiled code computed them."""
 
     def __init__(self, captured: Captured, target: Target) -> None:
-        graph = captured.graph
-        computed = set(graph.inputs)
-        for node in graph.nodes:
-            computed.update([node] if computed.intersection(node.inputs) else ())
-        # Run-time scales and zero points too: one step in those would shift every code.
-        cuts = {
-            x
-            for node in graph.nodes
-            if isinstance(node.op, ops.Quantize)
-            for x in (node, *node.inputs[1:])
-        }
-        cuts = (cuts & computed) - set(graph.inputs) | set(graph.outputs)
-        self._captured, self._nodes = captured, [node for node in graph.nodes if node in cuts]
-        program, _ = api.build(
-            replace(captured, graph=replace(graph, outputs=tuple(self._nodes), updates=())), target
-        )
-        self._runner = Runner(program)
-        self.differences: list[str] = []
-        self.checked = len(self._nodes)
+        self.captured, self.results, self.target = captured, Results(captured.graph), target
+        graph = replace(captured.graph, outputs=tuple(self.results.cuts), updates=())
+        self._runner = Runner(api.build(replace(captured, graph=graph), target)[0])
 
     def __call__(self, *inputs: Any) -> Any:
-        evaluation = Evaluation(self._captured, inputs)
-        arguments, values = evaluation.arguments, list[Any]()
+        self.evaluation = evaluation = Evaluation(self.captured, inputs)
+        arguments, nodes, values = evaluation.arguments, self.results.cuts, list[Array]()
 
         def allocate(sizes: Sizes) -> list[int]:
             values.extend(
-                map(NumpyTensors.empty, (x.dtype.name for x in self._nodes), sizes.output_shapes)
+                map(NumpyTensors.empty, (x.dtype.name for x in nodes), sizes.output_shapes)
             )
             return list(map(NumpyTensors.address, values))
 
         addresses = list(map(arguments.tensors.address, arguments.buffers))
         self._runner.run(self._runner.sizes(arguments.given_sizes), addresses, allocate)
-        for node, value in zip(self._nodes, values, strict=True):
-            steps = topological([node], evaluation.known)
-            exact = not any(map(_is_inexact, steps))
-            pair = [value, *evaluation.values([node])]
-            if not exact and node.dtype == F64 and any(step.dtype == F32 for step in steps):
-                pair = [each.astype(F32) for each in pair]  # no more precise than its operands
-            if found := array_difference(*pair, exact=exact):
-                self.differences.append(f"{node.origin}: {found}")
-            evaluation.known[node] = value
-        return evaluation.result(evaluation.values(self._captured.graph.outputs))
+        self.values = dict(zip(nodes, values, strict=True))
+        evaluation.known |= self.values
+        return evaluation.result(evaluation.values(self.captured.graph.outputs))
+
+    def twin_of(self, node: Node, reference: Results) -> Node | None:
+        """The node of the compiled model's graph that answers to one of the reference's."""
+        return (
+            node
+            if reference.graph is self.captured.graph
+            else self.results.nodes.get(reference.keys.get(node, ("", "", -1)))
+        )
+
+    def divergences(self, reference: Results, evaluation: Evaluation) -> list[Divergence]:
+        """In the order of the ops. `evaluation` is the reference's, and is used up."""
+        found, inputs = [], set(evaluation.known)
+        own = self.captured.graph
+        results = own.outputs[: min((at for at, _ in own.updates), default=None)]
+        outputs = dict(zip(reference.graph.outputs, results, strict=False))
+        for node in reference.cuts:
+            twin = outputs.get(node) or self.twin_of(node, reference)
+            if twin not in self.values or node in inputs:
+                continue
+            actual, (expected,) = self.values[twin], evaluation.values([node])
+            if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+                continue  # not its twin after all; the outputs' types are compared elsewhere
+            if _difference(node, actual, expected, reference, evaluation):
+                found.append(self._located(node, twin, reference, evaluation))
+            evaluation.known[node] = actual
+        return found
+
+    def _located(
+        self, cut: Node, twin: Node, reference: Results, evaluation: Evaluation
+    ) -> Divergence:
+        """If the two graphs differ, an op before the cut may be the first to show it."""
+        for node in topological([cut], evaluation.known):
+            other = twin if node is cut else self.twin_of(node, reference)
+            if other is not None and node in (cut, *reference.keys):
+                (actual,), (expected,) = self.evaluation.values([other]), evaluation.values([node])
+                if actual.shape == expected.shape and (
+                    text := _difference(node, actual, expected, reference, evaluation)
+                ):
+                    user = (
+                        ""
+                        if node.origin.module or not cut.origin.module
+                        else f", on the way to {cut.origin.module}"
+                    )
+                    return Divergence(f"{node.origin}{user}: {text}", other, expected)
+        raise AssertionError("the cut itself differs")
+
+
+def _difference(
+    node: Node, actual: Array, expected: Array, results: Results, evaluation: Evaluation
+) -> str | None:
+    steps = topological([node], evaluation.known)
+    # A quantize may be fused with the layer before it, and then rounds that layer's own sums.
+    layers = {x for step in steps for x in step.inputs if is_float(x.dtype)} & set(results.layers)
+    rounds = any(isinstance(step.op, ops.Quantize) for step in steps)
+    exact = not any(map(is_inexact, steps)) and not (rounds and layers)
+    if not exact and node.dtype == F64 and any(step.dtype == F32 for step in steps):
+        actual, expected = actual.astype(F32), expected.astype(F32)  # as precise as its operands
+    if array_difference(actual, expected, exact=exact) is None:
+        return None
+    return array_difference(actual, expected, exact=exact, step=_step(node, results, evaluation))
+
+
+def _step(node: Node, results: Results, evaluation: Evaluation) -> float | None:
+    """What one code is worth, at or soon after this node."""
+    if not is_float(node.dtype):
+        return 1 if node.dtype.itemsize < 8 else None
+    rounding = node if isinstance(node.op, ops.Dequantize) else results.next_quantize(node)
+    return (
+        None
+        if rounding is None
+        else float(np.abs(evaluation.values([rounding.inputs[1]])[0]).max(initial=0)) or None
+    )

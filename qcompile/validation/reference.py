@@ -14,6 +14,11 @@ from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Substitution
 from qcompile.ir.types import Array, DType
 from qcompile.runtime.calls import Arguments
+from qcompile.runtime.state import growing
+
+
+def _copy(buffer: Any) -> Any:
+    return buffer.clone() if isinstance(buffer, torch.Tensor) else buffer.copy()
 
 
 def _as_array(buffer: Any, dtype: DType) -> Array:
@@ -28,9 +33,11 @@ class Evaluation:
 
     def __init__(self, captured: Captured, inputs: Sequence[Any]) -> None:
         self._captured, graph = captured, captured.graph
-        self.arguments = Arguments(captured.signature, inputs, {}, captured.state)
+        with growing(captured.state, captured.unsized):
+            self.arguments = Arguments(captured.signature, inputs, {}, captured.state)
         buffers = zip(graph.inputs, self.arguments.buffers, strict=True)
-        self.known = {node: _as_array(buffer, node.dtype) for node, buffer in buffers}
+        # Copies, since the call goes on to write to some of them.
+        self.known = {node: _as_array(_copy(buffer), node.dtype) for node, buffer in buffers}
         self.sizes = sizes_of_call(
             graph, self.known, self.arguments.given_sizes, captured.functions
         )

@@ -39,8 +39,8 @@ def test_parameters_compare_by_their_bits():
 def test_printing():
     tiled = ops.Tile(1, 2)(build.math("add", X, 7))
     assert graph_text(Graph((X,), (tiled,))).splitlines() == [
-        "%0: uint8[2, 3] = input(position=0)",
-        "%1: uint8[2, 3] = add(%0, uint8(7))",
-        "%2: uint8[2, 6] = tile(%1, axis=1, times=2)",
-        "return %2",
+        "%input0: uint8[2, 3] = input(position=0)",
+        "%add0: uint8[2, 3] = add(%input0, uint8(7))",
+        "%tile0: uint8[2, 6] = tile(%add0, axis=1, times=2)",
+        "return %tile0",
     ]

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from qcompile import testing
 from tests import graphs
 from tests.graphs import (
     IN,
@@ -22,9 +23,10 @@ ALL = torch.arange(256).to(torch.uint8)
 
 
 def folds_to(expected, model, *inputs):
-    assert op_names(model, *inputs) == expected
+    compiled = matches_eager(model, *inputs)
+    testing.assert_ops(compiled, expected)
     assert not computed_floats(model, *inputs)
-    graphs.assert_one_folded_kernel(matches_eager(model, *inputs))
+    graphs.assert_one_folded_kernel(compiled)
 
 
 def stays(reason, model, *inputs):
@@ -210,3 +212,10 @@ def test_sums_in_different_layouts_may_meet():
         return sums.permute(1, 2, 0) + sums.permute(2, 0, 1) + sums
 
     matches_eager(model, torch.rand(2, 5, 5, 5))
+
+
+def test_the_whole_graph_of_a_folded_chain(graph_snapshot):
+    def model(x, i):
+        return q(F.pad(dq(x)[:, i], (1, 2), value=0.5).repeat(2, 1).relu())
+
+    graph_snapshot(matches_eager(model, ALL.view(4, 64), INDEX))

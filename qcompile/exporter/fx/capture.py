@@ -20,7 +20,9 @@ from torch.utils import _pytree as pytree
 
 from qcompile.errors import Error, InputError, UnsupportedError
 from qcompile.exporter.captured import Captured
+from qcompile.exporter.fx import calibration
 from qcompile.exporter.fx.interface import Boundary, translate
+from qcompile.exporter.fx.observers import Observing
 from qcompile.exporter.fx.tracing import Quantization, Tracing
 from qcompile.files import existing_file
 from qcompile.signature import Structure
@@ -43,7 +45,9 @@ def capture(source: Any, examples: Sequence[Any] | None, dynamic_shapes: Any = N
             raise InputError(
                 "an ExportedProgram has its dynamic shapes already; give them to torch.export"
             )
-        return translate(source.graph_module, _boundary(source))
+        captured = translate(source.graph_module, _boundary(source))
+        paths = {x.arg.name: x.target for x in source.graph_signature.input_specs if x.target}
+        return replace(captured, signature=captured.signature.with_state_named(paths))
     if not callable(source):
         raise InputError(
             f"cannot compile a {type(source).__name__}; give a module, a function or an "
@@ -64,7 +68,9 @@ def capture(source: Any, examples: Sequence[Any] | None, dynamic_shapes: Any = N
     }
     shapes = _shapes_by_position(dynamic_shapes, source, examples, names)
     stand_ins = pytree.tree_unflatten([_stand_in(x) for x in leaves], spec)
-    modules = dict(source.named_modules()) if isinstance(source, torch.nn.Module) else {}
+    owner = getattr(source, "__self__", source)  # a method may use its module's buffers
+    modules = dict(owner.named_modules()) if isinstance(owner, torch.nn.Module) else {}
+    observing = Observing()
     tracing = Tracing({id(module): name for name, module in modules.items()})
 
     class Harness(torch.nn.Module):
@@ -75,6 +81,7 @@ def capture(source: Any, examples: Sequence[Any] | None, dynamic_shapes: Any = N
                 if at in natives:
                     tracing.marked(x, natives[at])
             with tracing, _attributes_restored(list(modules.values())):
+                observing.install(modules)
                 return _run_source(source, inputs)
 
     try:
@@ -89,6 +96,8 @@ def capture(source: Any, examples: Sequence[Any] | None, dynamic_shapes: Any = N
         raise UnsupportedError(
             f"PyTorch could not trace the model: {type(error).__name__}: {error}"
         ) from error
+    finally:
+        tracing.undo_writes()
     if tracing.changed_natives():
         raise UnsupportedError(
             "the model mutates a native quantized buffer; keep its codes in a plain tensor"
@@ -111,7 +120,26 @@ def capture(source: Any, examples: Sequence[Any] | None, dynamic_shapes: Any = N
     captured = translate(program.graph_module, boundary)
     if any(read is tensor for read in tracing.read_into_python for tensor in captured.state):
         raise UnsupportedError("the model reads a buffer that it mutates into a Python number")
-    return captured
+    return _with_buffers(captured, modules[""], observing) if modules else captured
+
+
+def _with_buffers(captured: Captured, model: torch.nn.Module, observing: Observing) -> Captured:
+    """Calls the state by the model's own names, and says what is wrong with its observers."""
+    buffers = {id(initial): buffer for buffer, initial in observing.unsized.values()}
+    state = tuple(buffers.get(id(x), x) for x in captured.state)
+    paths = {id(x): name for name, x in (*model.named_parameters(), *model.named_buffers())}
+    signature = captured.signature
+    names = {
+        spec.name: paths.get(id(x), spec.name)
+        for spec, x in zip(signature.state, state, strict=True)
+    }
+    return replace(
+        captured,
+        signature=signature.with_state_named(names),
+        state=state,
+        unsized={at: x for at, x in enumerate(captured.state) if id(x) in buffers},
+        diagnostics=tuple(calibration.problems(model, will_observe=True)),
+    )
 
 
 def _run_source(source: Callable[..., Any], inputs: Sequence[Any]) -> Any:

@@ -15,11 +15,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx import markers
+from qcompile.exporter.fx.choosing import SMALLEST_SCALE
 from qcompile.exporter.fx.native_tables import TABLE_OPS
 
 Tensor = torch.Tensor
-# What `ChooseQuantizationParams` raises a smaller scale to.
-_SMALLEST_DYNAMIC_SCALE = 6.1e-5
 
 
 def _unpacked(packed: Any, *settings: str) -> list[Any]:
@@ -72,7 +71,7 @@ def _linear_dynamic(x: Any, packed: Any, reduce_range: bool = False, *, relu: bo
     top = 127 if reduce_range else 255
     least, most = x.min().clamp(max=0).double(), x.max().clamp(min=0).double()
     exact = (most - least) / top
-    scale = torch.where(exact.float() == 0, 0.1, exact).clamp(min=_SMALLEST_DYNAMIC_SCALE)
+    scale = torch.where(exact.float() == 0, 0.1, exact).clamp(min=SMALLEST_SCALE)
     zero = (-least / torch.where(exact.float() == 0, 0.1, exact)).round().clamp(0, top)
     codes = torch.quantize_per_tensor(x, scale, zero.long(), torch.quint8)
     if reduce_range:

@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from qcompile.exporter.fx.aliasing import Storage
-from qcompile.exporter.fx.tensors import array_of
+from qcompile.exporter.fx.tensors import contents_of
 from qcompile.ir import build
 
 # Models call these functions, and a subclass may be right only for them, not for their ATen ops.
@@ -26,7 +26,7 @@ PUBLIC_FORMS: dict[Any, Callable[..., torch.Tensor]] = {
 class Wrapper:
     """An op on it is translated by running the subclass's own code for that op."""
 
-    tensor: torch.Tensor  # real for a weight, and fake for what an op made of one
+    tensor: Any  # real for a weight, and fake for what an op made of one
     parts: dict[str, Storage | Wrapper]
 
 
@@ -43,7 +43,7 @@ def wrapped(tensor: Any, storage_of: Callable[[torch.Tensor], Storage]) -> Stora
 
 
 def stored_constant(tensor: torch.Tensor) -> Storage | Wrapper:
-    return wrapped(tensor, lambda plain: Storage(build.constant(array_of(plain))))
+    return wrapped(tensor, lambda plain: Storage(build.constant(contents_of(plain))))
 
 
 def plain_pairs(example: Any, value: Any) -> Iterator[tuple[torch.Tensor, Storage]]:

@@ -16,6 +16,7 @@ from qcompile.ir.types import BF16, DTYPES, Array, DType
 
 _DTYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
 TORCH_DTYPES = {dtype: key for key, dtype in _DTYPES.items()}
+_COPIED_BYTES = 1 << 18
 
 
 def dtype_of(dtype: torch.dtype) -> DType:
@@ -40,6 +41,13 @@ def array_of(tensor: torch.Tensor) -> Array:
     with _disable_current_modes():
         tensor = tensor.detach().resolve_neg()
         return (tensor.view(torch.int16) if dtype == BF16 else tensor).numpy().view(dtype)
+
+
+def contents_of(tensor: torch.Tensor) -> Array:
+    """For reading. A small tensor is copied: one that NumPy has seen can never be resized again."""
+    require_plain(tensor)
+    with _disable_current_modes():
+        return array_of(tensor.detach().clone() if tensor.nbytes <= _COPIED_BYTES else tensor)
 
 
 def tensor_of(array: Array) -> torch.Tensor:

@@ -82,6 +82,7 @@ class Tracing(TorchFunctionMode):
         self.natives = WeakIdKeyDictionary()
         self.read_into_python: list[torch.Tensor] = []
         self.subclasses: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # stand-in and original
+        self._overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._module_names = module_names
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor, int]] = {}
 
@@ -99,9 +100,22 @@ class Tracing(TorchFunctionMode):
             with _disable_current_modes(), torch._C.DisableTorchFunction():
                 return func(*args)
         args, kwargs = pytree.tree_map_only(torch.Tensor, self._traceable, (args, kwargs or {}))
+        self._save_if_written(name.partition(".")[0], args)
         result = self._call(name.removesuffix(".default"), func, args, kwargs)
         self._note_source()
         return result
+
+    def _save_if_written(self, name: str, args: Any) -> None:
+        """Fake tensor mode really runs arithmetic between a real tensor and a number."""
+        writes = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+        tensors = [x for x in args if isinstance(x, torch.Tensor)]
+        if writes and tensors and not any(map(is_fake, tensors)):
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                self._overwritten.append((tensors[0], tensors[0].detach().clone()))
+
+    def undo_writes(self) -> None:
+        for tensor, before in reversed(self._overwritten):
+            tensor.detach().copy_(before)
 
     def changed_natives(self) -> bool:
         return any(fake._version != version for _, fake, version in self._stand_ins.values())
@@ -131,18 +145,17 @@ class Tracing(TorchFunctionMode):
         return stand_in
 
     def _call(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        family = getattr(func, "_qualified_op_name", None) or getattr(func, "_name", "")
-        if family.startswith("quantized::"):
-            name = family.removeprefix("quantized::").partition(".")[0]
+        if (native := native_name(func)) is not None:
+            name = native
             if name not in native_ops.MODULE_OPS:
                 raise UnsupportedError(
-                    f"the native op {family} ({self._place(inspect.currentframe())[0]}) "
+                    f"the native op quantized::{name} ({self._place(inspect.currentframe())[0]}) "
                     "is not supported"
                 )
             with self:
                 return native_ops.MODULE_OPS[name](*args, **kwargs)
         constructor = getattr(self, f"_new_{name.lstrip('_')}", None)
-        if constructor is not None and not family.startswith("quantized_decomposed::"):
+        if constructor is not None and not _family(func).startswith("quantized_decomposed::"):
             return constructor(*args, **kwargs)
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         info: Quantization | None = next(
@@ -242,13 +255,24 @@ class Tracing(TorchFunctionMode):
                 isinstance(owner, torch.fx.GraphModule)
                 and (node := _node_at(owner, frame)) is not None
             ):
-                return place_of(node)
+                line, path = place_of(node)
+                return line, module or path
             if module is None:
                 module = self._module_names.get(id(owner))
             if not location and not frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
                 location = f"{frame.f_code.co_filename}:{frame.f_lineno}"
             frame = frame.f_back
         return location, module or ""
+
+
+def _family(func: Callable[..., Any]) -> str:
+    return getattr(func, "_qualified_op_name", None) or getattr(func, "_name", "")
+
+
+def native_name(func: Callable[..., Any]) -> str | None:
+    """Its name in `torch.ops.quantized`, if it is there."""
+    namespace, _, name = _family(func).partition("::")
+    return name.partition(".")[0] if namespace == "quantized" else None
 
 
 def _node_at(module: torch.fx.GraphModule, frame: FrameType) -> torch.fx.Node | None:

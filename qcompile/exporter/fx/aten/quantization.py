@@ -15,7 +15,7 @@ from qcompile.exporter.fx.registry import Call, axis_of, translates
 from qcompile.exporter.fx.tensors import TORCH_DTYPES, dtype_of
 from qcompile.ir import build, ops
 from qcompile.ir.graph import Node
-from qcompile.ir.types import F32, F64, I64, DType, is_float, is_integer, limits
+from qcompile.ir.types import F32, F64, I8, I32, I64, U8, DType, is_float, is_integer, limits
 
 Parameter = Node | build.Number
 
@@ -179,3 +179,37 @@ def scaled_codes(call: Call, codes: Node, scale: Node, bias: Node, misread: bool
     if misread:
         call.eager_faults.append("eager reads this table with the wrong number of bits")
     return build.math("fma", codes, scale, bias)
+
+
+def _fake_quantized(call: Call, x: Node, scale: Node, zero: Node, low: int, high: int) -> Any:
+    if x.dtype == F64 or is_float(zero.dtype):
+        raise UnsupportedError("float64 values and float zero points are not supported")
+    dtype = next(
+        each for each in (U8, I8, I32) if limits(each)[0] <= low and high <= limits(each)[1]
+    )
+    real, zero = build.cast(x, F32), build.cast(zero, I64)
+    # NaN takes the lowest code here, as minus infinity does.
+    numbers = (
+        build.where(build.math("eq", real, real), real, build.scalar(-np.inf, F32)) if low else real
+    )
+    codes = ops.Quantize(dtype, low, high, ops.Rounding.MULTIPLY)(numbers, scale, zero)
+    result = ops.Dequantize(x.dtype, I64)(codes, scale, zero)
+    if not isinstance(call.result, list | tuple):
+        return result
+    free = ops.Quantize(I32, *limits(I32), ops.Rounding.MULTIPLY)(real, scale, zero)
+    return [result, build.math("eq", free, build.cast(codes, I32))]
+
+
+@translates("fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine_cachemask")
+def fake_quantize(
+    call: Call, x: Node, scale: Parameter, zero: Parameter, low: int, high: int
+) -> Any:
+    return _fake_quantized(call, x, _scalar(scale, F32), _scalar(zero, I64), low, high)
+
+
+@translates("fake_quantize_per_channel_affine fake_quantize_per_channel_affine_cachemask")
+def fake_quantize_channels(
+    call: Call, x: Node, scales: Node, zeros: Node, axis: int, low: int, high: int
+) -> Any:
+    scale, zero = (_per_channel(p, axis, x) for p in (build.cast(scales, F32), zeros))
+    return _fake_quantized(call, x, scale, zero, low, high)

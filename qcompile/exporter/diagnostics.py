@@ -1,0 +1,49 @@
+"""Finds scales that no calibration should have given."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from qcompile.ir import ops
+from qcompile.ir.evaluate import known_value
+from qcompile.ir.graph import Graph, Node
+
+
+def _user(graph: Graph, node: Node) -> str:
+    """A quantizer's own ops belong to no layer, so name the nearest op that does."""
+    near = [node]
+    for x in near:
+        if x.origin.module or len(near) > 16:
+            return f" at {x.origin.module}" if x.origin.module and x is not node else ""
+        near += (
+            [*x.inputs[:1], *graph.users[x]]
+            if isinstance(x.op, ops.Quantize | ops.Dequantize | ops.Move)
+            else []
+        )
+    return ""
+
+
+def scale_problems(graph: Graph) -> Iterator[str]:
+    for node in graph.nodes:
+        if (
+            isinstance(node.op, ops.Quantize | ops.Dequantize)
+            and (scales := known_value(node.inputs[1])) is not None
+        ):
+            for kind, found in (
+                ("zero", scales == 0),
+                ("NaN", np.isnan(scales)),
+                ("infinite", np.isinf(scales)),
+            ):
+                # Zero is the usual scale for a group of weights that are all zero.
+                is_harmless = (
+                    kind == "zero" and isinstance(node.op, ops.Dequantize) and not found.all()
+                )
+                if found.any() and not is_harmless:
+                    which = (
+                        "its scale is"
+                        if scales.size == 1
+                        else f"{found.sum()} of its {scales.size} scales are"
+                    )
+                    yield f"{node.origin}{_user(graph, node)}: {which} {kind}"

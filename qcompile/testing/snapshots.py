@@ -1,0 +1,96 @@
+"""A model's optimised graph as text that depends on no machine and no version of PyTorch."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from qcompile.errors import InputError
+from qcompile.files import replacing
+from qcompile.ir import ops
+from qcompile.ir.evaluate import known_value
+from qcompile.ir.graph import Graph, Node
+from qcompile.ir.printer import constant_text, graph_text
+from qcompile.passes.driver import rewrite
+from qcompile.passes.pipeline import optimize
+from qcompile.runtime.model import CompiledModel
+
+VERSION = 1
+_HEADER = "qcompile graph snapshot, version "
+
+
+def _one_native_rounding(node: Node) -> Node | None:
+    """Which of these a native quantize uses depends on the version of PyTorch."""
+    op = node.op
+    if isinstance(op, ops.Quantize) and op.rounding in (ops.Rounding.FUSED, ops.Rounding.ADD_FIRST):
+        return replace(op, rounding=ops.Rounding.MULTIPLY)(*node.inputs)
+    return None
+
+
+def _source_graph(compiled: CompiledModel) -> Graph:
+    captured = getattr(compiled, "_captured", None)
+    if captured is None:
+        raise InputError("this needs a model from qcompile.compile; a loaded one has no graph")
+    return rewrite(captured.graph, [_one_native_rounding])
+
+
+def optimized_graph(compiled: CompiledModel) -> Graph:
+    """Tables are filled by NumPy here, since PyTorch's last bits vary."""
+    return optimize(_source_graph(compiled), {})[0]
+
+
+def snapshot_text(compiled: CompiledModel) -> str:
+    """A fold may leave no trace of a scale, so the source's parameters are listed as well."""
+    lines = []
+    for node in _source_graph(compiled).nodes:
+        if isinstance(node.op, ops.Quantize | ops.Dequantize):
+            scale, zero = (
+                "at run time" if x is None else constant_text(x)
+                for x in map(known_value, node.inputs[1:])
+            )
+            lines.append(f"{node.op.name}: scale {scale}, zero point {zero}")
+    parts = [
+        f"{_HEADER}{VERSION}",
+        graph_text(optimized_graph(compiled)),
+        "\n".join(["parameters", *lines]),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _stored_lines(path: Path) -> list[str]:
+    data = path.read_bytes()
+    text = data.decode(
+        "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
+    )
+    return [line.rstrip() for line in text.rstrip().splitlines()]
+
+
+def check(compiled: CompiledModel, path: Path, *, update: bool) -> None:
+    __tracebackhide__ = True
+    text = snapshot_text(compiled)
+    stored = _stored_lines(path) if path.is_file() else None
+    if stored == text.splitlines():
+        return
+    version = re.fullmatch(rf"{_HEADER}(\d+)", stored[0]) if stored else None
+    if version and int(version[1]) > VERSION:
+        raise AssertionError(
+            f"{path} has version {version[1]}, but this qcompile knows only up to {VERSION}; "
+            "upgrade qcompile"
+        )
+    if update:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(text.encode())
+    elif stored is None:
+        raise AssertionError(f"there is no snapshot {path}; write it with pytest --qcompile-update")
+    else:
+        changes = difflib.unified_diff(
+            stored, text.splitlines(), str(path), "now", n=2, lineterm=""
+        )
+        raise AssertionError(
+            "\n".join(
+                ["the graph changed; if that is intended, run pytest --qcompile-update", *changes]
+            )
+        )

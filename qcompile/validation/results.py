@@ -1,0 +1,80 @@
+"""The results of a graph's source ops, under keys that pair two captures of a model."""
+
+from __future__ import annotations
+
+from collections import Counter
+from functools import cached_property
+
+from qcompile.exporter.captured import Captured
+from qcompile.ir import ops
+from qcompile.ir.graph import Graph, Node, Origin
+from qcompile.ir.ops.elementwise import APPROXIMATE
+from qcompile.ir.types import is_float
+from qcompile.passes.pipeline import optimize
+
+Key = tuple[str, str, int]
+
+
+def is_inexact(node: Node) -> bool:
+    steps = [op for op, _ in node.op.steps] if isinstance(node.op, ops.Rescale) else [node.op]
+    if any(isinstance(op, ops.Math) and op.function in APPROXIMATE for op in steps):
+        return True
+    adds = isinstance(node.op, ops.Reduce) and node.op.function == "add" and is_float(node.dtype)
+    return adds or isinstance(node.op, ops.Contraction | ops.SumSegments)
+
+
+def is_exact(captured: Captured) -> bool:
+    """Whether equal bits are promised end to end. They are for a function that became a table."""
+    if any(isinstance(node.op, ops.Contraction) for node in captured.graph.nodes):
+        return False
+    return not any(map(is_inexact, optimize(captured.graph, captured.functions)[0].nodes))
+
+
+class Results:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.keys = graph, dict[Node, Key]()
+        self.computed = set(graph.inputs)
+        seen, outputs = Counter[tuple[str, str]](), set(graph.outputs)
+        for node in graph.nodes:
+            self.computed.update([node] if self.computed.intersection(node.inputs) else ())
+            is_result = node in outputs or any(x.origin != node.origin for x in graph.users[node])
+            if is_result and node.inputs and node.origin.name:
+                origin = node.origin
+                place = origin.location if origin.location.startswith("node ") else origin.module
+                self.keys[node] = place, origin.op, seen[place, origin.op]
+                seen[place, origin.op] += 1
+        self.nodes = {key: node for node, key in self.keys.items()}
+
+    def _of(self, origins: set[Origin]) -> list[Node]:
+        return [node for node in self.keys if node.origin in origins and node in self.computed]
+
+    @cached_property
+    def layers(self) -> list[Node]:
+        """Those of the ops that sum or approximate."""
+        return self._of({node.origin for node in self.graph.nodes if is_inexact(node)})
+
+    @cached_property
+    def cuts(self) -> list[Node]:
+        """Between two of these, a small difference cannot become a large one."""
+        quantizing = self._of(
+            {x.origin for x in self.graph.nodes if isinstance(x.op, ops.Quantize)}
+        )
+        chosen = {*self.layers, *quantizing, *self.graph.outputs}
+        return [node for node in self.graph.nodes if node in chosen]
+
+    def next_quantize(self, node: Node) -> Node | None:
+        """The one that rounds this result, after any activation, residual or move."""
+        while (
+            isinstance(node.op, ops.Move)
+            and node.inputs[0].origin == node.origin
+            and not is_float(node.dtype)
+        ):
+            node = node.inputs[0]
+        while not isinstance(node.op, ops.Quantize):
+            users = [
+                x for x in self.graph.users[node] if isinstance(x.op, ops.Elementwise | ops.Move)
+            ]
+            if not users or not is_float(node.dtype):
+                return None
+            node = next((x for x in users if isinstance(x.op, ops.Quantize)), users[0])
+        return node
