@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import count
 from typing import Any
 
@@ -18,7 +18,8 @@ from qcompile.errors import Error, InputError, ValidationError
 from qcompile.exporter.captured import Captured, unsupported
 from qcompile.exporter.fx.partition import Partition, protect_from_decomposition
 from qcompile.freezing import Freezer
-from qcompile.targets import find_target
+from qcompile.runtime.model import CompiledModel
+from qcompile.targets import Target, find_target
 from qcompile.validation.check import Comparison
 
 
@@ -26,13 +27,13 @@ from qcompile.validation.check import Comparison
 class Options:
     strict: bool = False
     validate: bool | int = False  # True checks the first call; a number N checks every Nth
+    defer_index_errors: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
-        if unknown := set(given) - {"strict", "validate"}:
-            raise InputError(
-                f"unknown options {sorted(unknown)}; there are 'strict' and 'validate'"
-            )
+        known = [field.name for field in fields(cls)]
+        if unknown := set(given) - set(known):
+            raise InputError(f"unknown options {sorted(unknown)}; there are {known}")
         options = cls(**given)
         if not isinstance(options.validate, int) or options.validate < 0:
             raise InputError("the option 'validate' must be True, False or a number of calls")
@@ -68,7 +69,13 @@ def backend(
         metadata = torch._guards.TracingContext.get().fw_metadata
         static = {names[at] for at in (metadata.static_input_indices if metadata else ())}
         joined = partition.joined(
-            lambda captured, part: _compiled_part(captured, part, static, settings)
+            lambda captured, part: _compiled_part(
+                captured,
+                part,
+                static,
+                settings,
+                find_target("cuda" if partition.is_on_gpu else "cpu"),
+            )
         )
         return make_boxed_func(joined.forward)
 
@@ -92,13 +99,21 @@ def _raising(error: Error) -> Callable[..., Any]:
 
 
 def _compiled_part(
-    captured: Captured, eager: torch.fx.GraphModule, static: Collection[str], options: Options
+    captured: Captured,
+    eager: torch.fx.GraphModule,
+    static: Collection[str],
+    options: Options,
+    target: Target,
 ) -> Callable[..., Any]:
     # Built at the first call, when PyTorch's fake tensor mode is no longer active.
     positions = [at for at, name in enumerate(captured.signature.names) if name in static]
-    freezer = Freezer(
-        captured, positions, lambda frozen: api.compile_captured(frozen, find_target("cpu"))
-    )
+
+    def compile_model(frozen: Captured) -> CompiledModel:
+        model = api.compile_captured(frozen, target)
+        model.defer_index_errors = options.defer_index_errors
+        return model
+
+    freezer = Freezer(captured, positions, compile_model)
     calls = count()
 
     def qcompile_part(*inputs: Any) -> Any:

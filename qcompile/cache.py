@@ -43,7 +43,7 @@ def _folder() -> Path | None:
 def _compiler_digest() -> bytes:
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parent.rglob("*")):
-        if path.suffix in (".py", ".c"):
+        if path.suffix in (".py", ".c", ".cuh", ".h"):
             digest.update(path.read_bytes())
     for package in ("apache-tvm", "numpy", "torch"):
         with suppress(metadata.PackageNotFoundError):  # ONNX models need no torch

@@ -1,9 +1,9 @@
-"""The CPUs that code can be generated for, and what this machine is."""
+"""The processors that code can be generated for, and what this machine is."""
 
 from __future__ import annotations
 
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -30,6 +30,14 @@ class Target:
     def is_arm(self) -> bool:
         return self.machine == "aarch64"
 
+    @property
+    def is_cuda(self) -> bool:
+        return self.name.startswith("cuda")
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.name == "cuda-sim"
+
     def missing_here(self) -> list[str]:
         if self.machine != platform.machine():
             return [self.machine]
@@ -45,7 +53,8 @@ _TARGETS = (
     Target("generic", "x86_64", "x86-64"),
     Target("generic", "aarch64", "generic", ("+neon",)),
 )
-TARGET_NAMES = list(dict.fromkeys(["cpu", *(target.name for target in _TARGETS)]))
+_CUDA = ("cuda", "cuda-sim")
+TARGET_NAMES = list(dict.fromkeys(["cpu", *(target.name for target in _TARGETS), *_CUDA]))
 
 
 @cache
@@ -60,6 +69,8 @@ def _host_flags() -> frozenset[str]:
 def find_target(name: str) -> Target:
     if platform.system() != "Linux" or platform.machine() not in ("x86_64", "aarch64"):
         raise UnsupportedError("qcompile runs on Linux, on x86-64 and 64-bit Arm")
+    if name in _CUDA:  # the rest is for the host's part
+        return replace(find_target("generic"), name=name)
     for target in _TARGETS:
         runs_here = not target.missing_here()
         if (name == "cpu" and runs_here) or (

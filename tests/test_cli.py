@@ -175,8 +175,9 @@ def test_published_minilm_runs_at_any_size_with_numpy_alone(tmp_path):
 
 def test_the_page_explains_and_keeps_names_as_text(cli):
     model = model_of(
-        """(uint8[4, 8] x) => (uint8[4, 4] y) { a = DequantizeLinear(x, s)  b = Transpose(a)
-            c = MatMul(a, b)  d = Transpose(a)  e = Add(b, d)  f = QuantizeLinear(e, s)
+        """(uint8[4, 8] x, float[8, 4] d) => (uint8[4, 4] y) { a = DequantizeLinear(x, s)
+             b = Transpose(a)
+            c = MatMul(a, b)  e = Add(b, d)  f = QuantizeLinear(e, s)
             g = DequantizeLinear(f, s)  h = MatMul(a, g)  i = Add(c, h)
             y = QuantizeLinear(i, s) }""",
         s=np.float32(0.01),

@@ -72,7 +72,7 @@ def test_validation_names_the_op_that_breaks_its_promise(monkeypatch):
     model = models.pt2e(models.Mobile(), (x,))
     right = qcompile.compile(model, (x,))
     other = models.pt2e(models.Mobile(), (x,))
-    assert "not what compiling this reference gives" in str(qcompile.validate(right, other, (x,)))
+    assert "on the way to stem.0" in qcompile.validate(right, other, (x,)).differences[0]
     monkeypatch.setitem(functions.FUNCTIONS, "sigmoid", lambda x: functions.FUNCTIONS["tanh"](x))
     (difference,) = qcompile.validate(qcompile.compile(model, (x,)), model, (x,)).differences
     assert difference.startswith("quantize_per_tensor")

@@ -83,3 +83,9 @@ def known_value(node: Node) -> Array | None:
         return evaluate_nodes([node], {})[0]
     except KeyError:  # an attribute is symbolic
         return None
+
+
+def precomputed(node: Node) -> Node:
+    """A constant, if the node depends on no input and no symbolic size."""
+    known = known_value(node)
+    return node if known is None else ops.Constant(known)()

@@ -12,6 +12,7 @@ from qcompile.ir import build
 from qcompile.ir.graph import Graph
 from qcompile.ir.types import Array
 from qcompile.lowering import toolchain
+from qcompile.lowering.cuda import toolchain as cuda
 from qcompile.lowering.entry import Entry
 from qcompile.lowering.plan import Plan, make_plan
 from qcompile.lowering.routine import Launch
@@ -26,29 +27,32 @@ KERNEL_PREFIX = "qcompile_kernel_"
 def build_program(
     graph: Graph, target: Target, parameter_outputs: Sequence[int] = ()
 ) -> tuple[Program, Plan]:
-    toolchain.find_compiler(target)
+    (cuda if target.is_cuda else toolchain).find_compiler(target)
     plan = make_plan(graph, target)
-    kernels: list[Any] = []
+    kernels: list[Launch] = []
     by_hash: dict[int, list[int]] = {}
 
     def number_of(launch: Launch) -> int:
         alike = by_hash.setdefault(tvm_ffi.structural_hash(launch.function), [])
         for number in alike:
-            if tvm_ffi.structural_equal(kernels[number], launch.function):
+            if tvm_ffi.structural_equal(kernels[number].function, launch.function):
                 return number
         alike.append(len(kernels))
-        kernels.append(launch.function)
+        kernels.append(launch)
         return alike[-1]
 
-    entry = Entry(plan)
+    entry = Entry(plan, target)
     listed = [served for _, served in plan.described(parameter_outputs)]
     functions = {
         "qcompile_sizes": entry.sizes_function(),
         "qcompile_run": entry.run_function(number_of, listed),
-        "qcompile_kernel": _dispatcher(len(kernels)),
     }
-    functions |= {f"{KERNEL_PREFIX}{number}": kernel for number, kernel in enumerate(kernels)}
-    library = toolchain.link(functions, target)
+    if target.is_cuda:
+        library = cuda.link(functions, kernels, target)
+    else:
+        functions["qcompile_kernel"] = _dispatcher(len(kernels))
+        functions |= {f"{KERNEL_PREFIX}{at}": kernel.function for at, kernel in enumerate(kernels)}
+        library = toolchain.link(functions, target)
     return Program(
         target, library, _packed_weights(plan), entry.layout, tuple(entry.failures)
     ), plan

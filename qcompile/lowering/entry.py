@@ -9,7 +9,7 @@ from qcompile.ir import ops
 from qcompile.ir.evaluate import solve_sizes
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Atom, Dim, Symbol, symbols_of
-from qcompile.ir.types import F64
+from qcompile.ir.types import F64, I64
 from qcompile.ir.verify import size_conditions
 from qcompile.lowering.arena import ALIGNMENT
 from qcompile.lowering.indices import emit_atom, emit_polynomial
@@ -20,6 +20,7 @@ from qcompile.lowering.tir import Code, Index, Value, Words
 from qcompile.lowering.writes import in_place_outputs, memory_of
 from qcompile.runtime import frame
 from qcompile.runtime.frame import Failure, Layout
+from qcompile.targets import Target
 
 MOST_BYTES = 2**48
 
@@ -44,7 +45,8 @@ class _Sizes:
 
 
 class Entry:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, target: Target) -> None:
+        self._on_gpu = target.is_cuda
         self._plan, graph = plan, plan.graph
         self.failures: list[Failure] = []
         self._given = [Symbol(f"given{at}", -(2**63)) for at in range(len(graph.given_sizes))]
@@ -170,7 +172,9 @@ class Entry:
                         return self._address(argument, call, table)
                     if isinstance(argument, CheckNumber):
                         return code.constant(self._check_number(argument.check))
-                    return call_address if isinstance(argument, CallFrame) else size(argument)
+                    if isinstance(argument, CallFrame):
+                        return call.load(frame.FLAG) if self._on_gpu else call_address
+                    return size(argument)
 
                 for kernel in stage.kernels:
                     self._refuse_empty_axes(code, call, kernel.checks, size)
@@ -191,7 +195,11 @@ class Entry:
                                 code.leave()
                 if stage.measures is not None:
                     symbol, node = stage.measures
-                    table.store(self._slots[symbol], code.words_at(value_of(node)).load(0))
+                    if self._on_gpu:
+                        measured = code.extern("qcompile_measure", call, value_of(node), dtype=I64)
+                    else:
+                        measured = code.words_at(value_of(node)).load(0)
+                    table.store(self._slots[symbol], measured)
         return code.function()
 
     def _refuse_empty_axes(

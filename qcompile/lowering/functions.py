@@ -32,7 +32,7 @@ def convert(x: Value, source: DType, result: DType) -> Value:
     if source == BF16:
         x = (x.to(U32) << 16).bits_as(F32)
     elif source == F16:
-        x = x.bits_as(F16).to(F32)
+        x = x.code.from_half(x)
     if result == BOOL:
         return ~x.equals(0)
     if result == BF16:
@@ -40,7 +40,7 @@ def convert(x: Value, source: DType, result: DType) -> Value:
         bits = real.bits_as(U32)
         return real.equals(real).select((bits + ((bits >> 16) & 1) + 0x7FFF) >> 16, 0x7FC0).to(U16)
     if result == F16:
-        return x.to(F32).to(F16).bits_as(U16)
+        return x.code.to_half(x.to(F32))
     if is_float(x.dtype) and not is_float(result):
         # Out of range, LLVM's conversion is undefined; x86 and so eager give the least integer.
         wide = I64 if result == I64 else I32
@@ -143,17 +143,27 @@ def _tanh(x: Value) -> Value:
     return (size < 0.25).select(small, large)
 
 
+def _erf_fraction(x: Value) -> tuple[Value, Value]:
+    x = x.at_least(-_ERF_REACH).at_most(_ERF_REACH)
+    square = x * x
+    return x * _polynomial(square, _ERF_NUMERATOR), _polynomial(square, _ERF_DENOMINATOR)
+
+
 def _erf(x: Value) -> Value:
     if x.dtype != F32:
         return _library("erf", x)
-    x = x.at_least(-_ERF_REACH).at_most(_ERF_REACH)
-    square = x * x
-    ratio = x * _polynomial(square, _ERF_NUMERATOR) / _polynomial(square, _ERF_DENOMINATOR)
-    return ratio.at_least(-1.0).at_most(1.0)
+    numerator, denominator = _erf_fraction(x)
+    return (numerator / denominator).at_least(-1.0).at_most(1.0)
 
 
 def _gelu(x: Value) -> Value:
-    return x * 0.5 * (_erf(x * math.sqrt(0.5)) + 1.0)
+    scaled = x * math.sqrt(0.5)
+    if x.dtype != F32:
+        return x * 0.5 * (_erf(scaled) + 1.0)
+    # 1 + erf cancels for negative x, so the sum is taken before the division rounds.
+    numerator, denominator = _erf_fraction(scaled)
+    twice = ((numerator + denominator) / denominator).at_most(2.0)
+    return x * 0.5 * (scaled > -_ERF_REACH).select(twice, 0.0)
 
 
 def _gelu_tanh(x: Value) -> Value:

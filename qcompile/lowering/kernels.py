@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from qcompile.ir import ops
 from qcompile.ir.arithmetic import Loop, flat_index
@@ -61,10 +63,28 @@ class Lowered:
         )
 
 
+class ProductLike(Protocol):
+    def launch(self, result: Node) -> Launch: ...
+
+
 class KernelBuilder:
     def __init__(self, target: Target, stored: Container[Node], typical: Substitution) -> None:
         self._target, self._stored, self._typical = target, stored, typical
         self._checked: set[Node] = set()
+
+    def _emitter(self) -> Emitter:
+        return Emitter(Routine(self._target))
+
+    def _product(self, expander: Expander, node: Node) -> ProductLike:
+        if isinstance(node.op, Streamed):
+            return StreamedSchedule(Routine(self._target), expander, node)
+        return ProductSchedule(Routine(self._target), expander, node, self._typical)
+
+    def _shared_out(self, emitter: Emitter, loops: Sequence[Loop]) -> AbstractContextManager[None]:
+        return shared_out(emitter, loops)
+
+    def _pieces(self, elements: Dim) -> Dim:
+        return piece_count(elements * _SCALAR_COST)
 
     def lower(self, result: Node) -> Lowered:
         fused = [x for x in topological(result.inputs, self._stored) if not is_given(x)]
@@ -90,12 +110,7 @@ class KernelBuilder:
             )
             kernel.schedules.append("4 x 4 blocks")
         elif anchor is not None:
-            routine = Routine(self._target)
-            schedule = (
-                StreamedSchedule(routine, expander, anchor)
-                if isinstance(anchor.op, Streamed)
-                else ProductSchedule(routine, expander, anchor, self._typical)
-            )
+            schedule = self._product(expander, anchor)
             kernel.launches.append(schedule.launch(result))
             kernel.schedules.append(str(schedule))
         elif isinstance(result.op, ops.Positions):
@@ -174,21 +189,25 @@ class KernelBuilder:
             self._run(kernel, expander, nest, accumulate=op.accumulate)
 
     def _check(self, check: Node) -> Launch | None:
-        expander, routine = Expander(self._stored), Routine(self._target)
+        expander, emitter = Expander(self._stored), self._emitter()
         loops, at = expander.loops(check.shape)
         index = expander.compute(check, at)
         if not isinstance(index, Checked):  # proved to be in range
             return None
-        emitter = Emitter(routine)
-        with shared_out(emitter, loops):
+        with self._shared_out(emitter, loops):
             emitter.value(Checked(check, index.name, index.children[0], reports=True))
-        return routine.launch(piece_count(check.type.size * _SCALAR_COST), check.type.size)
+        return emitter.routine.launch(self._pieces(check.type.size), check.type.size)
 
     def _positions(self, kernel: Lowered, expander: Expander) -> None:
-        (weights,), routine = kernel.result.inputs, Routine(self._target)
-        emitter, code = Emitter(routine), routine.code
-        if weights.type.size == 0:
-            return
+        if kernel.result.inputs[0].type.size != 0:
+            emitter = self._emitter()
+            with self._shared_out(emitter, []):
+                self._scan(kernel, expander, emitter)
+            kernel.launches.append(emitter.routine.launch(1, kernel.result.type.size))
+            kernel.schedules.append("serial scan")
+
+    def _scan(self, kernel: Lowered, expander: Expander, emitter: Emitter) -> None:
+        (weights,), routine, code = kernel.result.inputs, emitter.routine, emitter.code
         loops, at = expander.loops(weights.shape)
         memory, last = (
             routine.memory(kernel.result),
@@ -210,8 +229,6 @@ class KernelBuilder:
         # Only if another thread changed the weights since they were counted.
         with code.loop(last + 1 - written.get(), written.get()) as slot:
             memory.store(slot * 8, code.constant(0))
-        kernel.launches.append(routine.launch(1, kernel.result.type.size))
-        kernel.schedules.append("serial scan")
 
 
 def _follows(coordinate: Dim, loop: Loop, loops: tuple[Loop, ...]) -> bool:

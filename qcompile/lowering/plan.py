@@ -10,9 +10,11 @@ from qcompile.ir.graph import Graph, Node, topological
 from qcompile.ir.polynomial import Substitution, Symbol
 from qcompile.ir.verify import size_conditions
 from qcompile.lowering.arena import Arena, aligned, plan_arena
+from qcompile.lowering.cuda.kernels import DeviceKernelBuilder
+from qcompile.lowering.cuda.operands import DevicePreparation
 from qcompile.lowering.fusion import is_given, without_reshapes
 from qcompile.lowering.kernels import KernelBuilder, Lowered
-from qcompile.lowering.products.prepare import prepare_products
+from qcompile.lowering.products.prepare import Preparation, prepare_products
 from qcompile.lowering.progress import with_progress
 from qcompile.lowering.writes import fuse, in_place_outputs
 from qcompile.report import Kernel
@@ -77,10 +79,14 @@ class Plan:
 
 def make_plan(graph: Graph, target: Target) -> Plan:
     conditions = size_conditions(graph)
-    graph, operands = prepare_products(graph, target)
+    graph, operands = prepare_products(
+        graph, target, DevicePreparation if target.is_cuda else Preparation
+    )
     fused = fuse(replace(graph, conditions=conditions), operands)
     graph, stored, in_place = fused.graph, fused.stored, dict(in_place_outputs(fused.graph))
-    builder = KernelBuilder(target, stored, Substitution(graph.hints))
+    builder = (DeviceKernelBuilder if target.is_cuda else KernelBuilder)(
+        target, stored, Substitution(graph.hints)
+    )
     done: set[Node] = set()
 
     def kernels_for(roots: list[Node]) -> list[Lowered]:

@@ -49,19 +49,25 @@ class Routine:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.code = Code()
-        self._table = self.code.words_at(self.code.integer_parameter())
-        self.piece = self.code.integer_parameter()
-        self.pieces = self.code.integer_parameter()
+        self._begin()
         self._arguments: dict[Argument, Value] = {}
         self._memories: dict[Node, Memory] = {}
         self._call: Words | None = None
         self._constants: dict[bytes, Node] = {}
 
+    def _begin(self) -> None:
+        self.code = Code()
+        self._table = self.code.words_at(self.code.integer_parameter())
+        self.piece = self.code.integer_parameter()
+        self.pieces = self.code.integer_parameter()
+
+    def _next_argument(self) -> Value:
+        return self._table.load(len(self._arguments))
+
     def argument(self, argument: Argument) -> Value:
         if argument not in self._arguments:
             with self.code.writing_to(self.code.top):
-                self._arguments[argument] = self._table.load(len(self._arguments))
+                self._arguments[argument] = self._next_argument()
         return self._arguments[argument]
 
     def memory(self, buffer: Node) -> Memory:

@@ -36,12 +36,16 @@ def method(op: ops.Lookup, source: DType, target: Target) -> str:
         return "saturating add"
     if find_line(table.tobytes()) is not None:
         return "fixed-point rescale"
-    return "byte-shuffle table" if target.has_avx2 or target.is_arm else "table"
+    return (
+        "byte-shuffle table"
+        if (target.has_avx2 or target.is_arm) and not target.is_cuda
+        else "table"
+    )
 
 
 def emit_lookup(routine: Routine, op: ops.Lookup, codes: Value, source: DType) -> Value:
     target, codes = routine.target, codes.bits_as(U8)
-    how = method(op, source, target) if codes.lanes >= 4 else "table"
+    how = method(op, source, target) if codes.lanes >= 4 or target.is_cuda else "table"
     if how.endswith("table"):
         memory = routine.memory(routine.constant(op.table))
         if how == "table":

@@ -15,7 +15,7 @@ import numpy as np
 from tvm import tirx
 from tvm.ir import PointerType, PrimType
 
-from qcompile.ir.types import BF16, BOOL, F16, I32, I64, U8, U16, Array, DType, is_float
+from qcompile.ir.types import BF16, BOOL, F16, F32, I32, I64, U8, U16, Array, DType, is_float
 
 U32: DType = np.dtype(np.uint32)
 U64: DType = np.dtype(np.uint64)
@@ -150,12 +150,7 @@ class Value:
     def bits_as(self, dtype: DType) -> Value:
         if dtype == self.dtype:
             return self
-        if isinstance(self.expr, tirx.IntImm):  # TVM takes a literal zero for a null pointer
-            return self.code.bind(self.expr, self.dtype).bits_as(dtype)
-        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
-        return self.code.bind(
-            tirx.call_intrin(_type(dtype, lanes), "tirx.reinterpret", self.expr), dtype, lanes
-        )
+        return self.code.reinterpret(self, dtype)
 
     def part(self, start: int, count: int) -> Value:
         return self if count == self.lanes else shuffle([self], range(start, start + count))
@@ -170,10 +165,7 @@ class Value:
         operands = [self, *map(self.like, others)]
         operands = operands if lanes else matched(*operands)
         dtype, lanes = dtype or self.dtype, lanes or operands[0].lanes
-        exprs = (operand.expr for operand in operands)
-        return self.code.bind(
-            tirx.call_llvm_pure_intrin(_type(dtype, lanes), intrinsic, *exprs), dtype, lanes
-        )
+        return self.code.intrinsic(intrinsic, operands, dtype, lanes)
 
     def unfused(self) -> Value:
         """LLVM would otherwise fuse this product into a later sum, and round once instead of
@@ -238,13 +230,15 @@ class Memory:
 
 
 class Words:
-    """An aligned table of 64-bit words. Addresses must be read from one of these."""
+    """An aligned table of words. On a CPU, addresses must be read from one of these."""
 
-    def __init__(self, code: Code, buffer: Any) -> None:
-        self._code, self._buffer = code, buffer
+    def __init__(self, code: Code, buffer: Any, dtype: DType = I64) -> None:
+        self._code, self._buffer, self._dtype = code, buffer, dtype
 
     def load(self, slot: Index) -> Value:
-        return self._code.bind(tirx.BufferLoad(self._buffer, [self._code.value(slot).expr]), I64)
+        return self._code.bind(
+            tirx.BufferLoad(self._buffer, [self._code.value(slot).expr]), self._dtype
+        )
 
     def store(self, slot: Index, value: Index) -> None:
         word, place = self._code.value(value), self._code.value(slot)
@@ -308,6 +302,26 @@ class Code:
             return Value(self, tirx.FloatImm(dtype.name, float(dtype.type(number))), dtype)
         return Value(self, _immediate(int(number), dtype), dtype)
 
+    def reinterpret(self, value: Value, dtype: DType) -> Value:
+        if isinstance(value.expr, tirx.IntImm):  # TVM takes a literal zero for a null pointer
+            value = self.bind(value.expr, value.dtype)
+        lanes = value.lanes * value.dtype.itemsize // dtype.itemsize
+        return self.bind(
+            tirx.call_intrin(_type(dtype, lanes), "tirx.reinterpret", value.expr), dtype, lanes
+        )
+
+    def intrinsic(self, name: str, operands: Sequence[Value], dtype: DType, lanes: int) -> Value:
+        exprs = (operand.expr for operand in operands)
+        return self.bind(
+            tirx.call_llvm_pure_intrin(_type(dtype, lanes), name, *exprs), dtype, lanes
+        )
+
+    def from_half(self, bits: Value) -> Value:
+        return bits.bits_as(F16).to(F32)
+
+    def to_half(self, value: Value) -> Value:
+        return value.to(F16).bits_as(U16)
+
     def vector(self, values: Array) -> Value:
         return joined([self.constant(value, values.dtype) for value in values.tolist()])
 
@@ -339,10 +353,10 @@ class Code:
         self.add(tirx.DeclBuffer(buffer, data=pointer))
         return buffer
 
-    def stack_words(self, count: int) -> Words:
-        buffer = _local(count, _type(I64, 1))
+    def stack_words(self, count: int, dtype: DType = I64) -> Words:
+        buffer = _local(count, _type(dtype, 1))
         self.add(tirx.AllocBuffer(buffer))
-        return Words(self, buffer)
+        return Words(self, buffer, dtype)
 
     def stack(self, size: int) -> Memory:
         buffer = tirx.decl_buffer(
@@ -397,7 +411,9 @@ class Code:
     def leave(self) -> None:
         self.add(tirx.Return(_immediate(0, I32)))
 
-    def function(self) -> Any:
+    def function(self, *, returns: bool = True) -> Any:
+        if not returns:
+            return tirx.PrimFunc(self._parameters, _sequence([*self._declarations, *self.top]))
         body = _sequence([*self._declarations, *self.top, tirx.Return(_immediate(0, I32))])
         return tirx.PrimFunc(self._parameters, body, _type(I32, 1))
 

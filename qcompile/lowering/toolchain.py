@@ -70,7 +70,7 @@ def link(functions: Mapping[str, Any], target: Target) -> bytes:
             for name, code in support.result().items():
                 (folder / name).write_bytes(code)
         objects = [*support.result(), *(f"{name}.o" for name in functions)]
-        _run(
+        run(
             [
                 *compiler,
                 "-shared",
@@ -97,11 +97,11 @@ def _support_objects(compiler: tuple[str, ...]) -> dict[str, bytes]:
         folder = Path(temporary)
         for name in sources:
             (folder / name).write_bytes(resources.files(__package__).joinpath(name).read_bytes())
-        _run([*compiler, "-O2", "-fPIC", *slots, "-c", *sources], folder)
+        run([*compiler, "-O2", "-fPIC", *slots, "-c", *sources], folder)
         return {path.name: path.read_bytes() for path in sorted(folder.glob("*.o"))}
 
 
-def _run(command: list[str], folder: Path) -> None:
+def run(command: list[str], folder: Path) -> None:
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     if result.returncode:
-        raise Error(f"the C compiler {command[0]} failed:\n{result.stderr.strip()}")
+        raise Error(f"the compiler {command[0]} failed:\n{result.stderr.strip()}")

@@ -10,6 +10,7 @@ from qcompile.errors import InputError
 from qcompile.runtime.shortcut import first_overlap
 from qcompile.runtime.tensors import NumpyTensors
 from qcompile.signature import Leaf, Signature, SizeSpec, TensorSpec
+from qcompile.targets import Target
 
 
 class Arguments:
@@ -19,10 +20,12 @@ class Arguments:
         inputs: Sequence[Any],
         named: dict[str, Any],
         state: Sequence[Any],
+        target: Target | None = None,
     ) -> None:
+        """Without a target, the tensors may be on any one device."""
         self._signature = signature
         self._leaves = [*signature.flatten(inputs, named), *state]
-        self.tensors = _library_of(self._leaves, signature)
+        self.tensors = _library_of(self._leaves, signature, target)
         self.buffers: list[Any] = []
         self.given_sizes: list[int] = []
         for spec, leaf in zip((*signature.inputs, *signature.state), self._leaves, strict=True):
@@ -69,7 +72,7 @@ class Arguments:
         return self._signature.result.fill(iter(results))
 
 
-def _library_of(leaves: Sequence[Any], signature: Signature) -> Any:
+def _library_of(leaves: Sequence[Any], signature: Signature, target: Target | None) -> Any:
     """NumPy in gives NumPy out; anything else gives torch tensors where torch is loaded."""
     torch = sys.modules.get("torch")
     has_arrays = signature.source == "onnx" or any(
@@ -77,6 +80,8 @@ def _library_of(leaves: Sequence[Any], signature: Signature) -> Any:
     )
     if torch is None or (has_arrays and not any(isinstance(x, torch.Tensor) for x in leaves)):
         return NumpyTensors
-    from qcompile.runtime.torch_tensors import TorchTensors
+    from qcompile.runtime.torch_tensors import CudaTensors, TorchTensors
 
-    return TorchTensors
+    device = next((x.device for x in leaves if getattr(x, "is_cuda", False)), None)
+    on_gpu = device is not None if target is None else target.name == "cuda"
+    return CudaTensors(device) if on_gpu else TorchTensors()

@@ -16,6 +16,8 @@ GIVEN_SIZES = 1
 # The call table: then the addresses of the inputs, of the outputs and of each stage's arena.
 BAD_INDEX, BAD_AXIS_SIZE, PARALLEL, THREAD_NUMBER, THREADS, WEIGHTS, SIZES = range(1, 8)
 TIMERS, INPUTS = 8, 9
+# CUDA has no pool. Its kernels report to three words of the device's memory, laid out like these.
+STREAM, FLAG = PARALLEL, THREAD_NUMBER
 
 
 @dataclass(frozen=True)

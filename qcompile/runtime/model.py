@@ -10,10 +10,11 @@ from qcompile.files import replacing
 from qcompile.report import Report
 from qcompile.runtime import artifact
 from qcompile.runtime.calls import Arguments
+from qcompile.runtime.device import runner_for
 from qcompile.runtime.manifest import Contents
 from qcompile.runtime.program import Program, Runner, Sizes
 from qcompile.runtime.shortcut import Shortcut, writing
-from qcompile.runtime.state import growing, sized
+from qcompile.runtime.state import growing, moved_to, sized
 from qcompile.signature import Signature, TensorSpec
 
 _MOST_REMEMBERED_SHAPES = 256
@@ -21,6 +22,9 @@ _MOST_REMEMBERED_SHAPES = 256
 
 class CompiledModel:
     """Call it as you would the source. `report` tells what the compiler did."""
+
+    # On a GPU: raise a bad index from a later call or from `check_indices`, and so never wait.
+    defer_index_errors = False
 
     def __init__(
         self,
@@ -49,6 +53,10 @@ class CompiledModel:
         with replacing(path) as file:
             file.writelines(parts)
 
+    def check_indices(self) -> None:
+        """Waits for earlier calls, and raises the `IndexError` that any of them deferred."""
+        self._runner.check_indices()
+
     def _encoded(self) -> list[artifact.Bytes]:
         return artifact.encode(
             Contents(self._program, self._signature, self.report, sized(self._state, self._unsized))
@@ -72,15 +80,20 @@ class CompiledModel:
 
     @property
     def _runner(self) -> Runner:
-        self._loaded = self._loaded or Runner(self._program)
+        self._loaded = self._loaded or runner_for(self._program)
         return self._loaded
 
     def _checked_call(
         self, inputs: tuple[Any, ...], named: dict[str, Any], key: tuple[Any, ...]
     ) -> Any:
+        device = next((x.device for x in inputs if getattr(x, "is_cuda", False)), None)
+        if self._program.target.name == "cuda":
+            self._loaded = self._runner  # a missing driver or GPU is the first thing to say
+            if device:
+                self._state = tuple(moved_to(x, device) for x in self._state)
         with growing(self._state, self._unsized):
             return self._run(
-                Arguments(self._signature, inputs, named, self._state),
+                Arguments(self._signature, inputs, named, self._state, self._program.target),
                 inputs,
                 None if named else key,
             )
@@ -91,7 +104,7 @@ class CompiledModel:
         tensors, outputs = arguments.tensors, list[Any]()
         in_place = dict(self._program.layout.in_place)
 
-        def allocate(known: Sizes) -> list[int]:
+        def allocate(known: Sizes) -> list[Any]:
             for at, (dtype, shape) in enumerate(
                 zip(self._output_dtypes, known.output_shapes, strict=True)
             ):
@@ -100,11 +113,11 @@ class CompiledModel:
                     if at in in_place
                     else tensors.empty(dtype, shape)
                 )
-            return list(map(tensors.address, outputs))
+            return outputs
 
-        addresses = list(map(tensors.address, arguments.buffers))
+        self._runner.defers_index_errors = self.defer_index_errors
         sizes = self._runner.sizes(arguments.given_sizes)
-        final = self._runner.run(sizes, addresses, allocate)
+        final = self._runner.execute(sizes, arguments.buffers, allocate, tensors)
         if key is not None and self._is_direct(inputs, arguments):
             if len(self._shortcuts) >= _MOST_REMEMBERED_SHAPES:
                 self._shortcuts.clear()
@@ -124,6 +137,7 @@ class CompiledModel:
         specs = (*signature.inputs, *signature.outputs)
         return (
             bool(inputs)
+            and not self._program.target.is_cuda
             and self._program.layout.stages == 1
             and len(signature.updates) == len(self._program.layout.in_place)
             and all(isinstance(spec, TensorSpec) and spec.scheme is None for spec in specs)
@@ -137,7 +151,7 @@ class CompiledModel:
 def load(path: str | os.PathLike[str]) -> CompiledModel:
     """Opens a `.qcm` file. It holds native code, so trust it as you would a shared library."""
     model = CompiledModel._of(artifact.read(path))
-    model._loaded = Runner(model._program)
+    model._loaded = runner_for(model._program)
     return model
 
 

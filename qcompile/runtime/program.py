@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from qcompile.errors import ArtifactError, InputError
 from qcompile.report import printable
@@ -46,6 +47,8 @@ class Sizes:
 class Runner:
     """Keeps no state of a call, so any number of threads may call it at once."""
 
+    defers_index_errors = False
+
     def __init__(self, program: Program, timers: array[int] | None = None) -> None:
         """`timers` add up nanoseconds: one for each kernel of the report, and a spare one."""
         self._timers = timers
@@ -57,11 +60,20 @@ class Runner:
         self._program, self._layout = program, program.layout
         self._weights: int = program.weights.ctypes.data
         self._scratch = ScratchPool()
-        library = _load(program.library)
-        if not threads.adopt(library):
+        self._library = library = _load(program.library)
+        if not self._keeps_library():
             weakref.finalize(self, dlclose, library._handle).atexit = False
         self._derive, self._run = library.qcompile_sizes, library.qcompile_run
         self._derive.argtypes = self._run.argtypes = [ctypes.c_int64, ctypes.c_int64]
+
+    def _keeps_library(self) -> bool:
+        return threads.adopt(self._library)
+
+    def _pool(self) -> Sequence[int]:
+        return threads.pool()
+
+    def check_indices(self) -> None:
+        """A CPU reports a bad index at once, so none is ever pending."""
 
     def sizes(self, given: Sequence[int]) -> Sizes:
         table = array("q", bytes(8 * self._layout.size_words))
@@ -86,14 +98,26 @@ class Runner:
         ]
         return Sizes(table, table[layout.arena_bytes_slot], shapes, list(results))
 
-    def run(self, sizes: Sizes, inputs: list[int], allocate: Callable[[Sizes], list[int]]) -> Sizes:
-        """`allocate` gives the addresses of the outputs, once their shapes are known."""
+    def execute(
+        self,
+        sizes: Sizes,
+        buffers: Sequence[Any],
+        make_outputs: Callable[[Sizes], list[Any]],
+        library: Any,
+    ) -> Sizes:
+        """`make_outputs` is called once their shapes are known; `library` made the tensors."""
+        inputs = list(map(library.address, buffers))
         table, stages = array("q", sizes.table), self._layout.stages
         arenas: list[Scratch] = []
         for stage in range(stages):
             sizes = self._derived(table, stage) if stage else sizes
             arenas.append(self._scratch.take(sizes.arena_bytes))
-            outputs = allocate(sizes) if stage == stages - 1 else [0] * len(sizes.output_shapes)
+            is_last = stage == stages - 1
+            outputs = (
+                list(map(library.address, make_outputs(sizes)))
+                if is_last
+                else [0] * len(sizes.output_shapes)
+            )
             addresses = inputs + outputs + [arena.address for arena in arenas]
             call = self._frame(table.buffer_info()[0], addresses)
             self._run(call.buffer_info()[0], stage)
@@ -131,7 +155,7 @@ class Runner:
 
     def _frame(self, table: int, addresses: list[int]) -> array[int]:
         timers = self._timers.buffer_info()[0] if self._timers else 0
-        head = [0, 0, 0, *threads.pool(), self._weights, table, timers]
+        head = [0, 0, 0, *self._pool(), self._weights, table, timers]
         words = array("q", head + addresses)
         return words + array(
             "q", [0] * (self._layout.arenas_slot + self._layout.stages - len(words))

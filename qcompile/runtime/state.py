@@ -30,3 +30,12 @@ def growing(state: Sequence[Any], unsized: Mapping[int, Any]) -> Iterator[None]:
 def _assign(pairs: list[tuple[Any, Any]]) -> None:
     for tensor, value in pairs:
         tensor.resize_(value.shape).copy_(value)
+
+
+def moved_to(tensor: Any, device: Any) -> Any:
+    """A loaded model's own arrays go to the GPU for good; the source's buffers stay put."""
+    if hasattr(tensor, "is_cuda"):
+        return tensor
+    from qcompile.runtime.torch_tensors import as_tensor
+
+    return as_tensor(tensor).to(device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -51,6 +52,11 @@ def _layout(x: Any) -> object:
 
 
 class NumpyTensors:
+    @staticmethod
+    def stream() -> AbstractContextManager[tuple[int, int]]:
+        """The GPU and the stream that a CUDA program is to use."""
+        return nullcontext((0, 0))
+
     @staticmethod
     def buffers(spec: TensorSpec, value: Any) -> list[Array]:
         if not isinstance(value, np.ndarray | np.generic):

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from qcompile.runtime.device import runner_for
 from qcompile.runtime.model import CompiledModel
-from qcompile.runtime.program import Runner
 from qcompile.runtime.state import sized
 
 _FEWEST_CALLS, _MOST_CALLS = 3, 10_000
@@ -36,7 +36,7 @@ def time_model(model: CompiledModel, inputs: Sequence[Any], seconds: float) -> T
         model.report,
         copy.deepcopy(sized(model._state, model._unsized)),
     )
-    timed._loaded = Runner(model._program, timers)
+    timed._loaded = runner_for(model._program, timers)
     timed(*inputs)
     samples, deadline = list[list[int]](), time.perf_counter() + seconds
     while len(samples) < (_MOST_CALLS if time.perf_counter() < deadline else _FEWEST_CALLS):

@@ -5,7 +5,8 @@ Imported only once a caller has passed a torch tensor.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -34,13 +35,20 @@ def _name(dtype: torch.dtype) -> str:
 
 
 class TorchTensors:
-    @staticmethod
-    def buffers(spec: TensorSpec, value: Any) -> list[Any]:
+    device = torch.device("cpu")
+    stream: Callable[..., Any] = staticmethod(NumpyTensors.stream)
+
+    def buffers(self, spec: TensorSpec, value: Any) -> list[Any]:
         if not isinstance(value, torch.Tensor):
             return list(NumpyTensors.buffers(spec, value))
         name = f"input {spec.name!r}"
-        if not value.is_cpu:
-            raise InputError(f"{name} is on {value.device}, but the model was compiled for the CPU")
+        if not value.is_cpu and value.device != self.device:
+            place = (
+                "was compiled for the CPU"
+                if self.device.type == "cpu"
+                else f"runs on {self.device}"
+            )
+            raise InputError(f"{name} is on {value.device}, but the model {place}")
         if value.layout != torch.strided or value.is_nested or not _has_memory(value):
             raise InputError(f"{name} must be a dense tensor that holds its own data")
         if value.requires_grad and torch.is_grad_enabled():
@@ -87,15 +95,14 @@ class TorchTensors:
             buffer.data_ptr() if isinstance(buffer, torch.Tensor) else NumpyTensors.address(buffer)
         )
 
-    @staticmethod
-    def empty(dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+    def empty(self, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
         if dtype in ("float4_e2m1fn", "int4", "uint4", "int2", "uint2"):
             raise InputError(f"the model returns {dtype}, so call it with NumPy arrays")
-        return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
 
     @staticmethod
     def result(spec: TensorSpec, buffers: list[torch.Tensor]) -> torch.Tensor:
-        codes = _as_tensor(buffers[0])
+        codes = as_tensor(buffers[0])
         if spec.order != tuple(range(len(spec.order))):
             codes = codes.permute(logical_order(spec)).detach()
         return codes if spec.scheme is None else _native(spec, codes, *buffers[1:])
@@ -152,7 +159,7 @@ class TorchTensors:
     @staticmethod
     def assign(spec: TensorSpec, target: Any, value: torch.Tensor) -> None:
         with torch.no_grad():
-            _as_tensor(target).copy_(value)
+            as_tensor(target).copy_(value)
 
     note_writes = staticmethod(torch.autograd.graph.increment_version)
 
@@ -168,7 +175,23 @@ class TorchTensors:
             )
 
 
-def _as_tensor(value: Any) -> torch.Tensor:
+class CudaTensors(TorchTensors):
+    """Results are on the GPU. An input that is not there already is copied to it."""
+
+    def __init__(self, device: torch.device | None) -> None:
+        if not torch.cuda.is_available():
+            raise InputError(
+                "this build of PyTorch cannot use a GPU; call the model with NumPy arrays"
+            )
+        self.device = device or torch.device("cuda", torch.cuda.current_device())
+
+    @contextmanager
+    def stream(self) -> Iterator[tuple[int, int]]:
+        with torch.cuda.device(self.device):
+            yield self.device.index, torch.cuda.current_stream().cuda_stream
+
+
+def as_tensor(value: Any) -> torch.Tensor:
     """A loaded model's state is in arrays. This shares their memory."""
     if isinstance(value, torch.Tensor):
         return value
@@ -193,12 +216,18 @@ def _as_stored(spec: TensorSpec, value: torch.Tensor) -> torch.Tensor:
 
 
 def stored_bytes(spec: TensorSpec, value: torch.Tensor) -> bytes:
-    return _as_stored(spec, value.detach().clone()).reshape(-1).view(torch.uint8).numpy().tobytes()
+    return (
+        _as_stored(spec, value.detach().to("cpu", copy=True))
+        .reshape(-1)
+        .view(torch.uint8)
+        .numpy()
+        .tobytes()
+    )
 
 
 def _codes_in_place(value: torch.Tensor, dtype: str) -> torch.Tensor:
     """`int_repr` without the copy."""
-    codes = torch.empty(0, dtype=getattr(torch, dtype), device="cpu")
+    codes = torch.empty(0, dtype=getattr(torch, dtype), device=value.device)
     return codes.set_(value.untyped_storage(), value.storage_offset(), value.shape, value.stride())
 
 
@@ -209,10 +238,10 @@ def _native(
     dtype = getattr(torch, _NATIVE_DTYPES[spec.dtype])
     if spec.scheme == "per_tensor":
         result = torch._empty_affine_quantized(
-            (0,), scale=scale.item(), zero_point=int(zero), dtype=dtype
+            (0,), scale=scale.item(), zero_point=int(zero), dtype=dtype, device=codes.device
         )
     else:
         result = torch._empty_per_channel_affine_quantized(
-            (0,), scales=scale, zero_points=zero, axis=spec.axis, dtype=dtype
+            (0,), scales=scale, zero_points=zero, axis=spec.axis, dtype=dtype, device=codes.device
         )
     return result.set_(codes.untyped_storage(), 0, codes.shape, codes.stride())

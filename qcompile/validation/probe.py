@@ -17,7 +17,8 @@ from qcompile.exporter.captured import Captured
 from qcompile.ir import ops
 from qcompile.ir.graph import Node, topological
 from qcompile.ir.types import F32, F64, Array, is_float
-from qcompile.runtime.program import Runner, Sizes
+from qcompile.runtime.device import runner_for
+from qcompile.runtime.program import Sizes
 from qcompile.runtime.tensors import NumpyTensors
 from qcompile.targets import Target
 from qcompile.validation.compare import array_difference
@@ -38,20 +39,22 @@ class Probe:
     def __init__(self, captured: Captured, target: Target) -> None:
         self.captured, self.results, self.target = captured, Results(captured.graph), target
         graph = replace(captured.graph, outputs=tuple(self.results.cuts), updates=())
-        self._runner = Runner(api.build(replace(captured, graph=graph), target)[0])
+        self._runner = runner_for(api.build(replace(captured, graph=graph), target)[0])
 
     def __call__(self, *inputs: Any) -> Any:
         self.evaluation = evaluation = Evaluation(self.captured, inputs)
         arguments, nodes, values = evaluation.arguments, self.results.cuts, list[Array]()
 
-        def allocate(sizes: Sizes) -> list[int]:
+        def allocate(sizes: Sizes) -> list[Array]:
             values.extend(
                 map(NumpyTensors.empty, (x.dtype.name for x in nodes), sizes.output_shapes)
             )
-            return list(map(NumpyTensors.address, values))
+            return values
 
-        addresses = list(map(arguments.tensors.address, arguments.buffers))
-        self._runner.run(self._runner.sizes(arguments.given_sizes), addresses, allocate)
+        buffers = [evaluation.known[node] for node in self.captured.graph.inputs]
+        self._runner.execute(
+            self._runner.sizes(arguments.given_sizes), buffers, allocate, NumpyTensors
+        )
         self.values = dict(zip(nodes, values, strict=True))
         evaluation.known |= self.values
         return evaluation.result(evaluation.values(self.captured.graph.outputs))

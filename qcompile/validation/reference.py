@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from qcompile.exporter.captured import Captured
-from qcompile.exporter.fx.tensors import TORCH_DTYPES, array_of
+from qcompile.exporter.fx.tensors import TORCH_DTYPES, array_of, tensor_of
 from qcompile.ir.evaluate import evaluate_nodes, sizes_of_call
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Substitution
@@ -18,7 +19,7 @@ from qcompile.runtime.state import growing
 
 
 def _copy(buffer: Any) -> Any:
-    return buffer.clone() if isinstance(buffer, torch.Tensor) else buffer.copy()
+    return buffer.to("cpu", copy=True) if isinstance(buffer, torch.Tensor) else buffer.copy()
 
 
 def _as_array(buffer: Any, dtype: DType) -> Array:
@@ -48,11 +49,13 @@ class Evaluation:
     def result(self, outputs: Sequence[Array]) -> Any:
         """What the call returns, given the values of the graph's outputs."""
         library, buffers = self.arguments.tensors, self._captured.signature.output_buffers
-        tensors = [
-            library.empty(dtype, x.shape) for (dtype, _), x in zip(buffers, outputs, strict=True)
-        ]
-        for tensor, array in zip(tensors, outputs, strict=True):
-            _as_array(tensor, array.dtype)[...] = array
+        tensors = []
+        for (dtype, _), array in zip(buffers, outputs, strict=True):
+            tensors.append(tensor := library.empty(dtype, array.shape))
+            if isinstance(tensor, torch.Tensor):
+                tensor.view(TORCH_DTYPES[array.dtype]).copy_(tensor_of(np.array(array)))
+            else:
+                tensor.view(array.dtype)[...] = array
         sizes = map(Substitution(self.sizes).integer, self._captured.graph.size_outputs)
         return self.arguments.finish(tensors, list(sizes))
 

@@ -215,7 +215,8 @@ def test_dynamic_quantization_multiplies_bytes():
     compiled, x = qcompile.compile(model, target="cpu"), RANDOM.standard_normal((3, 40, 512), "f")
     assert np.array_equal(compiled(x), as_written(model, x))
     assert "16-bit" not in schedule_of(compiled) or not compiled._program.target.has_avx2
-    assert [kernel.result for kernel in compiled.report.kernels].count("float32[n, 40, 1]") == 2
+    # The least and the greatest of each row come from one pass.
+    assert compiled.report.kernels[0].result == "float32[40*n, 2, 1]"
 
 
 def test_softmax_divides_after_the_product_that_follows_it():

@@ -47,9 +47,10 @@ def with_constant_operands(case):
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
     inputs = list(map(as_array, case.data_sets[0][0]))
-    if len(inputs) < 2 or not all(isinstance(x, np.ndarray | np.generic) for x in inputs):
+    first = 0 if model.graph.node[0].op_type == "If" else 1
+    if len(inputs) <= first or not all(isinstance(x, np.ndarray | np.generic) for x in inputs):
         return None
-    for value, array in zip(model.graph.input[1:], inputs[1:], strict=True):
+    for value, array in zip(model.graph.input[first:], inputs[first:], strict=True):
         model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), value.name))
     return model
 

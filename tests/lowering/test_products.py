@@ -57,7 +57,7 @@ def run_with(kernel, model, x, **options):
             emulated = dataclasses.replace(microkernels.BYTE_KERNELS[target], step=software_vnni)
             patch.setitem(microkernels.BYTE_KERNELS, target := "x86-avx2", emulated)
         chosen = microkernels.PAIRED if kernel == "avx2 paired" else None
-        patch.setattr(prepare._Preparation, "_avx2_byte_kernel", lambda _: chosen)
+        patch.setattr(prepare.Preparation, "_avx2_byte_kernel", lambda _: chosen)
         compiled = qcompile.compile(model, (x,), target, **options)
     assert kernel in schedule_of(compiled)
     return (lambda x: c_runner.run(compiled, x)) if kernel == "arm dot" else compiled

@@ -33,7 +33,9 @@ def _unpacked(packed: Any, bits: int) -> tuple[Tensor, Tensor, int]:
             parameters = parameters if bits == 8 else parameters.half()
             # Its own bytes: `int_repr` takes minutes for a large 4-bit table.
             shape = len(scales), table.shape[1] * bits // 8
-            data = torch.empty(0, dtype=torch.uint8).set_(table.untyped_storage(), 0, shape)
+            data = torch.empty(0, dtype=torch.uint8).set_(
+                table.untyped_storage(), 0, shape, (shape[1], 1)
+            )
         codes = data if bits == 8 else torch.stack([data & 15, data >> 4], 2).flatten(1)
         return codes.contiguous(), parameters.float(), bits
 

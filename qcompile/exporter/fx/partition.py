@@ -64,13 +64,27 @@ class Partition:
                 self.problems.append((Origin(op="placeholder"), str(error)))
         self._trial.run(module, operands)
         self.problems += self._trial.problems.values()
+        self.is_on_gpu = any("cuda" in _devices(node) for node in module.graph.nodes)
         self._compiled = self._compilable()
 
     def _compilable(self) -> set[Node]:
         nodes, trial = list(self._module.graph.nodes), self._trial
         compiled: set[Node] = set()
+        incomplete: set[Node] = set()
         for node in nodes:
             if node.op != "call_function" or node in trial.problems or node in trial.skipped:
+                continue
+            # A part's results are all on one device, so beside a GPU the CPU's ops stay in eager.
+            if self.is_on_gpu and "cpu" in _devices(node):
+                continue
+            used = (x for x in node.users if x.target is operator.getitem and x.users)
+            if any(
+                isinstance(trial.values[x], Unknown) for x in used
+            ):  # such as what only gradients need
+                incomplete.add(node)
+            if node in incomplete or (
+                node.target is operator.getitem and node.args[0] in incomplete
+            ):
                 continue
             value = node.meta.get("val")
             is_bookkeeping = (
@@ -171,6 +185,14 @@ class Partition:
         names = tuple(node.name for node in inputs)
         result = Structure("tuple", (leaf,) * outputs)
         return translate(part, Boundary(names, (leaf,) * len(inputs), result, natives=natives))
+
+
+def _devices(node: Node) -> set[str]:
+    return {
+        x.device.type
+        for x in pytree.tree_leaves(node.meta.get("val"))
+        if isinstance(x, torch.Tensor)
+    }
 
 
 def _is_view(node: Node) -> bool:

@@ -26,8 +26,8 @@ def dtype_of(dtype: torch.dtype) -> DType:
 
 
 def require_plain(tensor: torch.Tensor) -> None:
-    if tensor.device.type != "cpu":
-        raise UnsupportedError(f"the tensor is on {tensor.device}, not on the CPU")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise UnsupportedError(f"the tensor is on {tensor.device}, not on the CPU or a CUDA GPU")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise UnsupportedError("sparse and nested tensors are not supported")
     if hasattr(tensor, "__tensor_flatten__"):
@@ -35,11 +35,11 @@ def require_plain(tensor: torch.Tensor) -> None:
 
 
 def array_of(tensor: torch.Tensor) -> Array:
-    """Shares the tensor's memory."""
+    """Shares a CPU tensor's memory."""
     require_plain(tensor)
     dtype = dtype_of(tensor.dtype)
     with _disable_current_modes():
-        tensor = tensor.detach().resolve_neg()
+        tensor = tensor.detach().resolve_neg().cpu()
         return (tensor.view(torch.int16) if dtype == BF16 else tensor).numpy().view(dtype)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from qcompile.exporter.layers.products import zero_padded
 from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import maximum
-from qcompile.ir.evaluate import known_value
+from qcompile.ir.evaluate import precomputed
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim
 from qcompile.ir.types import I64
@@ -87,12 +87,6 @@ class Windows:
             counts.append(build.math("sub", below[1], below[0]))
         count = build.scalar(divisor, I64) if divisor else build.math("mul", *counts)
         return build.math("average", sums, build.cast(count, sums.dtype))
-
-
-def precomputed(node: Node) -> Node:
-    """A constant, if the node depends on no input and no symbolic size."""
-    known = known_value(node)
-    return node if known is None else build.constant(known)
 
 
 def interpolated(x: Node, axis: int, places: Node) -> Node:

@@ -25,6 +25,7 @@ class Microkernel:
     vectors: int
     step: Callable[[Value, Value, Value], Value]  # sums, data, weights
     group: int = 0  # for clipped data: how many steps are added in 16 bits
+    word: int = WORD  # the bytes of data that one step takes from each row
 
     @property
     def columns(self) -> int:
@@ -33,7 +34,7 @@ class Microkernel:
     @property
     def depth(self) -> int:
         """How many terms one step adds to each sum."""
-        return WORD // self.data.itemsize
+        return self.word // self.data.itemsize
 
     @property
     def sums(self) -> DType:

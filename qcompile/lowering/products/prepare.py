@@ -7,6 +7,7 @@ others become kernels or join an epilogue.
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 
@@ -31,12 +32,14 @@ from qcompile.targets import Target
 
 # With fewer rows than this, reading the weights takes longer than multiplying by them.
 _FEW_ROWS = 12
-_MOST_STREAMED_ROWS = 8
+MOST_STREAMED_ROWS = 8
 _SAMPLED_PANELS = 4
 _FEWEST_WINOGRAD_TILES = 16
 
 
-def prepare_products(graph: Graph, target: Target) -> tuple[Graph, set[Node]]:
+def prepare_products(
+    graph: Graph, target: Target, kind: type[Preparation]
+) -> tuple[Graph, set[Node]]:
     """Also gives the nodes that must be stored, because a product reads them many times."""
     done: dict[Node, Node] = {}
     stored: set[Node] = set()
@@ -45,9 +48,7 @@ def prepare_products(graph: Graph, target: Target) -> tuple[Graph, set[Node]]:
         node = old.with_inputs(*(done[operand] for operand in old.inputs))
         if isinstance(node.op, ops.Contraction):
             with coming_from(node.origin):
-                node = _Preparation(
-                    node, target, Substitution(graph.hints), stored, shared
-                ).result()
+                node = kind(node, target, Substitution(graph.hints), stored, shared).result()
         done[old] = node
     return graph.map_roots(done.__getitem__), stored
 
@@ -60,7 +61,9 @@ def _round_up(size: Dim, step: int) -> Dim:
     return ceil_divide(size, step) * step
 
 
-class _Preparation:
+class Preparation:
+    allows_any_alignment = True
+
     def __init__(
         self,
         node: Node,
@@ -75,12 +78,19 @@ class _Preparation:
         self._typical = typical
         self._few_rows = typical.integer(product(node.shape[:-1])) < _FEW_ROWS
 
+    def of(self, other: Node) -> Self:
+        return type(self)(other, self._target, self._typical, self._stored, self._shared)
+
     def result(self) -> Node:
         op, data = self._node.op, self._data
         if 0 in (data.type.size, self._weights.type.size):
             return build.full(self._node.shape, 0, self._node.dtype)
         if isinstance(op, ops.Convolution) and self._weights.shape[2] == 1 and op.groups > 1:
             return self._depthwise(op)
+        return self.product()
+
+    def product(self) -> Node:
+        op, data = self._node.op, self._data
         if data.dtype == F32:
             return self._float_product(float_kernel(self._target))
         kernel = BYTE_KERNELS.get(self._target.name)
@@ -125,7 +135,7 @@ class _Preparation:
             return walk(*operands)
         # A model that appends to a cache is mostly called with one token, whatever its example was.
         is_decoding = not isinstance(node.shape[-2], int) and _is_cache(weights)
-        if self._typical.integer(node.shape[-2]) > _MOST_STREAMED_ROWS and not is_decoding:
+        if self._typical.integer(node.shape[-2]) > MOST_STREAMED_ROWS and not is_decoding:
             return self._product(kernel)
         self._stored.add(data)
         batched = (build.reshape(x, (product(x.shape[:-2]), *x.shape[-2:])) for x in node.inputs)
@@ -246,8 +256,10 @@ class _Preparation:
         )
         is_dense = op.groups == 1 and op.dilations[1] == 1  # then a kernel row is one run
         whole = -(-channels // kernel.depth) * kernel.depth
-        wider = next(n for n in range(width, width + WORD) if n * channels % kernel.depth == 0)
-        if is_dense and wider * channels < width * whole:
+        wider = next(
+            n for n in range(width, width + kernel.depth) if n * channels % kernel.depth == 0
+        )
+        if is_dense and self.allows_any_alignment and wider * channels < width * whole:
             data, weights = (
                 _padded(data, 2, data.shape[2] + wider - width),
                 _padded(weights, 1, wider),

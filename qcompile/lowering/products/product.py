@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from qcompile.ir.arithmetic import ceil_divide
+from qcompile.ir.arithmetic import ceil_divide, split_index
 from qcompile.ir.graph import Op
-from qcompile.ir.polynomial import Dim, product
+from qcompile.ir.polynomial import Dim, product, total
 from qcompile.ir.types import F32, TensorType
 from qcompile.lowering.products.low_bit import Format
 from qcompile.lowering.products.microkernels import Microkernel
@@ -49,6 +49,14 @@ class Product(Op):
     @property
     def panels(self) -> Dim:
         return ceil_divide(self.columns, self.kernel.columns)
+
+    def row_start(self, batch: Dim, row: Dim) -> Dim:
+        """In bytes of the data."""
+        extents, strides = zip(*self.rows, strict=True)
+        offsets = (
+            at * stride for at, stride in zip(split_index(row, extents), strides, strict=True)
+        )
+        return (batch * self.batch[1] + total(offsets)) * self.kernel.data.itemsize
 
     def infer(self, *operands: TensorType) -> TensorType:
         return self.result

@@ -6,9 +6,9 @@ second-level cache while the rows pass over it, and the next block is fetched me
 
 from __future__ import annotations
 
-from qcompile.ir.arithmetic import ceil_divide, maximum, minimum, split_index
+from qcompile.ir.arithmetic import ceil_divide, maximum, minimum
 from qcompile.ir.graph import Node
-from qcompile.ir.polynomial import Dim, Substitution, product, total
+from qcompile.ir.polynomial import Substitution, product
 from qcompile.lowering.emit import Emitter
 from qcompile.lowering.expand import Expander
 from qcompile.lowering.products.clipped_steps import ClippedSteps
@@ -110,7 +110,7 @@ class ProductSchedule:
 
             def start_of(at: Index) -> Value:
                 with emitter.at(row, (first_row + at).at_most(emitter.index(self._row_count - 1))):
-                    return emitter.index_value(self._row_start(batch.value, row.value))
+                    return emitter.index_value(op.row_start(batch.value, row.value))
 
             with code.when(rows > 0), emitter.guarded():
                 is_whole = isinstance(op.columns, int) and (
@@ -138,10 +138,3 @@ class ProductSchedule:
         weighted = maximum(self._row_count, _ROWS_PER_READ)
         terms = op.batch[0] * weighted * op.columns * self._words * self._kernel.depth
         return self._routine.launch(piece_count(terms, _TERMS_PER_PIECE), result.type.size)
-
-    def _row_start(self, batch: Dim, row: Dim) -> Dim:
-        extents, strides = zip(*self._op.rows, strict=True)
-        offsets = (
-            at * stride for at, stride in zip(split_index(row, extents), strides, strict=True)
-        )
-        return (batch * self._op.batch[1] + total(offsets)) * self._kernel.data.itemsize

@@ -174,6 +174,8 @@ def clamp(call: Call, x: Value, *given: Operand | None) -> Value:
     "_to_copy to type_as prims::convert_element_type quantized_decomposed::convert_element_type"
 )
 def convert(call: Call, x: Node, *_: Any, **__: Any) -> Node:
+    if call.result.is_cpu and not call.examples[0].is_cpu:
+        raise UnsupportedError("a compiled model does not copy tensors back from the GPU")
     return build.cast(x, call.dtype)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from qcompile.errors import UnsupportedError
@@ -266,3 +267,37 @@ def flash_attention(
     scale: float | None = None,
 ) -> Any:
     return attention(call, query, key, value, attn_mask, dropout, is_causal, scale=scale)
+
+
+@translates("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
+def gpu_attention(
+    call: Call,
+    query: Node,
+    key: Node,
+    value: Node,
+    bias: Node | None,
+    keeps_sums: bool,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    *_: Any,
+    scale: float | None = None,
+) -> list[Node | None]:
+    """Its other results serve only the backward pass."""
+    result = attention(
+        replace(call, result=call.result[0]),
+        query,
+        key,
+        value,
+        bias,
+        dropout,
+        is_causal,
+        scale=scale,
+    )
+    return [result, *[None] * (len(call.result) - 1)]
+
+
+@translates("_scaled_dot_product_flash_attention.default")
+def gpu_flash_attention(
+    call: Call, query: Node, key: Node, value: Node, *rest: Any, scale: float | None = None
+) -> list[Node | None]:
+    return gpu_attention(call, query, key, value, None, False, *rest, scale=scale)

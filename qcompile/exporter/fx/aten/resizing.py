@@ -10,9 +10,9 @@ import numpy as np
 from qcompile.exporter.fx.native import Native, Value, codes_of, moved
 from qcompile.exporter.fx.registry import Call, translates
 from qcompile.exporter.fx.tensors import hint_of, memory_order
-from qcompile.exporter.layers.windows import precomputed
 from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import choose, maximum, minimum
+from qcompile.ir.evaluate import precomputed
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, exact_quotient, total
 from qcompile.ir.types import F32, F64, I64

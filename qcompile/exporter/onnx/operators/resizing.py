@@ -6,11 +6,12 @@ import math
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.layers.precision import widened
-from qcompile.exporter.layers.windows import interpolated, precomputed
+from qcompile.exporter.layers.windows import interpolated
 from qcompile.exporter.onnx.operators.shapes import Axes
 from qcompile.exporter.onnx.registry import Call, axis_of, translates
 from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import maximum, scaled
+from qcompile.ir.evaluate import precomputed
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, exact_quotient
 from qcompile.ir.types import F32, F64, I64, expect, is_float

@@ -1,0 +1,108 @@
+"""Generates CUDA source with TVM, and builds it with nvcc or, for the simulator, as C++."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import tvm
+
+from qcompile.errors import Error, UnsupportedError
+from qcompile.lowering import toolchain
+from qcompile.lowering.cuda.code import BLOCK_THREADS, DeviceLaunch
+from qcompile.lowering.routine import Launch
+from qcompile.runtime import frame
+from qcompile.targets import Target
+
+_MOST_ARGUMENTS = 500  # they must fit 4 KiB
+_KERNEL_LAUNCH = 2  # TVM's calling convention for a __global__ function
+_NVCC_FLAGS = (
+    *("-O3", "--fmad=false", "--threads=2", "-w", "-Xcompiler=-fPIC", "-Xlinker=-Bsymbolic,-s"),
+    "-gencode=arch=compute_80,code=[sm_80,compute_80]",
+    "-gencode=arch=compute_90,code=sm_90",
+)
+# Fortified longjmp refuses to jump between fibers, and unique symbols would keep a library loaded.
+_SIMULATOR_FLAGS = (
+    *(
+        "-O1",
+        "-w",
+        "-fPIC",
+        "-fwrapv",
+        "-fno-strict-aliasing",
+        "-ffp-contract=off",
+        "-U_FORTIFY_SOURCE",
+    ),
+    *("-Wl,-Bsymbolic,-s", "-pthread", "-include", "simulator.h", "-x", "c++"),
+)
+
+
+def find_compiler(target: Target) -> list[str]:
+    if target.is_simulated:
+        found = shutil.which(os.environ.get("CXX") or "g++") or shutil.which("clang++")
+        if found is None:
+            raise Error("cuda-sim needs a C++ compiler; install g++, or name one in CXX")
+        return [found, *_SIMULATOR_FLAGS]
+    home = os.environ.get("CUDA_HOME")
+    found = shutil.which(f"{home}/bin/nvcc" if home else "nvcc")
+    if found is None:
+        raise Error(
+            "compiling for CUDA needs nvcc, which is missing; put it on PATH, or set CUDA_HOME"
+        )
+    return [found, *_NVCC_FLAGS]
+
+
+def _kernel_source(name: str, function: Any) -> str:
+    cuda = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
+    attributes = {"global_symbol": name, "target": cuda, "calling_conv": _KERNEL_LAUNCH}
+    module = tvm.IRModule(
+        {name: function.with_attr({**attributes, "tirx.kernel_launch_params": []})}
+    )
+    # Otherwise TVM would compile it too, with fast math.
+    with mock.patch.dict(os.environ, TVM_COMPILE_FORCE_FALLBACK="1"):
+        text: str = tvm.get_global_func("target.build.cuda")(module, cuda).inspect_source()
+    definition = text[text.rindex(f"void {name}(") :]
+    return f'extern "C" __global__ __launch_bounds__(BLOCK_THREADS) {definition}'
+
+
+def source_of(launches: Sequence[Launch]) -> str:
+    parts, rows = ['#include "device.cuh"'], []
+    for number, launch in enumerate(launches):
+        assert isinstance(launch, DeviceLaunch)
+        if (count := len(launch.arguments)) > _MOST_ARGUMENTS:
+            raise UnsupportedError(
+                f"a CUDA kernel may read at most {_MOST_ARGUMENTS} tensors and sizes"
+            )
+        parts.append(_kernel_source(f"kernel_{number}", launch.function))
+        values = ", ".join(f"values[{at}]" for at in range(count))
+        rows.append(f"  {{ENTRY(kernel_{number}, {values}), {count}, {launch.shared_bytes}}},")
+    return "\n".join(
+        [*parts, "static const Kernel kernels[] = {", *rows, "  {}};", '#include "launch.cuh"', ""]
+    )
+
+
+def link(host_functions: Mapping[str, Any], launches: Sequence[Launch], target: Target) -> bytes:
+    numbers = {name: getattr(frame, name) for name in ("STATUS", "STREAM", "TIMERS")}
+    numbers |= {"BLOCK_THREADS": BLOCK_THREADS, "MOST_ARGUMENTS": _MOST_ARGUMENTS}
+    with tempfile.TemporaryDirectory(prefix="qcompile-") as temporary:
+        folder = Path(temporary)
+        for name in ("device.cuh", "launch.cuh", "simulator.h"):
+            (folder / name).write_bytes(resources.files(__package__).joinpath(name).read_bytes())
+        (folder / "model.cu").write_text(source_of(launches))
+        for name, function in host_functions.items():
+            toolchain.generate(name, function, target).write_to_file(str(folder / f"{name}.o"), "o")
+        sources = [
+            "model.cu",
+            *["-x", "none"] * target.is_simulated,
+            *(f"{name}.o" for name in host_functions),
+        ]
+        defines = [f"-D{name}={value}" for name, value in numbers.items()]
+        toolchain.run(
+            [*find_compiler(target), *defines, "-shared", "-o", "model.so", *sources], folder
+        )
+        return (folder / "model.so").read_bytes()

@@ -1,0 +1,64 @@
+"""Random chains and small networks, in the simulator and on a GPU where there is one."""
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.export import Dim
+
+import qcompile
+from tests import chains, graphs, models
+from tests.cuda.devices import OnDevice, on_both
+from tests.graphs import assert_one_folded_kernel, assert_same
+from tests.test_models import decibels
+from tests.test_random_chains import ALL_DTYPES, per_tensor_chain
+
+
+def check_chain(target, model, *inputs):
+    run = OnDevice(model, inputs, target)
+    assert_same(run(*inputs), model(*inputs))
+    assert_one_folded_kernel(run)
+
+
+@on_both
+@settings(max_examples=20)
+@given(data=st.data(), x=chains.inputs(ALL_DTYPES))
+def test_chains(target, data, x):
+    chain = data.draw(chains.chains(x.shape, ("read", "read", "write", "unary")))
+    check_chain(target, per_tensor_chain(data, x, chain, ALL_DTYPES), x, *chain.operands)
+
+
+@on_both
+@settings(max_examples=6)
+@given(data=st.data(), x=chains.inputs())
+def test_per_channel_chains(target, data, x):
+    chain = data.draw(chains.chains(x.shape))
+
+    def model(x, scales, zeros, *rest):
+        return graphs.q(chain(graphs.dq_channels(x, scales, zeros, 0), *rest))
+
+    parameters = graphs.channel_parameters(len(x), torch.float32)
+    check_chain(target, model, x, *parameters, *chain.operands)
+
+
+@on_both
+@torch.no_grad()
+def test_a_convolutional_network(target):
+    x = torch.randn(2, 3, 33, 40)
+    model = models.pt2e(models.Mobile(), (x,))
+    run = OnDevice(model, (x,), target)
+    assert sum("tensor cores" in kernel.schedule for kernel in run.report.kernels) >= 3
+    assert decibels(run(x), model(x)) > 30
+    if target == "cuda-sim":
+        validation = qcompile.validate(run.compiled, model, (x,))
+        assert validation.ok, validation
+
+
+@on_both
+@torch.no_grad()
+def test_bert_with_symbolic_batch_and_length(target):
+    inputs, shapes = models.tokens(2, 40), [{0: Dim.DYNAMIC, 1: Dim.DYNAMIC}] * 2
+    model = models.pt2e(models.Encoder(), inputs, shapes, is_dynamic=True)
+    run = OnDevice(model, inputs, target, shapes)
+    assert sum("tensor cores" in kernel.schedule for kernel in run.report.kernels) == 12
+    for each in (inputs, models.tokens(3, 7)):
+        assert decibels(run(*each), model(*each)) > 30

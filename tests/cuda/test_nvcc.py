@@ -1,0 +1,104 @@
+"""What nvcc makes of the kernels. None of this needs a GPU."""
+
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+import qcompile
+from qcompile.cli import main
+from tests import models
+from tests.graphs import codes, dq, q
+
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")
+
+
+@pytest.fixture
+def dump(tmp_path):
+    tools = sorted(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin"))
+    environment = {**os.environ, "PATH": os.pathsep.join([*map(str, tools), os.environ["PATH"]])}
+
+    def run(compiled, *flags):
+        (library := tmp_path / "model.so").write_bytes(compiled._program.library)
+        return subprocess.check_output(["cuobjdump", *flags, library], env=environment, text=True)
+
+    return run
+
+
+def assert_no_spills(usage):
+    stacks = re.findall(r"STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", usage)
+    assert stacks and set(stacks) == {("0", "0")}
+
+
+@needs_nvcc
+def test_the_instructions_are_the_intended_ones(dump):
+    matrix, filters = codes(512, 256, dtype=torch.int8), codes(64, 32, 3, 3, dtype=torch.int8)
+
+    def model(x, image, i):
+        return (
+            q(F.linear(dq(x), dq(matrix, 0.01, 0))),
+            q(F.conv2d(dq(image), dq(filters, 0.01, 0), padding=1)),
+            q(dq(x)[i]),
+            q(F.conv2d(dq(image)[:, :3], dq(filters[:, :3], 0.01, 0))),
+        )
+
+    inputs = codes(4096, 256), codes(1, 32, 56, 56), torch.tensor([5, 1, 9])
+    compiled = qcompile.compile(model, inputs, "cuda")
+    files = dump(compiled, "-lelf", "-lptx")
+    assert all(name in files for name in ("sm_80.cubin", "sm_90.cubin", "sm_80.ptx"))
+    assert_no_spills(dump(compiled, "-res-usage"))
+    for architecture in ("sm_80", "sm_90"):
+        kernels = dump(compiled, "-sass", "-arch", architecture).split("Function : ")[1:]
+        assert sum("IMMA" in text and "LDG.E.128" in text for text in kernels) == 2
+        assert sum("IDP.4A" in text for text in kernels) == 1
+    gather = dump(qcompile.compile(lambda x, i: q(dq(x)[i]), inputs[::2], "cuda"), "-sass")
+    assert "LDG.E.128" in gather and "STG.E.128" in gather
+
+
+@needs_nvcc
+@torch.no_grad()
+def test_resnet_50_compiles(dump):
+    x = torch.randn(1, 3, 224, 224)
+    network = transformers.ResNetModel(transformers.ResNetConfig(return_dict=False))
+    compiled = qcompile.compile(models.pt2e(network, (x,)), (x,), "cuda")
+    assert sum("tensor cores" in kernel.schedule for kernel in compiled.report.kernels) == 52
+    assert_no_spills(dump(compiled, "-res-usage"))
+
+
+@needs_nvcc
+def test_minilm_compiles_from_the_command_line(dump, tmp_path):
+    source = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+    assert main(["compile", source, "--target", "cuda", "-o", str(tmp_path / "m.qcm")]) == 0
+    compiled = qcompile.CompiledModel._of(qcompile.runtime.artifact.read(tmp_path / "m.qcm"))
+    assert sum("tensor cores" in kernel.schedule for kernel in compiled.report.kernels) == 36
+    assert_no_spills(dump(compiled, "-res-usage"))
+
+
+@needs_nvcc
+@no_gpu
+def test_running_says_what_is_missing(tmp_path):
+    compiled = qcompile.compile(torch.neg, (torch.ones(3),), "cuda")
+    compiled.save(tmp_path / "m.qcm")
+    for attempt in (
+        lambda: compiled(torch.ones(3)),
+        lambda: compiled(np.ones(3, np.float32)),
+        lambda: qcompile.load(tmp_path / "m.qcm"),
+    ):
+        with pytest.raises(qcompile.ArtifactError, match=r"no NVIDIA driver|no GPU can be used"):
+            attempt()
+
+
+def test_compiling_says_that_nvcc_is_missing(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    with pytest.raises(qcompile.Error, match="needs nvcc, which is missing"):
+        qcompile.compile(torch.neg, (torch.ones(3),), "cuda")
