@@ -75,7 +75,7 @@ def test_validation_names_the_op_that_breaks_its_promise(monkeypatch):
     assert "on the way to stem.0" in qcompile.validate(right, other, (x,)).differences[0]
     monkeypatch.setitem(functions.FUNCTIONS, "sigmoid", lambda x: functions.FUNCTIONS["tanh"](x))
     (difference,) = qcompile.validate(qcompile.compile(model, (x,)), model, (x,)).differences
-    assert difference.startswith("quantize_per_tensor")
+    assert difference.startswith("sigmoid (gate.2, ")
 
 
 def test_the_backend_packs_weights_and_notices_when_they_change(monkeypatch):

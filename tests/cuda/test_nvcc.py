@@ -16,6 +16,8 @@ import transformers
 
 import qcompile
 from qcompile.cli import main
+from qcompile.runtime import artifact
+from qcompile.runtime.model import CompiledModel
 from tests import models
 from tests.graphs import codes, dq, q
 
@@ -79,7 +81,7 @@ def test_resnet_50_compiles(dump):
 def test_minilm_compiles_from_the_command_line(dump, tmp_path):
     source = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
     assert main(["compile", source, "--target", "cuda", "-o", str(tmp_path / "m.qcm")]) == 0
-    compiled = qcompile.CompiledModel._of(qcompile.runtime.artifact.read(tmp_path / "m.qcm"))
+    compiled = CompiledModel._of(artifact.read(tmp_path / "m.qcm"))
     assert sum("tensor cores" in kernel.schedule for kernel in compiled.report.kernels) == 36
     assert_no_spills(dump(compiled, "-res-usage"))
 

@@ -67,7 +67,8 @@ def _kernel_source(name: str, function: Any) -> str:
     with mock.patch.dict(os.environ, TVM_COMPILE_FORCE_FALLBACK="1"):
         text: str = tvm.get_global_func("target.build.cuda")(module, cuda).inspect_source()
     definition = text[text.rindex(f"void {name}(") :]
-    return f'extern "C" __global__ __launch_bounds__(BLOCK_THREADS) {definition}'
+    # Without the 1, ptxas may spill a register to fit another block.
+    return f'extern "C" __global__ __launch_bounds__(BLOCK_THREADS, 1) {definition}'
 
 
 def source_of(launches: Sequence[Launch]) -> str:

@@ -1,0 +1,52 @@
+"""Files that releases wrote must keep opening. Never write them again; add new ones."""
+
+import platform
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import qcompile
+from qcompile.testing import snapshots
+from tests.graphs import assert_same, dq, q
+
+HERE = Path(__file__).parent
+TABLE = (torch.arange(20 * 16).view(20, 16) * 37 % 256).to(torch.uint8)
+WEIGHTS = (torch.arange(8 * 16).view(8, 16) * 29 % 256 - 128).to(torch.int8)
+
+
+class Stored(torch.nn.Module):
+    """Weights, state, a symbolic size, a checked index and a nested result."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows_seen", torch.tensor([5]))
+
+    def forward(self, ids):
+        self.rows_seen.add_(ids.shape[0])
+        rows = q(dq(TABLE, 0.5, 3)[ids], 0.25, 7)
+        sums = F.linear(dq(rows, 1.0, 7), dq(WEIGHTS, 1.0, 0))
+        return {"rows": rows, "more": (sums, self.rows_seen + 0)}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="holds x86-64 code")
+def test_a_version_1_artifact_opens_whole():
+    loaded, model = qcompile.load(HERE / "version-1.qcm"), Stored()
+    for ids in (torch.tensor([19, -20, 4]), torch.arange(20)):
+        assert_same(loaded(ids), model(ids))
+    assert len(loaded.report.folded) == 1 and loaded.report.kernels
+    with pytest.raises(IndexError, match="index 20 is out of range"):
+        loaded(torch.tensor([0, 20]))
+    with pytest.raises(qcompile.InputError, match="64"):
+        loaded(torch.zeros(65, dtype=torch.int64))
+
+
+def chain(scale):
+    return qcompile.compile(lambda x: q(dq(x, 0.5, 3).flip(0), scale, 7), (TABLE,))
+
+
+def test_a_version_1_snapshot_still_compares():
+    snapshots.check(chain(0.25), HERE / "version-1.txt", update=False)
+    with pytest.raises(AssertionError, match="the graph changed"):
+        snapshots.check(chain(0.26), HERE / "version-1.txt", update=False)
