@@ -146,7 +146,7 @@ def render(title: str, graph: Graph, report: Report, timing: Timing, validation:
         "Result": 15,
         "Schedule": 19,
         "ms": 8,
-        "To reference": 7,
+        "To source": 7,
         "To float": 6,
         "Clipped": 5,
     }
