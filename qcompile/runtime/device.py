@@ -92,7 +92,9 @@ class DeviceRunner(Runner):
 
     def _is_resident(self, buffer: Any) -> bool:
         """For the simulator, torch's tensors play the device's and NumPy's the host's."""
-        return hasattr(buffer, "is_cuda") and (buffer.is_cuda or self._program.target.is_simulated)
+        if not hasattr(buffer, "is_cuda") or buffer.data_ptr() % buffer.itemsize:
+            return False  # a GPU cannot read a misaligned element, so it gets a copy
+        return buffer.is_cuda or self._program.target.is_simulated
 
     def _workspace(self, device: int, stream: int) -> _Workspace:
         self._cuda("select", device)

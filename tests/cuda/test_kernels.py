@@ -36,6 +36,8 @@ def test_gather_and_tile_move_16_bytes_at_any_alignment(target):
     assert schedule_of(run) == "16 bytes for each thread" and run.report.folded
     for x in (pool[:900].view(9, 100), pool[1:].view(9, 100), codes(9, 64), codes(9, 3)):
         assert_same(run(x, index), model(x, index))
+    odd = np.frombuffer(bytearray(b"\0" + index.numpy().tobytes()), np.int64, offset=1)
+    assert_same(run(x, torch.from_numpy(odd)), model(x, index))
 
 
 @on_both
