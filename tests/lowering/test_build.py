@@ -21,7 +21,7 @@ def test_a_missing_c_compiler_is_named(monkeypatch):
 
 def test_a_failing_c_compiler_is_named(monkeypatch):
     monkeypatch.setenv("CC", "false")
-    with pytest.raises(qcompile.Error, match="the C compiler false failed"):
+    with pytest.raises(qcompile.Error, match="the compiler false failed"):
         qcompile.compile(torch.neg, (codes(3),))
 
 
