@@ -10,12 +10,13 @@ from dataclasses import replace
 from typing import Any
 
 from qcompile import cache
+from qcompile.dump import Dump
 from qcompile.errors import InputError, UnsupportedError
 from qcompile.exporter.captured import Captured
 from qcompile.exporter.diagnostics import scale_problems
 from qcompile.exporter.facts import with_facts
 from qcompile.files import existing_file
-from qcompile.ir import ops
+from qcompile.ir.graph import Accuracy
 from qcompile.ir.types import GraphError
 from qcompile.passes.pipeline import optimize
 from qcompile.report import Report, printable
@@ -71,13 +72,13 @@ def capture(source: Any, examples: Sequence[Any] | None, dynamic_shapes: Any = N
     return fx.capture(source, examples, dynamic_shapes)
 
 
-def compile_captured(captured: Captured, target: Target) -> CompiledModel:
+def compile_captured(captured: Captured, target: Target, dump: Dump | None = None) -> CompiledModel:
     # Only products take long enough to build that a cache repays its disk space.
-    is_slow = any(isinstance(node.op, ops.Contraction) for node in captured.graph.nodes)
+    is_slow = any(node.accuracy is Accuracy.PRODUCT for node in captured.graph.nodes)
     key = cache.key_of(captured, target) if is_slow else None
-    built = cache.load(key, target) if key else None
+    built = cache.load(key, target) if key and not dump else None
     if built is None:
-        built = build(captured, target)
+        built = build(captured, target, dump)
         if key:
             cache.store(key, built[0], captured.signature, built[1])
     diagnostics = tuple(dict.fromkeys([*captured.diagnostics, *scale_problems(captured.graph)]))
@@ -89,20 +90,28 @@ def compile_captured(captured: Captured, target: Target) -> CompiledModel:
     return model
 
 
-def build(captured: Captured, target: Target) -> tuple[Program, Report]:
+def build(captured: Captured, target: Target, dump: Dump | None = None) -> tuple[Program, Report]:
     hook = sys.excepthook
-    from qcompile.lowering.build import build_program
+    from qcompile.lowering.build import backend_for, build_program
 
     sys.excepthook = hook  # importing TVM replaces it
     parameters = [at for at, (_, role) in enumerate(captured.signature.output_buffers) if role]
+    backend = backend_for(target)
     try:
-        graph, chains = optimize(captured.graph, captured.functions)
-        program, plan = build_program(graph, target, parameters)
+        graph, chains = optimize(
+            captured.graph, captured.functions, dump.add_graph if dump else None
+        )
+        built = build_program(graph, backend, parameters)
     except GraphError as error:
         raise UnsupportedError(str(error)) from error
-    return program, Report(
+    if dump:
+        for number, launch in enumerate(built.functions):
+            dump.add_function(number, "tir", launch.function.script())
+            dump.add_function(number, *backend.listing(number, launch))
+        dump.add_index(built.kernels, built.numbers)
+    return built.program, Report(
         folded=[chain for chain in chains if chain.reason is None],
         unfolded=[chain for chain in chains if chain.reason is not None],
-        kernels=[kernel for kernel, _ in plan.described(parameters)],
-        arena_bytes=sum(stage.arena.typical_bytes for stage in plan.stages),
+        kernels=built.kernels,
+        arena_bytes=built.arena_bytes,
     )

@@ -2,8 +2,8 @@
 
 An entry's name covers the graph, its weights, the target and the compiler itself, so an upgrade
 never finds an old entry. Entries are artifacts, so they appear atomically and carry a checksum;
-any that cannot be read is built again.
- The cache is an aid only, so failing to write to it is no error.
+any that cannot be read is built again. The cache is an aid only, so failing to write to it is no
+error.
 """
 
 from __future__ import annotations
@@ -16,12 +16,10 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-import numpy as np
-
 from qcompile.errors import ArtifactError, InputError
 from qcompile.exporter.captured import Captured
 from qcompile.files import replacing
-from qcompile.ir import build
+from qcompile.ir.digest import digest
 from qcompile.report import Report
 from qcompile.runtime import artifact
 from qcompile.runtime.manifest import Contents
@@ -41,35 +39,19 @@ def _folder() -> Path | None:
 
 @cache
 def _compiler_digest() -> bytes:
-    digest = hashlib.sha256()
+    state = hashlib.sha256()
     for path in sorted(Path(__file__).parent.rglob("*")):
         if path.suffix in (".py", ".c", ".cuh", ".h"):
-            digest.update(path.read_bytes())
+            state.update(path.read_bytes())
     for package in ("apache-tvm", "numpy", "torch"):
         with suppress(metadata.PackageNotFoundError):  # ONNX models need no torch
-            digest.update(metadata.version(package).encode())
-    return digest.digest()
+            state.update(metadata.version(package).encode())
+    return state.digest()
 
 
 def key_of(captured: Captured, target: Target) -> str:
-    graph, digest = captured.graph, hashlib.sha256(_compiler_digest())
-    number = {node: at for at, node in enumerate(dict.fromkeys([*graph.inputs, *graph.nodes]))}
-    for node in number:
-        known = build.value_of(node)
-        op = node.op if known is None else None
-        digest.update(repr((op, node.type, node.origin, [number[x] for x in node.inputs])).encode())
-        if known is not None:
-            digest.update(np.ascontiguousarray(known).reshape(-1).view(np.uint8).data)
-    sizes = (
-        graph.given_sizes,
-        graph.size_outputs,
-        graph.conditions,
-        graph.updates,
-        [(s, s.interval, n) for s, n in graph.hints.items()],
-    )
-    roots = [number[node] for node in graph.roots], [symbol for symbol, _ in graph.measured_sizes]
-    digest.update(repr((target, sizes, roots, captured.signature.output_buffers)).encode())
-    return digest.hexdigest()
+    rest = repr((target, captured.signature.output_buffers)).encode()
+    return hashlib.sha256(_compiler_digest() + digest(captured.graph) + rest).hexdigest()
 
 
 def load(key: str, target: Target) -> tuple[Program, Report] | None:

@@ -17,18 +17,7 @@ _AVX512 = ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "avx512_vn
 class Target:
     name: str
     machine: str  # as `platform.machine()` names it
-    llvm_cpu: str
-    llvm_features: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()  # what /proc/cpuinfo must list
-    vector_bytes: int = 16
-
-    @property
-    def has_avx2(self) -> bool:
-        return "avx2" in self.flags
-
-    @property
-    def is_arm(self) -> bool:
-        return self.machine == "aarch64"
 
     @property
     def is_cuda(self) -> bool:
@@ -44,17 +33,18 @@ class Target:
         return [flag for flag in self.flags if flag not in _host_flags()]
 
 
-# Best first.
-_TARGETS = (
-    Target("x86-avx512vnni", "x86_64", "x86-64-v4", ("+avx512vnni",), _AVX2 + _AVX512, 32),
-    Target("x86-avxvnni", "x86_64", "x86-64-v3", ("+avxvnni",), (*_AVX2, "avx_vnni"), 32),
-    Target("x86-avx2", "x86_64", "x86-64-v3", (), _AVX2, 32),
-    Target("arm-dotprod", "aarch64", "generic", ("+v8.2a", "+neon", "+dotprod"), ("asimddp",)),
-    Target("generic", "x86_64", "x86-64"),
-    Target("generic", "aarch64", "generic", ("+neon",)),
+# Best first. Each has a record of the same name in `lowering/cpu/isa`.
+CPU_TARGETS = (
+    Target("x86-avx512vnni", "x86_64", _AVX2 + _AVX512),
+    Target("x86-avxvnni", "x86_64", (*_AVX2, "avx_vnni")),
+    Target("x86-avx2", "x86_64", _AVX2),
+    Target("arm-i8mm", "aarch64", ("asimddp", "i8mm")),
+    Target("arm-dotprod", "aarch64", ("asimddp",)),
+    Target("generic", "x86_64"),
+    Target("generic", "aarch64"),
 )
 _CUDA = ("cuda", "cuda-sim")
-TARGET_NAMES = list(dict.fromkeys(["cpu", *(target.name for target in _TARGETS), *_CUDA]))
+TARGET_NAMES = list(dict.fromkeys(["cpu", *(target.name for target in CPU_TARGETS), *_CUDA]))
 
 
 @cache
@@ -71,7 +61,7 @@ def find_target(name: str) -> Target:
         raise UnsupportedError("qcompile runs on Linux, on x86-64 and 64-bit Arm")
     if name in _CUDA:  # the rest is for the host's part
         return replace(find_target("generic"), name=name)
-    for target in _TARGETS:
+    for target in CPU_TARGETS:
         runs_here = not target.missing_here()
         if (name == "cpu" and runs_here) or (
             name == target.name and (runs_here or name != "generic")

@@ -189,3 +189,24 @@ def test_the_page_explains_and_keeps_names_as_text(cli):
     assert "<script" not in page and "&lt;script&gt;" in page and "src=" not in page
     assert '<tr class="float">' in page and '<tr class="integer">' in page
     assert "Add combines several tensors" in page and 'class="bar noise"' in page
+
+
+@pytest.mark.parametrize(("target", "suffix"), [("cpu", "s"), ("cuda-sim", "cu")])
+def test_a_dump_has_every_form_and_replaces_only_its_own_files(cli, target, suffix):
+    folder = Path("new/dump")
+    cli(f"explain model.onnx --target {target} --dump {folder}")
+    for name in ("notes.txt", "function-99.s"):
+        (folder / name).write_text("old")
+    cli(f"explain model.onnx --target {target} --dump {folder}")
+    texts = {path.name: path.read_text() for path in folder.iterdir()}
+    assert texts["notes.txt"] == "old" and "function-99.s" not in texts
+    first, *_, last = (texts[name] for name in sorted(texts) if name.startswith("graph"))
+    assert "dequantize" in first and "dequantize" not in last and "gather" in last
+    assert "prim_func" in texts["function-0.tir"] and "kernel_0" in texts[f"function-0.{suffix}"]
+    assert "gather" in texts["kernels.txt"]
+
+
+def test_a_dump_needs_a_graph_and_a_folder(cli):
+    cli("compile model.onnx")
+    assert "holds no graph" in cli("explain model.qcm --dump dump", 2)
+    assert "cannot write to the folder" in cli("explain model.onnx --dump rows.npy", 2)

@@ -3,8 +3,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
@@ -31,7 +29,6 @@ def test_native_tensors():
     assert output.count("ok: ") == 2 and "per_channel_affine [1, 4, 32, 32] by slice+tile" in output
 
 
-@pytest.mark.slow
 def test_classify_photos():
     output = output_of("classify_photos.py")
     assert "cat" in output and "espresso" in output
@@ -42,13 +39,11 @@ def test_beam_cache():
     assert "the cache equals eager's" in output_of("beam_cache.py")
 
 
-@pytest.mark.slow
 def test_generate_text():
     output = output_of("generate_text.py", "--layers", "2", "--tokens", "8")
     assert output.count("and the same tokens") == 2
 
 
-@pytest.mark.slow
 def test_calibrate_and_convert():
     output = output_of("calibrate_and_convert.py", "--stages", "1")
     rows = [line.split() for line in output.splitlines() if " conv2d " in line]

@@ -11,7 +11,7 @@ from torch.export import Dim
 
 import qcompile
 from qcompile import api
-from qcompile.lowering import functions
+from qcompile.lowering.codegen import functions
 from tests import models
 from tests.graphs import assert_same, matches_eager, native
 
@@ -56,7 +56,7 @@ def test_bert_with_symbolic_batch_and_length(options):
         check(compiled, model, models.tokens(*size))
 
 
-@pytest.mark.parametrize("options", [{}, pytest.param({"is_qat": True}, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("options", [{}, {"is_qat": True}])
 def test_a_convolutional_network(options, tmp_path):
     shapes, x = ({0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC},), torch.randn(2, 3, 33, 40)
     model = models.pt2e(models.Mobile(), (x,), shapes, **options)

@@ -38,11 +38,13 @@ def _is_artifact(path: str) -> bool:
 
 
 def _model(options: Namespace, given: arrays.Named) -> CompiledModel:
-    limits = dict(options.dim)
+    limits, folder = dict(options.dim), getattr(options, "dump", None)
     if _is_artifact(options.model):
         model = CompiledModel._of(artifact.read(options.model))
         if options.target or (limits and (given or options.command not in ("bench", "validate"))):
             raise InputError("a .qcm file's target and dimensions were set when it was compiled")
+        if folder is not None:
+            raise InputError("--dump needs the .onnx or .pt2 file; a .qcm holds no graph")
         names = [bound.name for bound in model._signature.bounds]
         if unknown := set(limits) - set(names):
             raise InputError(
@@ -51,6 +53,7 @@ def _model(options: Namespace, given: arrays.Named) -> CompiledModel:
         return model
 
     from qcompile import api
+    from qcompile.dump import Dump
     from qcompile.exporter import facts
 
     if api.is_onnx(options.model):
@@ -59,7 +62,11 @@ def _model(options: Namespace, given: arrays.Named) -> CompiledModel:
         captured = facts.bounded(api.capture(options.model, None), limits)
     if given:
         captured = facts.tuned_for(captured, arrays.arguments(captured.signature, given))
-    return api.compile_captured(captured, find_target(options.target or "cpu"))
+    dump = None if folder is None else Dump()
+    model = api.compile_captured(captured, find_target(options.target or "cpu"), dump)
+    if dump:
+        dump.write(Path(options.dump))
+    return model
 
 
 def _model_and_inputs(options: Namespace) -> tuple[CompiledModel, tuple[Any, ...]]:

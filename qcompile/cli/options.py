@@ -116,6 +116,11 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="also run the model, and write a page with its graphs, times and errors",
     )
+    commands["explain"].add_argument(
+        "--dump",
+        metavar="FOLDER",
+        help="also write the graph after each pass, and each kernel's TIR and assembly or CUDA",
+    )
     commands["bench"].add_argument(
         "--seconds", type=_seconds, default=1.0, help="how long to measure (default: 1)"
     )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
@@ -31,6 +33,15 @@ class SizeRecord:
             self.measured.append((symbol, value))
             self.hints[symbol] = UNKNOWN_SIZE_HINT
         return symbol.value
+
+    @contextmanager
+    def in_branch(self) -> Iterator[list[Condition]]:
+        """Collects the conditions of the block apart, as they hold only if the branch runs."""
+        outer, self.conditions = self.conditions, []
+        try:
+            yield self.conditions
+        finally:
+            self.conditions = outer
 
     def require(self, margin: Dim, text: str) -> None:
         if not is_nonnegative(margin):

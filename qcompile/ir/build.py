@@ -11,7 +11,7 @@ from qcompile.ir.graph import Node
 from qcompile.ir.ops.elementwise import convert
 from qcompile.ir.ops.reduction import Reducer
 from qcompile.ir.polynomial import Dim, Expr, Shape, atoms_of
-from qcompile.ir.types import I64, Array, DType, expect, replaced
+from qcompile.ir.types import I64, Array, DType, TupleType, expect, replaced
 
 Number = float | Dim
 
@@ -33,6 +33,11 @@ def full(shape: Shape, value: Number, dtype: DType) -> Node:
 
 def value_of(node: Node) -> Array | None:
     return node.op.value if isinstance(node.op, ops.Constant) else None
+
+
+def results(node: Node) -> list[Node]:
+    assert isinstance(node.type, TupleType)
+    return [ops.Result(index)(node) for index in range(len(node.type.members))]
 
 
 def cast(x: Node, dtype: DType) -> Node:

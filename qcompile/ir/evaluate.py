@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,11 @@ def evaluate_nodes(
     sizes: Mapping[Atom, int] | None = None,
     functions: Functions | None = None,
 ) -> list[Array]:
-    values = dict(known)
+    def call(region: Graph, operands: Sequence[Array]) -> list[Array]:
+        given = dict(zip(region.inputs, operands, strict=True))
+        return evaluate_nodes(region.outputs, given, sizes, functions)
+
+    values: dict[Node, Any] = dict(known)
     substitution = Substitution(sizes or {})
     order = topological(roots, known)
     last_user = {operand: node for node in order for operand in node.inputs}
@@ -31,6 +36,8 @@ def evaluate_nodes(
             operands = [values[operand] for operand in node.inputs]
             if functions and isinstance(node.op, ops.Math) and node.op.function in functions:
                 values[node] = functions[node.op.function](*operands)
+            elif isinstance(node.op, ops.Control):
+                values[node] = node.op.run(call, *operands)
             else:
                 values[node] = node.op.evaluate(substitution, *operands)
             for operand in set(node.inputs):

@@ -6,11 +6,13 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from enum import Enum, IntEnum, auto
 from functools import cached_property
 from itertools import count
+from typing import Any, ClassVar
 
 from qcompile.ir.polynomial import Atom, Dim, Shape, Substitution, Symbol
-from qcompile.ir.types import Array, DType, TensorType
+from qcompile.ir.types import Array, DType, TensorType, TupleType
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Origin:
         return f"{self.op} ({place})" if place else self.op
 
 
+_serials = count()
 _origin: ContextVar[Origin | None] = ContextVar("origin", default=None)
 
 
@@ -56,19 +59,54 @@ def same_size(a: Dim, b: Dim) -> list[Condition]:
     return [Condition(a - b, f"{a} == {b}"), Condition(b - a, f"{a} == {b}")]
 
 
+class Fusion(Enum):
+    """How an op takes part in kernels."""
+
+    INLINE = auto()  # computed wherever it is read
+    REDUCTION = auto()  # anchors a kernel: the elementwise ops after it join its loops
+    PRODUCT = auto()  # anchors a kernel with a schedule of its own, and an epilogue
+    ALONE = auto()  # anchors a kernel that nothing after it can join
+
+
+class Accuracy(IntEnum):
+    """The classes of `docs/accuracy.md`, strictest first."""
+
+    EXACT = auto()
+    APPROXIMATE = auto()  # functions such as `exp`
+    FLOAT_SUM = auto()
+    PRODUCT = auto()
+
+
 @dataclass(frozen=True)
 class Op:
     """An operation with its attributes. Calling it on nodes makes a node."""
+
+    fusion: ClassVar[Fusion] = Fusion.INLINE
+    # The key, in a back end's table, of the function that writes the op's kernel.
+    lowering: ClassVar[str] = "loops"
+    # Whether it can fail a call, and so must run before the call changes any tensor.
+    may_fail: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
         words = "".join(f"_{c.lower()}" if c.isupper() else c for c in type(self).__name__)
         return words.lstrip("_")
 
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        return ()
+
+    def with_regions(self, *regions: Graph) -> Op:
+        raise NotImplementedError
+
+    def accuracy(self, *operands: TensorType) -> Accuracy:
+        return Accuracy.EXACT
+
     def infer(self, *operands: TensorType) -> TensorType:
         raise NotImplementedError
 
-    def evaluate(self, sizes: Substitution, *operands: Array) -> Array:
+    def evaluate(self, sizes: Substitution, *operands: Array) -> Any:
+        """An array, or a tuple of them if the op has several results."""
         raise NotImplementedError
 
     def conditions(self, *operands: TensorType) -> Iterable[Condition]:
@@ -86,7 +124,7 @@ class Node:
     inputs: tuple[Node, ...]
     type: TensorType
     origin: Origin
-    serial: int = field(default_factory=count().__next__)  # above those of its operands
+    serial: int = field(default_factory=_serials.__next__)  # above those of its operands
 
     @property
     def dtype(self) -> DType:
@@ -100,6 +138,14 @@ class Node:
     def rank(self) -> int:
         return self.type.rank
 
+    @property
+    def is_tuple(self) -> bool:
+        return isinstance(self.type, TupleType)
+
+    @property
+    def accuracy(self) -> Accuracy:
+        return self.op.accuracy(*(operand.type for operand in self.inputs))
+
     def with_inputs(self, *inputs: Node) -> Node:
         if inputs == self.inputs:
             return self
@@ -110,8 +156,30 @@ class Node:
         return f"<{self.op.name} {self.type}>"
 
 
+def next_serial() -> int:
+    """Above that of every node made so far."""
+    return next(_serials)
+
+
 @dataclass(frozen=True)
+class MadeBefore:
+    """The nodes that are older than a serial number, and any others that are named."""
+
+    serial: int
+    others: Container[Node] = ()
+
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, Node) and (node.serial < self.serial or node in self.others)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Graph:
+    """A model, or a region: a branch of an op in another graph.
+
+    A region is closed, so tensors reach it only as its inputs. It shares the model's symbolic
+    sizes, and sets only `inputs`, `outputs` and `conditions`.
+    """
+
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     # Each symbolic size that the caller supplies, in call order, with a phrase that names it.
@@ -131,6 +199,7 @@ class Graph:
 
     @cached_property
     def nodes(self) -> list[Node]:
+        """Operands first. Those within regions belong to the regions."""
         return topological(self.roots)
 
     @cached_property
@@ -144,6 +213,35 @@ class Graph:
     def map_roots(self, function: Callable[[Node], Node]) -> Graph:
         measured = tuple((symbol, function(node)) for symbol, node in self.measured_sizes)
         return replace(self, measured_sizes=measured, outputs=tuple(map(function, self.outputs)))
+
+    def map_nodes(self, function: Callable[[Node, Node], Node]) -> Graph:
+        """Replaces each node by `function(node, the node on its new operands)`."""
+        done: dict[Node, Node] = {}
+        for node in self.nodes:
+            with coming_from(node.origin):
+                done[node] = function(node, node.with_inputs(*(done[x] for x in node.inputs)))
+        inputs = tuple(done.get(node, node) for node in self.inputs)
+        return replace(self.map_roots(done.__getitem__), inputs=inputs)
+
+    def graphs(self) -> Iterator[Graph]:
+        """This graph, and its regions at any depth."""
+        yield self
+        for node in self.nodes:
+            for region in node.op.regions:
+                yield from region.graphs()
+
+    def all_nodes(self) -> Iterator[Node]:
+        return (node for graph in self.graphs() for node in graph.nodes)
+
+    def map_graphs(self, function: Callable[[Graph], Graph]) -> Graph:
+        """Applies the function to every region, innermost first, and then to this graph."""
+
+        def within(_: Node, node: Node) -> Node:
+            regions = [region.map_graphs(function) for region in node.op.regions]
+            return node.op.with_regions(*regions)(*node.inputs) if regions else node
+
+        has_regions = any(node.op.regions for node in self.nodes)
+        return function(self.map_nodes(within) if has_regions else self)
 
 
 def topological(
@@ -176,10 +274,6 @@ def substituted(root: Node, replacements: Mapping[Node, Node]) -> Node:
     done = dict(replacements)
     oldest = min(node.serial for node in replacements)
 
-    class Settled:
-        def __contains__(self, node: object) -> bool:
-            return isinstance(node, Node) and (node in done or node.serial < oldest)
-
-    for node in topological([root], Settled()):
+    for node in topological([root], MadeBefore(oldest, done)):
         done[node] = node.with_inputs(*(done.get(operand, operand) for operand in node.inputs))
     return done.get(root, root)

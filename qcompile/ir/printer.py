@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import textwrap
 from collections import Counter
 from enum import Enum
 
@@ -28,6 +29,8 @@ def graph_text(graph: Graph) -> str:
         counts[node.op.name] += 1
         arguments = [*(names[operand] for operand in node.inputs), *_attributes(node.op)]
         lines.append(f"{names[node]}: {node.type} = {node.op.name}({', '.join(arguments)})")
+        for region in node.op.regions:
+            lines += ["  {", textwrap.indent(graph_text(region), "    "), "  }"]
     lines += [f"{symbol} = {names[node]}" for symbol, node in graph.measured_sizes]
     lines.append(f"return {', '.join(names[node] for node in graph.outputs)}".rstrip())
     return "\n".join(lines)
@@ -44,7 +47,7 @@ def _attributes(op: Op) -> list[str]:
     return [
         f"{field.name}={_attribute(getattr(op, field.name))}"
         for field in dataclasses.fields(op)
-        if field.name not in shown_elsewhere
+        if field.name not in shown_elsewhere and not isinstance(getattr(op, field.name), Graph)
     ]
 
 

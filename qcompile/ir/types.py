@@ -68,6 +68,20 @@ class TensorType:
         return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
 
 
+@dataclass(frozen=True)
+class TupleType(TensorType):
+    """The type of a node with several results. It has no elements of its own."""
+
+    members: tuple[TensorType, ...]
+
+    @classmethod
+    def of(cls, *members: TensorType) -> TupleType:
+        return cls(np.dtype("V0"), (), members)
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self.members))})"
+
+
 def expect(condition: object, message: str) -> None:
     if not condition:
         raise GraphError(message)

@@ -9,20 +9,29 @@ from qcompile.ir.polynomial import Dim, symbols_of
 from qcompile.ir.types import I64, TensorType, expect
 
 
-def verify(graph: Graph) -> None:
-    known = {symbol for symbol, _ in graph.measured_sizes}
-    known = known.union(*(symbols_of(formula) for formula, _ in graph.given_sizes))
-    for symbol, node in graph.measured_sizes:
+def verify(model: Graph) -> None:
+    known = {symbol for symbol, _ in model.measured_sizes}
+    known = known.union(*(symbols_of(formula) for formula, _ in model.given_sizes))
+    for symbol, node in model.measured_sizes:
         expect(node.type == TensorType(I64, ()), f"{symbol} must be measured by an int64 scalar")
-    for node in graph.nodes:
-        declared = not isinstance(node.op, ops.Input) or node in graph.inputs
-        expect(declared, f"{node} is not among the graph's inputs")
-        unknown = frozenset().union(*map(symbols_of, node.shape)) - known
-        expect(not unknown, f"nothing gives the size {min(unknown, key=str, default='')} of {node}")
+    for graph in model.graphs():
+        expect(not any(x.is_tuple for x in graph.outputs), "an output must be one tensor")
+        for node in graph.nodes:
+            declared = not isinstance(node.op, ops.Input) or node in graph.inputs
+            expect(declared, f"{node} is not among the graph's inputs")
+            picks = isinstance(node.op, ops.Result) or not any(x.is_tuple for x in node.inputs)
+            expect(picks, f"{node} must pick one result of its operand")
+            unknown = frozenset().union(*map(symbols_of, node.shape)) - known
+            expect(
+                not unknown, f"nothing gives the size {min(unknown, key=str, default='')} of {node}"
+            )
 
 
 def size_conditions(graph: Graph) -> tuple[Condition, ...]:
-    """All that a call's sizes must satisfy, less what holds for any sizes."""
+    """All that sizes must satisfy for this graph to run, less what holds for any sizes.
+
+    A region's own conditions apply only when it runs, so they are not among these.
+    """
     conditions = list(graph.conditions)
     for node in graph.nodes:
         conditions += node.op.conditions(*(operand.type for operand in node.inputs))

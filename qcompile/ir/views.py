@@ -25,3 +25,10 @@ def origin_of(node: Node, at: Shape) -> tuple[Node, Dim]:
 def is_same_view(a: Node, b: Node) -> bool:
     at = every_place(a.shape)
     return a is b or (a.type == b.type and origin_of(a, at) == origin_of(b, at))
+
+
+def without_reshapes(node: Node) -> Node:
+    """The node that has the same bytes."""
+    while isinstance(node.op, ops.Reshape):
+        node = node.inputs[0]
+    return node

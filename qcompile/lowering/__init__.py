@@ -1,1 +1,1 @@
-"""Turns a graph into native code: fusion, schedules, TIR, the arena plan and the build."""
+"""Turns a graph into native code. `build.py` joins the parts."""

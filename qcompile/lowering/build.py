@@ -3,82 +3,55 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, replace
 
-import numpy as np
-import tvm_ffi
-
-from qcompile.ir import build
 from qcompile.ir.graph import Graph
-from qcompile.ir.types import Array
-from qcompile.lowering import toolchain
-from qcompile.lowering.cuda import toolchain as cuda
-from qcompile.lowering.entry import Entry
-from qcompile.lowering.plan import Plan, make_plan
-from qcompile.lowering.routine import Launch
-from qcompile.lowering.tir import Code
-from qcompile.runtime.memory import aligned_bytes
+from qcompile.ir.polynomial import Substitution
+from qcompile.ir.regions import with_own_nodes
+from qcompile.ir.verify import size_conditions
+from qcompile.lowering.backend import Backend
+from qcompile.lowering.codegen.entry.run import RunFunction
+from qcompile.lowering.codegen.entry.sizes import sizes_function
+from qcompile.lowering.codegen.entry.tables import Tables
+from qcompile.lowering.cpu.backend import CpuBackend
+from qcompile.lowering.cuda.backend import CudaBackend
+from qcompile.lowering.kernels.lowerer import Lowerer
+from qcompile.lowering.planning.description import describe
+from qcompile.lowering.planning.kernel import Launch
+from qcompile.lowering.planning.planner import make_plan
+from qcompile.report import Kernel
 from qcompile.runtime.program import Program
 from qcompile.targets import Target
 
-KERNEL_PREFIX = "qcompile_kernel_"
+
+@dataclass(frozen=True)
+class Build:
+    program: Program
+    kernels: list[Kernel]
+    arena_bytes: int
+    # The distinct native functions, and for each of `kernels` the numbers of those that it runs.
+    functions: list[Launch]
+    numbers: list[list[int]]
 
 
-def build_program(
-    graph: Graph, target: Target, parameter_outputs: Sequence[int] = ()
-) -> tuple[Program, Plan]:
-    (cuda if target.is_cuda else toolchain).find_compiler(target)
-    plan = make_plan(graph, target)
-    kernels: list[Launch] = []
-    by_hash: dict[int, list[int]] = {}
-
-    def number_of(launch: Launch) -> int:
-        alike = by_hash.setdefault(tvm_ffi.structural_hash(launch.function), [])
-        for number in alike:
-            if tvm_ffi.structural_equal(kernels[number].function, launch.function):
-                return number
-        alike.append(len(kernels))
-        kernels.append(launch)
-        return alike[-1]
-
-    entry = Entry(plan, target)
-    listed = [served for _, served in plan.described(parameter_outputs)]
-    functions = {
-        "qcompile_sizes": entry.sizes_function(),
-        "qcompile_run": entry.run_function(number_of, listed),
-    }
-    if target.is_cuda:
-        library = cuda.link(functions, kernels, target)
-    else:
-        functions["qcompile_kernel"] = _dispatcher(len(kernels))
-        functions |= {f"{KERNEL_PREFIX}{at}": kernel.function for at, kernel in enumerate(kernels)}
-        library = toolchain.link(functions, target)
-    return Program(
-        target, library, _packed_weights(plan), entry.layout, tuple(entry.failures)
-    ), plan
+def backend_for(target: Target) -> Backend:
+    return CudaBackend(target) if target.is_cuda else CpuBackend(target)
 
 
-def _dispatcher(count: int) -> Any:
-    """Calls a kernel by its number, so that the C around it is the same for every model."""
-    code = Code()
-    number, *arguments = (code.integer_parameter() for _ in range(4))
-
-    def among(low: int, high: int) -> None:
-        middle = (low + high) // 2
-        if middle > low:
-            code.either(number < middle, lambda: among(low, middle), lambda: among(middle, high))
-        elif high:
-            code.extern(f"{KERNEL_PREFIX}{low}", *arguments)
-
-    among(0, count)
-    return code.function()
-
-
-def _packed_weights(plan: Plan) -> Array:
-    weights = aligned_bytes(plan.weight_bytes)
-    weights[:] = 0
-    for node, offset in plan.weights.items():
-        value = build.value_of(node)
-        assert value is not None
-        np.ndarray(value.shape, value.dtype, weights, offset)[...] = value
-    return weights
+def build_program(graph: Graph, backend: Backend, parameter_outputs: Sequence[int] = ()) -> Build:
+    backend.compiler()  # a missing one is the first thing to say
+    # A route restates an op, and with that drops the op's own conditions.
+    graph = with_own_nodes(graph).map_graphs(lambda x: replace(x, conditions=size_conditions(x)))
+    graph, required = backend.prepare(graph)
+    plan = make_plan(graph, required, Lowerer(backend, Substitution(graph.hints)))
+    tables, described = Tables(plan), describe(plan, parameter_outputs)
+    sizes = sizes_function(plan, tables)
+    run = RunFunction(plan, tables, backend, [served for _, served in described])
+    library = backend.link({"qcompile_sizes": sizes, "qcompile_run": run.function}, run.kernels)
+    return Build(
+        Program(backend.target, library, plan.weights.block, tables.layout, tuple(tables.failures)),
+        [kernel for kernel, _ in described],
+        sum(stage.arena.typical_bytes for stage in plan.stages),
+        run.kernels,
+        [[n for x in served for n in run.numbers.get(x, ())] for _, served in described],
+    )

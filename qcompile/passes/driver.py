@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from qcompile.ir.graph import Graph, Node, Op, coming_from
 
@@ -12,6 +13,10 @@ _Key = tuple[Op, tuple[Node, ...]]
 
 
 def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
+    return graph.map_graphs(partial(_rewrite_nodes, rules=rules))
+
+
+def _rewrite_nodes(graph: Graph, rules: Sequence[Rule]) -> Graph:
     done: dict[Node, Node] = {}
     merged: dict[_Key, Node] = {}
     replaced: dict[Node, tuple[_Key, Node]] = {}

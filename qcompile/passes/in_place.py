@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from qcompile.ir import build, ops
-from qcompile.ir.graph import Graph, Node, Op, coming_from, topological
+from qcompile.ir.graph import Graph, Node, Op, topological
 from qcompile.ir.polynomial import total
 from qcompile.ir.views import is_same_view
 
-Step = tuple[Op, tuple[Node, ...]]  # a move, and its indices
+_Move = tuple[Op, tuple[Node, ...]]  # a move, and its indices
 
 
 @dataclass(frozen=True)
@@ -17,20 +17,20 @@ class _Change:
     """`old`, with new values in the part that the steps lead to."""
 
     old: Node
-    steps: tuple[Step, ...]
+    steps: tuple[_Move, ...]
     values: Node
     accumulate: bool = False
 
 
-def _followed(x: Node, steps: tuple[Step, ...]) -> Node:
+def _followed(x: Node, steps: tuple[_Move, ...]) -> Node:
     for op, indices in steps:
         x = op(x, *indices)
     return x
 
 
-def _rearranged(node: Node) -> tuple[Node, tuple[Step, ...]]:
+def _rearranged(node: Node) -> tuple[Node, tuple[_Move, ...]]:
     """What lies behind any reshapes and permutes, and those."""
-    steps: tuple[Step, ...] = ()
+    steps: tuple[_Move, ...] = ()
     while isinstance(node.op, ops.Reshape | ops.Permute):
         steps, node = ((node.op, ()), *steps), node.inputs[0]
     return node, steps
@@ -58,7 +58,7 @@ def _narrowest(change: _Change) -> _Change:
     """A write through a view arrives as a change of that view, which is then written whole."""
     while not change.accumulate:
         part, steps = _followed(change.old, change.steps), change.steps
-        values, moves = change.values, list[Step]()
+        values, moves = change.values, list[_Move]()
         while isinstance(values.op, ops.Reshape | ops.Permute):
             op, (values,) = values.op, values.inputs
             moves.append(
@@ -103,21 +103,16 @@ def write_in_place(graph: Graph) -> Graph:
     }
     versions = {node for chain in chains.values() for node in chain}
     # A call that fails must leave its tensors as they were, so every check must come first.
-    checks = [node for node in graph.nodes if isinstance(node.op, ops.CheckIndex)]
+    checks = [node for node in graph.nodes if node.op.may_fail]
     if not versions or not versions.isdisjoint(
         topological([*checks, *(node for _, node in graph.measured_sizes)])
     ):
         return graph
-    done: dict[Node, Node] = {}
-    for node in graph.nodes:
-        done[node] = node.with_inputs(*(done[operand] for operand in node.inputs))
-        if node in versions:
-            with coming_from(node.origin):
-                done[node] = _written(done[node])
-    outputs = [done[node] for node in graph.outputs]
+    changed = graph.map_nodes(lambda old, node: _written(node) if old in versions else node)
+    outputs = list(changed.outputs)
     for output in filter(chains.get, chains):
         last = _rearranged(outputs[output])[0]
         if not is_same_view(last, outputs[output]):  # the tensor is rearranged as well
             return graph
         outputs[output] = last
-    return replace(graph.map_roots(done.__getitem__), outputs=tuple(outputs))
+    return replace(changed, outputs=tuple(outputs))

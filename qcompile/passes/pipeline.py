@@ -2,71 +2,83 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from qcompile.ir.evaluate import Functions
 from qcompile.ir.graph import Graph
 from qcompile.ir.verify import verify
-from qcompile.passes import (
-    contractions,
-    epilogues,
-    heads,
+from qcompile.passes import control_flow, simplify
+from qcompile.passes.driver import Rule, rewrite
+from qcompile.passes.folding import (
     hoist,
     layout,
     merges,
     pooling,
     recognise,
-    reductions,
     rescale,
-    simplify,
+    selection,
     sink,
-    tables,
 )
-from qcompile.passes.chains import describe_chains
-from qcompile.passes.driver import Rule, rewrite
+from qcompile.passes.folding.chains import describe_chains
 from qcompile.passes.in_place import write_in_place
+from qcompile.passes.products import contractions, epilogues, heads, reductions, tables
 from qcompile.report import Chain
 
+# Is told the name of each pass, and the graph after it.
+Observer = Callable[[str, Graph], None]
 
-def optimize(graph: Graph, functions: Functions) -> tuple[Graph, list[Chain]]:
+
+def optimize(
+    graph: Graph, functions: Functions, observer: Observer | None = None
+) -> tuple[Graph, list[Chain]]:
     """`functions` fill tables and fold constants with the source framework's own last bits."""
-    tidy: list[Rule] = [
-        partial(simplify.fold_constants, functions=functions),
-        simplify.merge_moves,
-        simplify.regular_gather,
-    ]
+    observe = observer or (lambda *_: None)
+    constants = partial(simplify.fold_constants, functions=functions)
+    tidy: list[Rule] = [constants, simplify.merge_moves, simplify.regular_gather]
+
+    def run(graph: Graph, passes: Mapping[str, list[Rule]], always: list[Rule]) -> Graph:
+        for name, rules in passes.items():
+            graph = rewrite(graph, [*always, *rules])
+            observe(name, graph)
+        return graph
+
+    verify(graph)
+    observe("captured", graph)
+    graph = write_in_place(graph)
+    observe("in-place", graph)
+    if any(node.op.regions for node in graph.nodes):
+        graph = run(graph, {"branches": [control_flow.pull_into_branches]}, [])
     recognising: list[Rule] = [
         recognise.skip_exact_rounding,
         recognise.plain_dequantize,
         recognise.uniform_zero_point,
         recognise.widen_last,
     ]
-    folding: list[list[Rule]] = [
-        [layout.delay_permute],
-        [simplify.permute_of_units, pooling.average_of_codes],
-        [hoist.hoist_quantize],
-        [sink.sink_dequantize, sink.sink_through_concat, pooling.extreme_of_codes],
-        [partial(rescale.fold_requantize, functions=functions), rescale.merge_tables],
-        [merges.read_through_scatter, contractions.integer_contraction],
-    ]
-
-    def run(graph: Graph, passes: list[list[Rule]]) -> Graph:
-        for rules in passes:
-            graph = rewrite(graph, [*tidy, *rules])
-        return graph
-
-    verify(graph)
-    original = rewrite(write_in_place(graph), [tidy[0], *recognising])
-    folded = run(original, folding)
-    tuning: list[list[Rule]] = [
-        [contractions.centre_last, contractions.multiply_codes],
-        [
+    original = run(graph, {"recognise": recognising}, [constants])
+    folding: dict[str, list[Rule]] = {
+        "layout": [layout.delay_permute],
+        "pooling": [simplify.permute_of_units, pooling.average_of_codes],
+        "hoist": [hoist.hoist_quantize],
+        "sink": [
+            sink.sink_dequantize,
+            sink.sink_through_concat,
+            pooling.extreme_of_codes,
+            selection.top_codes,
+        ],
+        "rescale": [partial(rescale.fold_requantize, functions=functions), rescale.merge_tables],
+        "products": [merges.read_through_scatter, contractions.integer_contraction],
+    }
+    folded = run(original, folding, tidy)
+    tuning: dict[str, list[Rule]] = {
+        "zero-points": [contractions.centre_last, contractions.multiply_codes],
+        "epilogues": [
             epilogues.multiply_once,
             partial(reductions.extreme_by_rows, both=reductions.wanting_both_extremes(folded)),
             reductions.normalise_after_product,
         ],
-        [heads.share_repeated_weights, tables.pack_table],
-    ]
-    tuned = run(folded, tuning)
+        "weights": [heads.share_repeated_weights, tables.pack_table],
+    }
+    tuned = run(folded, tuning, tidy)
     verify(tuned)
     return tuned, describe_chains(original, folded)

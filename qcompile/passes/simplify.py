@@ -18,7 +18,11 @@ def fold_constants(node: Node, functions: Functions) -> Node | None:
     if isinstance(node.op, ops.Reduce) and isinstance(node.inputs[0].op, ops.Cast):
         known = known_value(node) if build.value_of(node.inputs[0].inputs[0]) is not None else None
         return None if known is None else build.constant(known)
-    if not node.inputs or any(build.value_of(operand) is None for operand in node.inputs):
+    if (
+        node.is_tuple
+        or not node.inputs
+        or any(build.value_of(operand) is None for operand in node.inputs)
+    ):
         return None
     size, stored = node.type.nbytes, total(operand.type.nbytes for operand in node.inputs)
     is_weight = isinstance(node.op, ops.Dequantize) and (

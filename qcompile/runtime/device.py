@@ -10,7 +10,8 @@ from typing import Any
 
 from qcompile.errors import ArtifactError, Error
 from qcompile.runtime import frame
-from qcompile.runtime.program import Program, Runner, Sizes
+from qcompile.runtime.cpu import CpuRunner
+from qcompile.runtime.program import CallSizes, Program, Runner
 
 _FLAG_WORDS = 3
 _FLAG_BYTES = 8 * _FLAG_WORDS
@@ -72,6 +73,8 @@ class _Workspace:
 
 
 class DeviceRunner(Runner):
+    """Its library stays loaded: CUDA's runtime cannot be unloaded, and it frees the blocks."""
+
     def __init__(self, program: Program, timers: array[int] | None = None) -> None:
         super().__init__(program, timers)
         if not self._library.qcompile_has_driver():
@@ -86,9 +89,6 @@ class DeviceRunner(Runner):
         self._uploaded: dict[int, _Block] = {}
         self._idle: dict[tuple[int, int], list[_Workspace]] = {}
         self._has_checks = any(failure.kind == "index" for failure in program.failures)
-
-    def _keeps_library(self) -> bool:
-        return True  # CUDA's runtime cannot be unloaded, and blocks are freed through the library
 
     def _is_resident(self, buffer: Any) -> bool:
         """For the simulator, torch's tensors play the device's and NumPy's the host's."""
@@ -110,11 +110,11 @@ class DeviceRunner(Runner):
 
     def execute(
         self,
-        sizes: Sizes,
+        sizes: CallSizes,
         buffers: Sequence[Any],
-        make_outputs: Callable[[Sizes], list[Any]],
+        make_outputs: Callable[[CallSizes], list[Any]],
         library: Any,
-    ) -> Sizes:
+    ) -> CallSizes:
         with library.stream() as (device, stream):
             space = self._workspace(device, stream)
             try:
@@ -133,11 +133,11 @@ class DeviceRunner(Runner):
         self,
         space: _Workspace,
         weights: int,
-        sizes: Sizes,
+        sizes: CallSizes,
         inputs: Sequence[Any],
-        make_outputs: Callable[[Sizes], list[Any]],
+        make_outputs: Callable[[CallSizes], list[Any]],
         address: Callable[[Any], int],
-    ) -> Sizes:
+    ) -> CallSizes:
         self._raise_if_flagged(space)
         staged: dict[int, int] = {}
 
@@ -158,19 +158,16 @@ class DeviceRunner(Runner):
             arenas.append(space.block(stage, sizes.arena_bytes))
             outputs = make_outputs(sizes) if is_last else []
             results = list(map(place, outputs)) if is_last else [0] * len(sizes.output_shapes)
-            call = self._frame(table.buffer_info()[0], addresses + results + arenas)
-            call[frame.STREAM], call[frame.FLAG], call[frame.WEIGHTS] = (
-                space.stream,
-                space.flag.address,
-                weights,
-            )
+            context = space.stream, space.flag.address, 1
+            call = self._frame(table, addresses + results + arenas, context, weights)
             self._run(call.buffer_info()[0], stage)
-            if (status := call[frame.STATUS]) != 0:
-                raise (
-                    self._index_error(call)
-                    if status > 0
-                    else Error(f"CUDA failed: {self._cuda.text(-status)}")
-                )
+            if (status := call[frame.STATUS]) < 0:
+                raise Error(f"CUDA failed: {self._cuda.text(-status)}")
+            if status:  # a bad index before it may be the cause
+                space.fetch_flag()
+                space.wait()
+                self._raise_if_flagged(space)
+                raise self._error(call, table, stage)
             if self._has_checks:
                 space.fetch_flag()
                 if staged or not is_last or not self.defers_index_errors:
@@ -182,13 +179,10 @@ class DeviceRunner(Runner):
             space.wait()
         return sizes
 
-    def _pool(self) -> Sequence[int]:
-        return 0, 0, 1
-
     def _raise_if_flagged(self, space: _Workspace) -> None:
         if space.seen[frame.STATUS]:
             space.wait()
-            error = self._index_error(array("q", space.seen))
+            error = self._error(space.seen[:])
             space.clear_flag()
             raise error
 
@@ -199,4 +193,4 @@ class DeviceRunner(Runner):
 
 
 def runner_for(program: Program, timers: array[int] | None = None) -> Runner:
-    return (DeviceRunner if program.target.is_cuda else Runner)(program, timers)
+    return (DeviceRunner if program.target.is_cuda else CpuRunner)(program, timers)

@@ -139,7 +139,7 @@ def _structure(data: Json) -> Structure:
 def restore(manifest: Json, library: bytes, weights: Array) -> Contents:
     cpu, given, report = manifest["target"], manifest["signature"], manifest["report"]
     program = Program(
-        Target(cpu["name"], cpu["machine"], "", flags=tuple(cpu["features"])),
+        Target(cpu["name"], cpu["machine"], tuple(cpu["features"])),
         library,
         weights,
         Layout(**_frozen(manifest["layout"])),

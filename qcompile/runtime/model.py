@@ -12,7 +12,7 @@ from qcompile.runtime import artifact
 from qcompile.runtime.calls import Arguments
 from qcompile.runtime.device import runner_for
 from qcompile.runtime.manifest import Contents
-from qcompile.runtime.program import Program, Runner, Sizes
+from qcompile.runtime.program import CallSizes, Program, Runner
 from qcompile.runtime.shortcut import Shortcut, writing
 from qcompile.runtime.state import growing, moved_to, sized
 from qcompile.signature import Signature, TensorSpec
@@ -104,7 +104,7 @@ class CompiledModel:
         tensors, outputs = arguments.tensors, list[Any]()
         in_place = dict(self._program.layout.in_place)
 
-        def allocate(known: Sizes) -> list[Any]:
+        def allocate(known: CallSizes) -> list[Any]:
             for at, (dtype, shape) in enumerate(
                 zip(self._output_dtypes, known.output_shapes, strict=True)
             ):

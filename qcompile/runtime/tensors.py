@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from qcompile.errors import InputError
+from qcompile.runtime.cpu import CpuRunner
 from qcompile.runtime.memory import Array, aligned_bytes
-from qcompile.runtime.program import Runner, Sizes
+from qcompile.runtime.program import CallSizes
 from qcompile.runtime.shortcut import Shortcut
 from qcompile.signature import Signature, TensorSpec
 
@@ -83,7 +84,7 @@ class NumpyTensors:
 
     @staticmethod
     def shortcut(
-        runner: Runner, signature: Signature, sizes: Sizes, inputs: Sequence[Array]
+        runner: CpuRunner, signature: Signature, sizes: CallSizes, inputs: Sequence[Array]
     ) -> Shortcut:
         specs = [spec for spec in signature.outputs if isinstance(spec, TensorSpec)]
         layouts = list(map(_layout, inputs))

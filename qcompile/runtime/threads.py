@@ -11,6 +11,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from qcompile.torch_private import optional
+
 _forked = False
 # The first model's library. Its pool serves every model, so it is never unloaded.
 _keeper: list[ctypes.CDLL] = []
@@ -36,15 +38,15 @@ def adopt(library: ctypes.CDLL) -> bool:
 def pool() -> array[int]:
     """The words `PARALLEL`, `THREAD_NUMBER` and `THREADS` of a call."""
     if (torch := sys.modules.get("torch")) is None:
-        return _words(None, _usable_cores())
-    return _words(torch._C.__file__, torch.get_num_threads())
+        return _words(False, _usable_cores())
+    return _words(True, torch.get_num_threads())
 
 
 @cache
-def _words(torch_library: str | None, count: int) -> array[int]:
+def _words(has_torch: bool, count: int) -> array[int]:
     found = _keeper[0].qcompile_parallel, _keeper[0].qcompile_thread_number
     # In a forked child, OpenMP would wait for threads that it does not have.
-    if torch_library and not _forked:
+    if has_torch and not _forked and (torch_library := optional("library_file")):
         with suppress(OSError, AttributeError):
             handle = ctypes.CDLL(torch_library)
             found = handle.GOMP_parallel, handle.omp_get_thread_num  # LLVM's and Intel's have these

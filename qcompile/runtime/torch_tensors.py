@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from qcompile import torch_private
 from qcompile.errors import InputError
-from qcompile.runtime.program import Runner, Sizes
+from qcompile.runtime.cpu import CpuRunner
+from qcompile.runtime.program import CallSizes
 from qcompile.runtime.shortcut import Shortcut
 from qcompile.runtime.tensors import NumpyTensors, check_type, logical_order
 from qcompile.signature import Signature, TensorSpec
@@ -24,14 +26,22 @@ _SCHEMES = {
     "torch.per_channel_affine": "per_channel",
     "torch.per_channel_affine_float_qparams": "per_channel_float",
 }
-# What Dynamo checks inputs with and Inductor allocates with: several times faster than Python's.
-_TensorGuards = torch._C._dynamo.guards.TensorGuards
-_empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _address = torch.Tensor.data_ptr
 
 
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+def _check_for(examples: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Whether tensors are just like these. Without Dynamo's check, each call gets the full one."""
+    if (guards := torch_private.optional("TensorGuards")) is None:
+        return lambda *_: False
+    return guards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 class TorchTensors:
@@ -113,7 +123,7 @@ class TorchTensors:
 
     @staticmethod
     def shortcut(
-        runner: Runner, signature: Signature, sizes: Sizes, inputs: Sequence[Any]
+        runner: CpuRunner, signature: Signature, sizes: CallSizes, inputs: Sequence[Any]
     ) -> Shortcut:
         specs = [spec for spec in signature.outputs if isinstance(spec, TensorSpec)]
         examples = [
@@ -124,23 +134,25 @@ class TorchTensors:
         ]
         layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in examples]
         run = runner.prepared(sizes)
+        # What Inductor allocates with is several times faster than Python's.
+        allocate = torch_private.optional("empty_strided") or _allocate
 
         def call_for_one(*tensors: Any) -> Any:
-            output = _empty_strided(*layouts[0])
+            output = allocate(*layouts[0])
             run(map(_address, (*tensors, output)))
             return output
 
         def call(*tensors: Any) -> Any:
-            outputs = [_empty_strided(*layout) for layout in layouts]
+            outputs = [allocate(*layout) for layout in layouts]
             run(map(_address, (*tensors, *outputs)))
             return signature.result.fill(iter(outputs))
 
-        guards = _TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        check = _check_for(inputs)
 
         def fits_without_gradients(*tensors: Any) -> bool:
-            return not torch.is_grad_enabled() and guards.check(*tensors)
+            return not torch.is_grad_enabled() and check(*tensors)
 
-        fits = fits_without_gradients if any(x.requires_grad for x in inputs) else guards.check
+        fits = fits_without_gradients if any(x.requires_grad for x in inputs) else check
         return Shortcut(
             len(inputs), fits, call_for_one if signature.result.kind == "leaf" else call
         )
@@ -237,11 +249,11 @@ def _native(
     """A native tensor over the codes' own memory."""
     dtype = getattr(torch, _NATIVE_DTYPES[spec.dtype])
     if spec.scheme == "per_tensor":
-        result = torch._empty_affine_quantized(
+        result = torch_private.empty_per_tensor(
             (0,), scale=scale.item(), zero_point=int(zero), dtype=dtype, device=codes.device
         )
     else:
-        result = torch._empty_per_channel_affine_quantized(
+        result = torch_private.empty_per_channel(
             (0,), scales=scale, zero_points=zero, axis=spec.axis, dtype=dtype, device=codes.device
         )
     return result.set_(codes.untyped_storage(), 0, codes.shape, codes.stride())

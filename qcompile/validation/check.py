@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from qcompile import api
 from qcompile.errors import InputError, UnsupportedError
@@ -20,11 +19,12 @@ from qcompile.exporter.captured import Captured
 from qcompile.exporter.fx.capture import load_program
 from qcompile.exporter.fx.tensors import tensor_of
 from qcompile.targets import find_target
+from qcompile.torch_private import pytree
 from qcompile.validation import layers, reproducer
 from qcompile.validation.compare import differences, signal_to_noise
-from qcompile.validation.outcome import Outcome, Stage, compare, compare_writes
+from qcompile.validation.outcome import Outcome, Sandbox, compare, compare_writes
 from qcompile.validation.probe import Probe
-from qcompile.validation.reference import Evaluation, run_as_written
+from qcompile.validation.reference import Evaluation, along_taken_branches, run_as_written
 from qcompile.validation.results import Results, is_exact
 from qcompile.validation.saturation import Watch
 from qcompile.validation.verdict import Validation
@@ -80,7 +80,7 @@ class Comparison:
         capture: Callable[[], Captured],
         inputs: Sequence[Any],
     ) -> None:
-        self._compiled, self._eager, self._stage = compiled, eager, Stage(inputs, eager)
+        self._compiled, self._eager, self._sandbox = compiled, eager, Sandbox(inputs, eager)
         self._capture = cache(capture)
 
     def _graph(self) -> Captured | None:
@@ -102,7 +102,7 @@ class Comparison:
 
         try:
             # A function's buffers are known only from the compiled model.
-            outcome = self._stage.run(watched, {} if modules else _state(self._compiled))
+            outcome = self._sandbox.run(watched, {} if modules else _state(self._compiled))
         except (RuntimeError, NotImplementedError) as error:
             if self._graph() is None:
                 raise
@@ -115,7 +115,7 @@ class Comparison:
         self, unquantized: Captured | None = None, *, by_layer: bool = False
     ) -> Validation:
         notes = list(getattr(getattr(self._compiled, "report", None), "diagnostics", ()))
-        actual = self._stage.run(self._compiled, _state(self._compiled))
+        actual = self._sandbox.run(self._compiled, _state(self._compiled))
         expected, name = self._in_eager(notes)
         is_equal = (
             expected is not None
@@ -130,7 +130,7 @@ class Comparison:
             expected, name = None, f"the same ops on the codes, as {graph.eager_faults[0]}"
         if expected is None:
             graph = self._capture()
-            expected = self._stage.run(
+            expected = self._sandbox.run(
                 lambda *given: run_as_written(self._capture(), given), _state(graph)
             )
         found = compare_writes(actual, expected, {} if graph is None else _writers(graph))
@@ -161,8 +161,9 @@ class Comparison:
         """Also gives what keeps the probe from standing for the compiled model."""
         own = getattr(self._compiled, "_captured", None)
         program = getattr(self._compiled, "_program", None)
+        graph, own = self._as_taken(graph), own and self._as_taken(own)
         probe = Probe(own or graph, find_target(program.target.name if program else "cpu"))
-        probed = self._stage.run(probe, _state(own or graph))
+        probed = self._sandbox.run(probe, _state(own or graph))
         cause = (
             "its weights changed after compiling, or a kernel is at fault"
             if own
@@ -185,9 +186,17 @@ class Comparison:
             (lambda path: reproducer.save(path, probe, found[0])) if found else None,
         ), unlike
 
+    def _as_taken(self, captured: Captured) -> Captured:
+        has_branches = any(node.op.regions for node in captured.graph.nodes)
+        return (
+            along_taken_branches(captured, self._evaluation(captured)) if has_branches else captured
+        )
+
     def _evaluation(self, captured: Captured) -> Evaluation:
         made: list[Evaluation] = []
-        self._stage.run(lambda *inputs: made.append(Evaluation(captured, inputs)), _state(captured))
+        self._sandbox.run(
+            lambda *inputs: made.append(Evaluation(captured, inputs)), _state(captured)
+        )
         return made[0]
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from qcompile.exporter.fx.tensors import contents_of
 from qcompile.ir.types import BF16, F16, F32, F64, Array, is_float
+from qcompile.torch_private import pytree
 
 # For floats outside the exact class: a share of the value, plus a share of the tensor's largest.
 TOLERANCES = {F64: (1e-12, 1e-13), F32: (1e-5, 1e-5), F16: (2e-3, 2e-3), BF16: (1.6e-2, 1.6e-2)}

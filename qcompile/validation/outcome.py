@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from qcompile.exporter.fx.tensors import tensor_of
+from qcompile.torch_private import buffers_of, is_wrapper_subclass, pytree
 from qcompile.validation.compare import differences
 
 
@@ -39,14 +38,14 @@ def _assign(target: torch.Tensor, value: torch.Tensor) -> None:
             (target if target.shape == value.shape else target.resize_(value.shape)).copy_(value)
 
 
-class Stage:
+class Sandbox:
     """Every run starts from the caller's inputs and the reference's buffers as they are now."""
 
     def __init__(self, inputs: Sequence[Any], reference: Any) -> None:
         self._inputs = tuple(inputs)
         owner = getattr(reference, "__self__", reference)
         modules = owner.named_modules() if isinstance(owner, torch.nn.Module) else ()
-        self._tables = [(f"{name}." * bool(name), module._buffers) for name, module in modules]
+        self._tables = [(f"{name}." * bool(name), buffers_of(module)) for name, module in modules]
         self._buffers = self._named_buffers()
 
     def _named_buffers(self) -> dict[str, torch.Tensor]:
@@ -54,7 +53,7 @@ class Stage:
             prefix + name: buffer
             for prefix, table in self._tables
             for name, buffer in table.items()
-            if buffer is not None and not is_traceable_wrapper_subclass(buffer)
+            if buffer is not None and not is_wrapper_subclass(buffer)
         }
 
     def run(self, model: Callable[..., Any], state: Mapping[str, Any]) -> Outcome:

@@ -18,7 +18,7 @@ from qcompile.ir import ops
 from qcompile.ir.graph import Node, topological
 from qcompile.ir.types import F32, F64, Array, is_float
 from qcompile.runtime.device import runner_for
-from qcompile.runtime.program import Sizes
+from qcompile.runtime.program import CallSizes
 from qcompile.runtime.tensors import NumpyTensors
 from qcompile.targets import Target
 from qcompile.validation.compare import array_difference
@@ -45,7 +45,7 @@ class Probe:
         self.evaluation = evaluation = Evaluation(self.captured, inputs)
         arguments, nodes, values = evaluation.arguments, self.results.cuts, list[Array]()
 
-        def allocate(sizes: Sizes) -> list[Array]:
+        def allocate(sizes: CallSizes) -> list[Array]:
             values.extend(
                 map(NumpyTensors.empty, (x.dtype.name for x in nodes), sizes.output_shapes)
             )

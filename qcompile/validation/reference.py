@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,11 @@ import torch
 
 from qcompile.exporter.captured import Captured
 from qcompile.exporter.fx.tensors import TORCH_DTYPES, array_of, tensor_of
+from qcompile.ir import build, ops
 from qcompile.ir.evaluate import evaluate_nodes, sizes_of_call
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Substitution
+from qcompile.ir.regions import on_operands
 from qcompile.ir.types import Array, DType
 from qcompile.runtime.calls import Arguments
 from qcompile.runtime.state import growing
@@ -63,3 +66,18 @@ class Evaluation:
 def run_as_written(captured: Captured, inputs: Sequence[Any]) -> Any:
     evaluation = Evaluation(captured, inputs)
     return evaluation.result(evaluation.values(captured.graph.outputs))
+
+
+def along_taken_branches(captured: Captured, evaluation: Evaluation) -> Captured:
+    """The graph as this call runs it, so that the ops in a branch are checked one by one too."""
+    graph = captured.graph
+    while branching := next((x for x in graph.nodes if isinstance(x.op, ops.If)), None):
+        choice, *operands = branching.inputs
+        results = on_operands(branching.op.regions[not evaluation.values([choice])[0]], operands)
+        inlined = {
+            x: build.reshape(results[x.op.index], x.shape)
+            for x in graph.users[branching]
+            if isinstance(x.op, ops.Result)
+        }
+        graph = graph.map_nodes(inlined.get)
+    return captured if graph is captured.graph else replace(captured, graph=graph)

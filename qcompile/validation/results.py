@@ -7,8 +7,7 @@ from functools import cached_property
 
 from qcompile.exporter.captured import Captured
 from qcompile.ir import ops
-from qcompile.ir.graph import Graph, Node, Origin
-from qcompile.ir.ops.elementwise import APPROXIMATE
+from qcompile.ir.graph import Accuracy, Graph, Node, Origin
 from qcompile.ir.types import is_float
 from qcompile.passes.pipeline import optimize
 
@@ -16,16 +15,12 @@ Key = tuple[str, str, int]
 
 
 def is_inexact(node: Node) -> bool:
-    steps = [op for op, _ in node.op.steps] if isinstance(node.op, ops.Rescale) else [node.op]
-    if any(isinstance(op, ops.Math) and op.function in APPROXIMATE for op in steps):
-        return True
-    adds = isinstance(node.op, ops.Reduce) and node.op.function == "add" and is_float(node.dtype)
-    return adds or isinstance(node.op, ops.Contraction | ops.SumSegments)
+    return node.accuracy is not Accuracy.EXACT
 
 
 def is_exact(captured: Captured) -> bool:
     """Whether equal bits are promised end to end. They are for a function that became a table."""
-    if any(isinstance(node.op, ops.Contraction) for node in captured.graph.nodes):
+    if any(node.accuracy is Accuracy.PRODUCT for node in captured.graph.nodes):
         return False
     return not any(map(is_inexact, optimize(captured.graph, captured.functions)[0].nodes))
 
@@ -38,7 +33,7 @@ class Results:
         for node in graph.nodes:
             self.computed.update([node] if self.computed.intersection(node.inputs) else ())
             is_result = node in outputs or any(x.origin != node.origin for x in graph.users[node])
-            if is_result and node.inputs and node.origin.name:
+            if is_result and node.inputs and node.origin.name and not node.is_tuple:
                 origin = node.origin
                 place = origin.location if origin.location.startswith("node ") else origin.module
                 self.keys[node] = place, origin.op, seen[place, origin.op]

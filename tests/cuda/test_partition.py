@@ -5,7 +5,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from qcompile import api
-from qcompile.exporter.fx.partition import Partition
+from qcompile.dynamo.partition import Partition
 from qcompile.targets import find_target
 
 

@@ -8,7 +8,7 @@ import qcompile
 from qcompile.ir import ops
 from qcompile.ir.polynomial import Substitution
 from qcompile.ir.types import U8, TensorType
-from qcompile.lowering.arena import plan_arena
+from qcompile.lowering.planning.arena import plan_arena
 from tests.graphs import codes, dq, q
 
 

@@ -1,8 +1,4 @@
-"""Every micro-kernel against exact integer arithmetic, below, at and above its tile."""
-
-import dataclasses
-import re
-import subprocess
+"""Which route a product takes, and the limits of each."""
 
 import numpy as np
 import pytest
@@ -13,124 +9,13 @@ from hypothesis import strategies as st
 from torch.export import Dim
 
 import qcompile
-from qcompile.ir.types import I32
-from qcompile.lowering.products import clipping, microkernels, pairing, prepare
-from qcompile.lowering.tir import shuffle
+from qcompile.lowering.cpu.products import clipping, pairing
 from qcompile.targets import find_target
 from tests import c_runner, graphs
 from tests.graphs import codes, dq, q, schedule_of
+from tests.lowering.operands import weights
 
-ROWS = st.sampled_from([1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 50])
-COLUMNS = st.sampled_from([1, 7, 8, 15, 16, 17, 31, 32, 33, 70, 272])
-DEPTHS = st.sampled_from([1, 2, 3, 4, 5, 8, 9, 64, 130])
-needs_avx2 = pytest.mark.skipif(not find_target("cpu").has_avx2, reason="needs AVX2")
-KERNELS = [
-    "portable",
-    *(
-        pytest.param(name, marks=needs_avx2)
-        for name in ("avx2 16-bit", "avx2 paired", "avx-vnni", "avx-512 vnni")
-    ),
-    pytest.param(
-        "arm dot",
-        marks=pytest.mark.skipif(
-            not c_runner.HAS_ARM, reason="needs qemu-user and a cross compiler"
-        ),
-    ),
-]
-
-
-def software_vnni(sums, data, weights):
-    products = data.to(I32) * weights.to(I32)
-    return sum((shuffle([products], range(at, products.lanes, 4)) for at in range(4)), sums)
-
-
-def run_with(kernel, model, x, **options):
-    """VNNI runs on the CPU if that has it, and otherwise with the one instruction in software."""
-    with pytest.MonkeyPatch.context() as patch:
-        target = {
-            "portable": "generic",
-            "arm dot": "arm-dotprod",
-            "avx-vnni": "x86-avxvnni",
-            "avx-512 vnni": "x86-avx512vnni",
-        }.get(kernel, "x86-avx2")
-        if "vnni" in kernel and find_target(target).missing_here():
-            emulated = dataclasses.replace(microkernels.BYTE_KERNELS[target], step=software_vnni)
-            patch.setitem(microkernels.BYTE_KERNELS, target := "x86-avx2", emulated)
-        chosen = microkernels.PAIRED if kernel == "avx2 paired" else None
-        patch.setattr(prepare.Preparation, "_avx2_byte_kernel", lambda _: chosen)
-        compiled = qcompile.compile(model, (x,), target, **options)
-    assert kernel in schedule_of(compiled)
-    return (lambda x: c_runner.run(compiled, x)) if kernel == "arm dot" else compiled
-
-
-@st.composite
-def weights(draw, *shape):
-    """Full-range, extreme and bell-shaped: the last is what can be paired."""
-    torch.manual_seed(draw(st.integers(0, 999)))
-    kinds = [
-        codes(*shape, dtype=torch.int8),
-        torch.where(torch.rand(shape) < 0.5, 127, -128),
-        (torch.randn(shape) * 22).clamp(-128, 127),
-    ]
-    return kinds[draw(st.integers(0, 2))].to(torch.int8)
-
-
-@st.composite
-def data(draw, *shape):
-    dtype = draw(st.sampled_from([torch.uint8, torch.int8]))
-    low, high = graphs.limits(dtype)
-    x = codes(*shape, dtype=dtype) if draw(st.booleans()) else torch.full(shape, high, dtype=dtype)
-    return x, draw(st.sampled_from([0, low, high, 37]))
-
-
-@pytest.mark.parametrize("kernel", KERNELS)
-@settings(max_examples=12)
-@given(draws=st.data(), rows=ROWS, columns=COLUMNS, depth=DEPTHS)
-def test_linear(kernel, draws, rows, columns, depth):
-    w, (x, zero) = draws.draw(weights(columns, depth)), draws.draw(data(rows, depth))
-    result = run_with(kernel, lambda x: F.linear(dq(x, 1.0, zero), dq(w, 1.0, 0)), x)(x)
-    assert torch.equal(result.long(), (x.long() - zero) @ w.long().T)
-
-
-@pytest.mark.parametrize("kernel", KERNELS)
-@settings(max_examples=12)
-@given(
-    draws=st.data(),
-    channels=st.sampled_from([2, 3, 4, 9, 16]),
-    columns=st.sampled_from([2, 16, 19]),
-    groups=st.sampled_from([1, 1, 3]),
-)
-def test_convolution(kernel, draws, channels, columns, groups):
-    size, stride, dilation, padding = (
-        draws.draw(st.tuples(*[st.integers(low, high)] * 2))
-        for low, high in ((1, 3), (1, 2), (1, 2), (0, 2))
-    )
-    w, (x, zero) = (
-        draws.draw(weights(columns * groups, channels, *size)),
-        draws.draw(data(2, channels * groups, 6, 7)),
-    )
-
-    def convolve(x, w):
-        return F.conv2d(x, w, None, stride, padding, dilation, groups)
-
-    shapes = ({0: Dim.AUTO, 2: Dim.AUTO, 3: Dim.AUTO},) if draws.draw(st.booleans()) else None
-    compiled = run_with(
-        kernel, lambda x: convolve(dq(x, 1.0, zero), dq(w, 1.0, 0)), x, dynamic_shapes=shapes
-    )
-    for each in [x, *([codes(3, x.shape[1], 11, 9, dtype=x.dtype)] if shapes else [])]:
-        assert torch.equal(compiled(each).double(), convolve(each.double() - zero, w.double()))
-
-
-@given(st.data(), ROWS, COLUMNS, DEPTHS, st.booleans())
-@settings(max_examples=12)
-def test_batched_products_of_two_activations(draws, rows, columns, depth, symbolic):
-    (a, a_zero), (b, b_zero) = draws.draw(data(3, rows, depth)), draws.draw(data(3, depth, columns))
-    shapes = [dict.fromkeys(range(3), Dim.AUTO)] * 2 if symbolic else None
-    compiled = qcompile.compile(
-        lambda a, b: dq(a, 1.0, a_zero) @ dq(b, 1.0, b_zero), (a, b), dynamic_shapes=shapes
-    )
-    assert "16-bit" in schedule_of(compiled)
-    assert torch.equal(compiled(a, b).long(), (a.long() - a_zero) @ (b.long() - b_zero))
+needs_avx2 = pytest.mark.skipif(bool(find_target("x86-avx2").missing_here()), reason="needs AVX2")
 
 
 @pytest.mark.parametrize(
@@ -149,28 +34,6 @@ def test_other_convolutions_with_asymmetric_weights(convolve, shape):
         "float" in k.result for k in compiled.report.kernels[:1]
     )
     assert torch.equal(compiled(x).double(), convolve(x.double() - 200, w.double() - 3))
-
-
-@pytest.mark.parametrize("target", [pytest.param("x86-avx2", marks=needs_avx2), "generic"])
-@settings(max_examples=6)
-@given(draws=st.data(), channels=st.sampled_from([32, 48, 112]), outputs=st.sampled_from([32, 40]))
-def test_winograd(target, draws, channels, outputs):
-    w, (x, zero) = (
-        draws.draw(weights(outputs, channels, 3, 3)),
-        draws.draw(data(2, channels, 12, 15)),
-    )
-    shapes = ({0: Dim.AUTO, 2: Dim.AUTO, 3: Dim.AUTO},)
-    compiled = qcompile.compile(
-        lambda x: F.conv2d(dq(x, 1.0, zero), dq(w, 1.0, 0), padding=1), (x,), target, shapes
-    )
-    assert "winograd_input" in str(compiled.report)
-    for each in [
-        x,
-        *(codes(1, channels, *size, dtype=x.dtype) for size in [(2, 3), (4, 5), (9, 8)]),
-    ]:
-        assert torch.equal(
-            compiled(each), F.conv2d(each.double() - zero, w.double(), padding=1).float()
-        )
 
 
 @pytest.mark.parametrize(("channels", "is_used"), [(112, True), (128, False)])
@@ -218,9 +81,10 @@ def test_clipped_bytes_are_exact_for_any_share_of_outliers(draws, group, channel
         compiled = qcompile.compile(
             lambda x: convolve(dq(x, 1.0, 128), dq(w, 1.0, 0)),
             (codes(1, channels * groups, 9, 9),),
+            "x86-avx2",
             dynamic_shapes=({2: Dim.AUTO, 3: Dim.AUTO},),
         )
-    assert f"groups of {group}" in schedule_of(compiled) or "vnni" in schedule_of(compiled)
+    assert f"groups of {group}" in schedule_of(compiled)
     for width, (centre, share) in enumerate(
         [(0, 0.01), (128, 0.02), (255, 0.003), (90, 1), (0, 0)], 5
     ):
@@ -262,20 +126,6 @@ def test_arranged_weights_sum_to_the_originals_and_cannot_saturate(panels):
         ):
             assert (255 * np.maximum(group, 0).sum((1, 3)) <= 32767).all()
             assert (255 * np.minimum(group, 0).sum((1, 3)) >= -32768).all()
-
-
-@pytest.mark.parametrize(
-    ("target", "instruction"),
-    [("x86-avxvnni", "vpdpbusd.*ymm"), ("x86-avx512vnni", "vpdpbusd.*zmm")],
-)
-@needs_avx2
-def test_the_vnni_targets_use_the_instruction(target, instruction, tmp_path):
-    w = codes(64, 64, dtype=torch.int8)
-    compiled = qcompile.compile(lambda x: F.linear(dq(x), dq(w, 0.1, 0)), (codes(20, 64),), target)
-    (tmp_path / "model.so").write_bytes(compiled._program.library)
-    assert re.search(
-        instruction, subprocess.check_output(["objdump", "-d", tmp_path / "model.so"], text=True)
-    )
 
 
 def test_a_sum_that_could_overflow_is_refused_and_the_longest_that_cannot_is_exact():

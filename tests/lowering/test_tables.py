@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qcompile.lowering.fixed_point import find_line
+from qcompile.lowering.codegen.fixed_point import find_line
 from qcompile.targets import find_target
 from tests.graphs import IN, dq, matches_eager, q, schedule_of
 
@@ -46,5 +46,5 @@ def test_every_code_in_every_width(method, function, source, target):
 
     compiled = matches_eager(model, ALL.view(source), target=target)
     assert method in schedule_of(compiled)
-    if method == "table" and find_target(target).has_avx2:
+    if method == "table" and "avx2" in find_target(target).flags:
         assert "byte-shuffle" in schedule_of(compiled)

@@ -12,7 +12,7 @@ from torch.ao import quantization as native_quantization
 
 import qcompile
 from qcompile.cli import main
-from qcompile.lowering.products import clipping, pairing
+from qcompile.lowering.cpu.products import clipping, pairing
 from qcompile.targets import find_target
 from tests.graphs import assert_same, codes, dq, dq_channels, native, q
 

@@ -13,10 +13,8 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.ao.quantization.fx._decomposed
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils import _pytree as pytree
 
 from qcompile.errors import Error, InputError, UnsupportedError
 from qcompile.exporter.captured import Captured
@@ -26,6 +24,7 @@ from qcompile.exporter.fx.observers import Observing
 from qcompile.exporter.fx.tracing import Quantization, Tracing
 from qcompile.files import existing_file
 from qcompile.signature import Structure
+from qcompile.torch_private import buffers_of, guards_of, pytree, storage_identity
 
 MOST_NESTING = 32
 
@@ -104,16 +103,13 @@ def capture(source: Any, examples: Sequence[Any] | None, dynamic_shapes: Any = N
         )
     boundary = _boundary(program)
     # By storage: were a stand-in taken for a weight, its undefined elements would be compiled in.
-    originals = {
-        x.untyped_storage()._cdata: original for x, original in tracing.subclasses.values()
-    }
+    originals = {storage_identity(x): original for x, original in tracing.subclasses.values()}
     boundary = replace(
         boundary,
         names=names,
         arguments=boundary.arguments[0].children,
         weights={
-            name: originals.get(x.untyped_storage()._cdata, x)
-            for name, x in boundary.weights.items()
+            name: originals.get(storage_identity(x), x) for name, x in boundary.weights.items()
         },
         natives=natives,
     )
@@ -161,12 +157,12 @@ def _stand_in(x: Any) -> Any:
 @contextmanager
 def _attributes_restored(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
     """Keeps fake tensors out of the model. Assigning to a buffer becomes a write into it."""
-    saved = [(module, dict(vars(module)), dict(module._buffers)) for module in modules]
+    saved = [(module, dict(vars(module)), dict(buffers_of(module))) for module in modules]
     try:
         yield
         for module, _, buffers in saved:
             for name, old in buffers.items():
-                if (new := module._buffers.get(name)) is not old:
+                if (new := buffers_of(module).get(name)) is not old:
                     if (
                         old is None
                         or new is None
@@ -178,7 +174,7 @@ def _attributes_restored(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
                     old.copy_(new)
     finally:
         for module, attributes, buffers in saved:
-            for table, contents in ((vars(module), attributes), (module._buffers, buffers)):
+            for table, contents in ((vars(module), attributes), (buffers_of(module), buffers)):
                 table.clear()
                 table.update(contents)
 
@@ -289,6 +285,6 @@ def _boundary(program: ExportedProgram) -> Boundary:
         weights=weights,
         written=tuple(placeholder_of[str(spec.target)] for spec in written),
         ranges=program.range_constraints,
-        guards=getattr(program, "_guards_code", ()),
+        guards=guards_of(program),
         guard_names=[f"L{pytree.keystr(path)}" for path, _ in paths],
     )

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.captured import MOST_AXES, Captured, unsupported
@@ -24,6 +23,7 @@ from qcompile.ir.graph import Graph, Node
 from qcompile.ir.polynomial import Dim, Shape, symbols_of
 from qcompile.ir.types import F32, F64, I64, DType, TensorType
 from qcompile.signature import FixedSpec, Leaf, Signature, SizeSpec, Structure, TensorSpec
+from qcompile.torch_private import is_wrapper_subclass, pytree
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def translate(
     outputs: list[Node] = []
     size_outputs: list[Dim] = []
     leaves: list[Leaf] = []
-    returned = torch.utils._pytree.tree_leaves(module.graph.output_node().args[0])
+    returned = pytree.tree_leaves(module.graph.output_node().args[0])
     for position, (result, node) in enumerate(
         list(zip(results, returned, strict=True))[len(boundary.written) :]
     ):
@@ -185,7 +185,7 @@ def translate(
 
 
 def _refuse_aliases(weights: Mapping[str, torch.Tensor], mutated: Sequence[str]) -> None:
-    plain = (x for x in weights.values() if x.numel() and not is_traceable_wrapper_subclass(x))
+    plain = (x for x in weights.values() if x.numel() and not is_wrapper_subclass(x))
     addresses = [tensor.untyped_storage().data_ptr() for tensor in plain]
     if any(addresses.count(weights[key].untyped_storage().data_ptr()) > 1 for key in mutated):
         raise UnsupportedError("the model mutates a buffer that shares memory with another")

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from qcompile import torch_private
 from qcompile.errors import UnsupportedError
 
 _CODES = {"quint8": torch.uint8, "qint8": torch.int8, "qint32": torch.int32}
+torch_private.optional("decomposed_ops")
 _library = torch.library.Library("qcompile", "DEF")
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.layers.indexing import moves_between
@@ -17,6 +16,7 @@ from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import product
 from qcompile.ir.types import F32, F64, I32, I64, DType, is_float, limits
 from qcompile.signature import Scheme
+from qcompile.torch_private import without_dispatch_modes
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ Value = Node | Native
 @cache
 def _adds_zero_point_first(*, bulk: bool) -> bool:
     """Asks the installed torch: 2.13.0 rounds after adding the zero point, and 2.14.1 before."""
-    with _disable_current_modes(), warnings.catch_warnings():
+    with without_dispatch_modes(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         tie, one = (
             torch.tensor([0.5], dtype=torch.float32, device="cpu"),

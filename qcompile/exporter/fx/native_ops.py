@@ -11,18 +11,19 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import _disable_current_modes
 
+from qcompile import torch_private
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx import markers
 from qcompile.exporter.fx.choosing import SMALLEST_SCALE
 from qcompile.exporter.fx.native_tables import TABLE_OPS
+from qcompile.torch_private import untraced
 
 Tensor = torch.Tensor
 
 
 def _unpacked(packed: Any, *settings: str) -> list[Any]:
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with untraced():
         return [*packed.unpack(), *(getattr(packed, name)() for name in settings)]
 
 
@@ -75,9 +76,7 @@ def _linear_dynamic(x: Any, packed: Any, reduce_range: bool = False, *, relu: bo
     zero = (-least / torch.where(exact.float() == 0, 0.1, exact)).round().clamp(0, top)
     codes = torch.quantize_per_tensor(x, scale, zero.long(), torch.quint8)
     if reduce_range:
-        codes = torch._make_per_tensor_quantized_tensor(
-            codes.int_repr().clamp(max=top), scale, zero.long()
-        )
+        codes = torch_private.native_from_codes(codes.int_repr().clamp(max=top), scale, zero.long())
     weight, bias = _unpacked(packed)
     result = F.linear(codes.dequantize(), weight.dequantize(), bias)
     return result.relu() if relu else result
@@ -95,7 +94,7 @@ def _from_steps(x: Tensor, steps: Tensor, scale: Any, zero: Any, relu: bool) -> 
     result = torch.ops.quantized_decomposed.quantize_per_tensor(
         steps.relu() if relu else steps, 1.0, zero, limits.min, limits.max, codes
     )
-    return torch._make_per_tensor_quantized_tensor(result, scale, zero)
+    return torch_private.native_from_codes(result, scale, zero)
 
 
 def _inverse(scale: float) -> Tensor:
@@ -131,7 +130,7 @@ def _add_scalar(x: Any, number: float, *, relu: bool) -> Tensor:
         .clamp(limits.min, limits.max)
         .to(markers.codes_dtype(x.dtype))
     )
-    result = torch._make_per_tensor_quantized_tensor(codes, span * scale, zero.long())
+    result = torch_private.native_from_codes(codes, span * scale, zero.long())
     return result.relu() if relu else result
 
 
@@ -142,7 +141,7 @@ def _mul_scalar(x: Any, number: float, *, relu: bool) -> Tensor:
         codes, zero = ends - codes, ends - zero
     elif number == 0:
         codes, scale, zero = torch.zeros_like(codes), 1.0, 0
-    result = torch._make_per_tensor_quantized_tensor(codes, scale, zero)
+    result = torch_private.native_from_codes(codes, scale, zero)
     return result.relu() if relu else result
 
 

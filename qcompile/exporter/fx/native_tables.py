@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx import markers
+from qcompile.torch_private import FakeTensor, untraced
 
 Tensor = torch.Tensor
 
@@ -21,7 +20,7 @@ def _unpacked(packed: Any, bits: int) -> tuple[Tensor, Tensor, int]:
     """The codes, each row's scale and bias, and the bits, from either of fbgemm's forms."""
     if isinstance(packed, FakeTensor):
         raise UnsupportedError("a packed embedding table must be a weight, not an input")
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with untraced():
         if isinstance(packed, Tensor):  # each row ends in its two parameters
             data, tail = packed[:, :-bits], packed[:, -bits:].contiguous()
             parameters = tail.view(torch.float32 if bits == 8 else torch.float16)

@@ -6,16 +6,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx import choosing
+from qcompile.torch_private import untraced
 
 Tensor = torch.Tensor
 _MIN_MAX = {
@@ -43,14 +42,8 @@ def is_min_max(module: torch.nn.Module) -> bool:
     return kind_of(module) in _MIN_MAX
 
 
-@contextmanager
-def _untraced() -> Iterator[None]:
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
-        yield
-
-
 def is_on(flag: Tensor) -> bool:
-    with _untraced():
+    with untraced():
         return bool(flag[0])
 
 
@@ -77,7 +70,7 @@ class Observing:
         if buffer.shape == shape or (not shape and buffer.numel() == 1):
             return buffer
         if id(buffer) not in self.unsized:
-            with _untraced():
+            with untraced():
                 initial = torch.full([int(size) for size in shape], value, dtype=buffer.dtype)
             self.unsized[id(buffer)] = buffer, initial
         return self.unsized[id(buffer)][1]

@@ -6,25 +6,24 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-import torch
-
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx.native import Native, moved
-from qcompile.exporter.fx.sizes import Sizes
+from qcompile.exporter.fx.sizes import TorchSizes
 from qcompile.exporter.fx.tensors import dtype_of
 from qcompile.exporter.sizes import static
 from qcompile.ir.polynomial import Dim, Shape
 from qcompile.ir.types import DType
+from qcompile.torch_private import OpOverload, overload_name, schema_of
 
 
 @dataclass(frozen=True)
 class Call:
     """One call of an op, with the fake tensors that torch's own shape rules saw and gave."""
 
-    op: torch._ops.OpOverload
+    op: OpOverload
     examples: tuple[Any, ...]
     result: Any
-    sizes: Sizes
+    sizes: TorchSizes
     eager_faults: list[str]
 
     @property
@@ -95,10 +94,10 @@ def moves(names: str) -> Callable[[_T], _T]:
     return register
 
 
-def find(op: torch._ops.OpOverload, *, native: bool) -> Translator | None:
+def find(op: OpOverload, *, native: bool) -> Translator | None:
     table = NATIVE_TRANSLATORS if native else TRANSLATORS
-    name = op._schema.name
-    return table.get(f"{name}.{op._overloadname}") or table.get(name)
+    name = schema_of(op).name
+    return table.get(f"{name}.{overload_name(op)}") or table.get(name)
 
 
 def axis_of(dim: Dim, rank: int) -> int:

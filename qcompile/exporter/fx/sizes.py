@@ -47,7 +47,7 @@ _FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
 _AST_RELATIONS = {"GtE": ">=", "LtE": "<=", "Gt": ">", "Lt": "<", "Eq": "==", "NotEq": "!="}
 
 
-class Sizes(SizeRecord):
+class TorchSizes(SizeRecord):
     def __init__(self) -> None:
         super().__init__()
         self._dims: dict[sympy.Symbol, Dim] = {}

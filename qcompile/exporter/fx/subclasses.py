@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._subclasses.fake_tensor import is_fake
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from qcompile.exporter.fx.aliasing import Storage
 from qcompile.exporter.fx.tensors import contents_of
 from qcompile.ir import build
+from qcompile.torch_private import is_fake, is_wrapper_subclass
 
 # Models call these functions, and a subclass may be right only for them, not for their ATen ops.
 PUBLIC_FORMS: dict[Any, Callable[..., torch.Tensor]] = {
@@ -31,7 +30,7 @@ class Wrapper:
 
 
 def wrapped(tensor: Any, storage_of: Callable[[torch.Tensor], Storage]) -> Storage | Wrapper:
-    if not is_traceable_wrapper_subclass(tensor):
+    if not is_wrapper_subclass(tensor):
         return storage_of(tensor)
     return Wrapper(
         tensor,

@@ -8,11 +8,11 @@ from functools import partial
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import _disable_current_modes
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.sizes import UNKNOWN_SIZE_HINT
 from qcompile.ir.types import BF16, DTYPES, Array, DType
+from qcompile.torch_private import without_dispatch_modes
 
 _DTYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
 TORCH_DTYPES = {dtype: key for key, dtype in _DTYPES.items()}
@@ -38,7 +38,7 @@ def array_of(tensor: torch.Tensor) -> Array:
     """Shares a CPU tensor's memory."""
     require_plain(tensor)
     dtype = dtype_of(tensor.dtype)
-    with _disable_current_modes():
+    with without_dispatch_modes():
         tensor = tensor.detach().resolve_neg().cpu()
         return (tensor.view(torch.int16) if dtype == BF16 else tensor).numpy().view(dtype)
 
@@ -46,7 +46,7 @@ def array_of(tensor: torch.Tensor) -> Array:
 def contents_of(tensor: torch.Tensor) -> Array:
     """For reading. A small tensor is copied: one that NumPy has seen can never be resized again."""
     require_plain(tensor)
-    with _disable_current_modes():
+    with without_dispatch_modes():
         return array_of(tensor.detach().clone() if tensor.nbytes <= _COPIED_BYTES else tensor)
 
 

@@ -13,16 +13,23 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils.weak import WeakIdKeyDictionary
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx import markers, native_ops
 from qcompile.signature import Scheme
+from qcompile.torch_private import (
+    FakeTensor,
+    is_fake,
+    is_wrapper_subclass,
+    line_map,
+    pytree,
+    qualified_name,
+    untraced,
+    version_of,
+)
 
 _LIBRARY_FOLDERS = tuple(
     os.path.dirname(path) + os.sep
@@ -89,6 +96,8 @@ class Tracing(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # `torch.cond` has Dynamo trace its branches
+            return func(*args, **kwargs or {})
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
         if (
@@ -97,7 +106,7 @@ class Tracing(TorchFunctionMode):
             and not isinstance(args[0], FakeTensor)
         ):
             self.read_into_python.append(args[0])
-            with _disable_current_modes(), torch._C.DisableTorchFunction():
+            with untraced():
                 return func(*args)
         args, kwargs = pytree.tree_map_only(torch.Tensor, self._traceable, (args, kwargs or {}))
         self._save_if_written(name.partition(".")[0], args)
@@ -110,7 +119,7 @@ class Tracing(TorchFunctionMode):
         writes = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
         tensors = [x for x in args if isinstance(x, torch.Tensor)]
         if writes and tensors and not any(map(is_fake, tensors)):
-            with _disable_current_modes(), torch._C.DisableTorchFunction():
+            with untraced():
                 self._overwritten.append((tensors[0], tensors[0].detach().clone()))
 
     def undo_writes(self) -> None:
@@ -118,25 +127,25 @@ class Tracing(TorchFunctionMode):
             tensor.detach().copy_(before)
 
     def changed_natives(self) -> bool:
-        return any(fake._version != version for _, fake, version in self._stand_ins.values())
+        return any(version_of(fake) != version for _, fake, version in self._stand_ins.values())
 
     def _traceable(self, tensor: torch.Tensor) -> torch.Tensor:
         """A real native tensor, such as a buffer, enters the graph as its codes and parameters."""
-        if is_traceable_wrapper_subclass(tensor) and not is_fake(tensor):
+        if is_wrapper_subclass(tensor) and not is_fake(tensor):
             return self._plain_stand_in(tensor)
         if isinstance(tensor, FakeTensor) or not tensor.is_quantized:
             return tensor
         if id(tensor) not in self._stand_ins:
-            with _disable_current_modes(), torch._C.DisableTorchFunction():
+            with untraced():
                 info, parts = Quantization.of(tensor), split_native(tensor)
             fake = self.marked(markers.native(*parts, info.axis), info)
-            self._stand_ins[id(tensor)] = tensor, fake, fake._version
+            self._stand_ins[id(tensor)] = tensor, fake, version_of(fake)
         return self._stand_ins[id(tensor)][1]
 
     def _plain_stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         """A subclass's own code runs later, when the op that takes it is translated."""
         if id(tensor) not in self.subclasses:
-            with _disable_current_modes(), torch._C.DisableTorchFunction():
+            with untraced():
                 self.subclasses[id(tensor)] = torch.empty(tensor.shape, dtype=tensor.dtype), tensor
         return self.subclasses[id(tensor)][0]
 
@@ -155,7 +164,9 @@ class Tracing(TorchFunctionMode):
             with self:
                 return native_ops.MODULE_OPS[name](*args, **kwargs)
         constructor = getattr(self, f"_new_{name.lstrip('_')}", None)
-        if constructor is not None and not _family(func).startswith("quantized_decomposed::"):
+        if constructor is not None and not qualified_name(func).startswith(
+            "quantized_decomposed::"
+        ):
             return constructor(*args, **kwargs)
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         info: Quantization | None = next(
@@ -265,19 +276,14 @@ class Tracing(TorchFunctionMode):
         return location, module or ""
 
 
-def _family(func: Callable[..., Any]) -> str:
-    return getattr(func, "_qualified_op_name", None) or getattr(func, "_name", "")
-
-
 def native_name(func: Callable[..., Any]) -> str | None:
     """Its name in `torch.ops.quantized`, if it is there."""
-    namespace, _, name = _family(func).partition("::")
+    namespace, _, name = qualified_name(func).partition("::")
     return name.partition(".")[0] if namespace == "quantized" else None
 
 
 def _node_at(module: torch.fx.GraphModule, frame: FrameType) -> torch.fx.Node | None:
-    lines = getattr(module, "_lineno_map", None) or {}
-    position = lines.get(frame.f_lineno - frame.f_code.co_firstlineno)
+    position = line_map(module).get(frame.f_lineno - frame.f_code.co_firstlineno)
     nodes = module.graph.nodes
     return next((node for at, node in enumerate(nodes) if at == position), None)
 

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
+from qcompile import torch_private
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.captured import MOST_AXES, MOST_NODES
 from qcompile.exporter.fx import aten, registry  # noqa: F401  (aten registers the translators)
 from qcompile.exporter.fx.aliasing import Storage, View
 from qcompile.exporter.fx.native import Native, Value, codes_of, moved
-from qcompile.exporter.fx.sizes import Sizes
+from qcompile.exporter.fx.sizes import TorchSizes
 from qcompile.exporter.fx.subclasses import (
     PUBLIC_FORMS,
     Wrapper,
@@ -29,9 +26,24 @@ from qcompile.exporter.fx.subclasses import (
 )
 from qcompile.exporter.fx.tensors import array_of, dtype_of, require_plain
 from qcompile.exporter.fx.tracing import place_of
+from qcompile.exporter.layers.control_flow import conditional
 from qcompile.ir import build, ops
+from qcompile.ir.arithmetic import choose
 from qcompile.ir.graph import Node, Origin, coming_from
-from qcompile.ir.types import I32, GraphError, TensorType
+from qcompile.ir.types import I32, I64, GraphError, TensorType
+from qcompile.torch_private import (
+    OpOverload,
+    TorchDispatchMode,
+    can_decompose,
+    detect_fake_mode,
+    enable_python_dispatcher,
+    is_wrapper_subclass,
+    overload_name,
+    pytree,
+    schema_of,
+    storage_identity,
+    without_dispatch_modes,
+)
 
 _MOST_NESTED_DECOMPOSITIONS = 16
 _SYMBOLIC = (torch.SymInt, torch.SymBool, torch.SymFloat)
@@ -59,7 +71,7 @@ class Translation:
     """Values are `Storage`s for tensors. Symbolic numbers stay torch's until an op needs them."""
 
     def __init__(self) -> None:
-        self.sizes = Sizes()
+        self.sizes = TorchSizes()
         self.eager_faults: list[str] = []
         self.values: dict[torch.fx.Node, Any] = {}
         self.problems: dict[torch.fx.Node, tuple[Origin, str]] = {}
@@ -131,20 +143,52 @@ class Translation:
         position = _WRAPPERS.get(_op_name(node.target))
         if position is not None and not (position == 4 and args[2]):
             return self.run(args[position], args[position + 1 :])
-        if not isinstance(node.target, torch._ops.OpOverload):
-            raise UnsupportedError("control flow and calls outside ATen are not supported")
+        if node.target is torch.ops.higher_order.cond:
+            return self._cond(args[0], args[1:3], args[3], result)
+        if not isinstance(node.target, OpOverload):
+            raise UnsupportedError("loops and calls outside ATen are not supported")
         examples = torch.fx.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
         return self.apply(node.target, (args, kwargs), examples, result)
 
-    def apply(
-        self, op: torch._ops.OpOverload, given: Arguments, examples: Arguments, result: Any
-    ) -> Any:
+    def _cond(
+        self,
+        choice: Any,
+        modules: Sequence[torch.fx.GraphModule],
+        operands: Sequence[Any],
+        result: Any,
+    ) -> list[Any]:
+        if isinstance(choice, bool):
+            return self.run(modules[not choice], operands)
+        tensors = {x: x.read() for x in operands if isinstance(x, Storage)}
+        if any(isinstance(x, Native) for x in tensors.values()):
+            raise UnsupportedError("not supported on quantized tensors")
+
+        def translated(module: torch.fx.GraphModule) -> list[Node]:
+            failed = len(self.problems) + len(self.skipped)
+            values = list(map(self._operand, self.run(module, operands)))
+            if len(self.problems) + len(self.skipped) > failed:
+                raise _UnknownOperandError
+            if any(x.read() is not before for x, before in tensors.items()):
+                raise UnsupportedError("a branch cannot write to its operands")
+            if not all(isinstance(x, Node) for x in values):
+                raise UnsupportedError("a branch must return only plain tensors")
+            return values
+
+        branches = [partial(translated, module) for module in modules]
+        if isinstance(choice, Storage):
+            values = conditional(self.sizes, codes_of(choice.read()), branches)
+        else:  # a truth about sizes
+            holds = choose(self.sizes.dim(choice), 1, 0)
+            values = conditional(self.sizes, build.scalar(holds, I64), branches, lambda _: holds)
+        return [Storage(self._conformed(*pair)) for pair in zip(values, result, strict=True)]
+
+    def apply(self, op: OpOverload, given: Arguments, examples: Arguments, result: Any) -> Any:
         leaves = pytree.tree_leaves(given)
         if any(isinstance(x, Wrapper) for x in leaves):
-            if op._schema.is_mutable:
+            if schema_of(op).is_mutable:
                 raise UnsupportedError("a tensor subclass cannot be written to")
             return self._replay(PUBLIC_FORMS.get(op, op), given, examples, result)
-        if op._schema.is_mutable:
+        if schema_of(op).is_mutable:
             return self._apply_in_place(op, given, examples, result)
         native = any(isinstance(x, Storage) and isinstance(x.read(), Native) for x in leaves)
         translator = registry.find(op, native=native)
@@ -169,7 +213,7 @@ class Translation:
         values = translated()
         if native and call.name == "index" and codes_of(values).dtype == I32:
             self.eager_faults.append("eager indexes qint32 tensors through float32")
-        returns = op._schema.returns
+        returns = schema_of(op).returns
         may_alias = (returns and returns[0].alias_info) or call.name in _MAY_RETURN_OPERAND
 
         def stored(value: Any, replay: Callable[[], Value]) -> Any:
@@ -203,17 +247,17 @@ class Translation:
         return moved(value, lambda codes: build.reshape(codes, shape))
 
     def _apply_in_place(
-        self, op: torch._ops.OpOverload, given: Arguments, examples: Arguments, result: Any
+        self, op: OpOverload, given: Arguments, examples: Arguments, result: Any
     ) -> Storage:
         name = op.overloadpacket.__name__
         name = name.replace("__i", "__") if name.startswith("__i") else name.removesuffix("_")
-        written = [x for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
+        written = [x for x in schema_of(op).arguments if x.alias_info and x.alias_info.is_write]
         packet = getattr(getattr(torch.ops, op.namespace), name, None)
-        pure = getattr(packet, op._overloadname, None) or getattr(packet, "int", None)
+        pure = getattr(packet, overload_name(op), None) or getattr(packet, "int", None)
         if (
             pure is None
             or pure is op
-            or [x.name for x in written] != [op._schema.arguments[0].name]
+            or [x.name for x in written] != [schema_of(op).arguments[0].name]
         ):
             raise UnsupportedError("this way of writing to a tensor is not supported")
         target: Storage = given[0][0]
@@ -230,7 +274,7 @@ class Translation:
 
     def _decompose(
         self,
-        op: torch._ops.OpOverload,
+        op: OpOverload,
         given: Arguments,
         examples: Arguments,
         result: Any,
@@ -238,7 +282,7 @@ class Translation:
         native: bool,
     ) -> Any:
         decomposition = _decompositions().get(op)
-        if op._can_decompose():
+        if can_decompose(op):
             decomposition = op.decompose
         elif native and registry.find(op, native=False) is not None:
             decomposition = None
@@ -306,14 +350,14 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         examples = (args, kwargs or {})
-        if pytree.tree_any(is_traceable_wrapper_subclass, examples):
+        if pytree.tree_any(is_wrapper_subclass, examples):
             return NotImplemented  # the subclass goes first, and its plain ops come here
         result = func(*args, **examples[1])
         if func.namespace == "prim" or func.overloadpacket.__name__.startswith(("sym_", "is_")):
             return result
         self.last = _op_name(func)
         given = pytree.tree_map_only(torch.Tensor, self.storage_of, examples)
-        with torch.utils._python_dispatch._disable_current_modes():
+        with without_dispatch_modes():
             values = self._translation.apply(func, given, examples, result)
         for tensor, storage in zip(
             pytree.tree_leaves(result), pytree.tree_leaves(values), strict=False
@@ -324,33 +368,30 @@ class _Recorder(TorchDispatchMode):
 
 @cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
-    from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table
 
     pointwise = {
         op: f
-        for op, f in decomposition_table.items()
+        for op, f in torch_private.decomposition_table.items()
         if torch.Tag.pointwise in getattr(op, "tags", ())
     }
-    return {**pointwise, **_core_aten_decompositions_post_autograd()}
+    return {**pointwise, **torch_private.core_decompositions()}
 
 
-def _by_position(
-    op: torch._ops.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Arguments:
+def _by_position(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
     """Translators see only keyword-only arguments by keyword."""
     args, kwargs = list(args), dict(kwargs)
-    positional = [argument for argument in op._schema.arguments if not argument.kwarg_only]
+    positional = [argument for argument in schema_of(op).arguments if not argument.kwarg_only]
     while any(argument.name in kwargs for argument in positional[len(args) :]):
         argument = positional[len(args)]
         args.append(kwargs.pop(argument.name, argument.default_value))
     return args, kwargs
 
 
-def _shares_memory(op: torch._ops.OpOverload, examples: Arguments) -> bool:
+def _shares_memory(op: OpOverload, examples: Arguments) -> bool:
     operand = examples[0][0]
     with operand.fake_mode:
         first = pytree.tree_leaves(op(*examples[0], **examples[1]))[0]
-    return bool(first.untyped_storage()._cdata == operand.untyped_storage()._cdata)
+    return bool(storage_identity(first) == storage_identity(operand))
 
 
 def _op_name(target: Any) -> str:

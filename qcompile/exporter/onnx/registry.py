@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import onnx
 
 from qcompile.errors import UnsupportedError
-from qcompile.exporter.onnx.sizes import Sizes
+from qcompile.exporter.onnx.sizes import OnnxSizes
 from qcompile.exporter.onnx.values import Narrow, Value, moved
 from qcompile.ir.types import expect
 
@@ -22,7 +22,7 @@ class Call:
     name: str
     opset: int
     outputs: int
-    sizes: Sizes
+    sizes: OnnxSizes
     inline: Callable[[onnx.GraphProto], list[Value]]
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from qcompile.errors import UnsupportedError
 from qcompile.exporter.sizes import SizeRecord, static
 from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import choose, floor_divide, is_nonnegative, maximum, minimum, remainder
-from qcompile.ir.graph import Node, topological
+from qcompile.ir.graph import Condition, Node, topological
 from qcompile.ir.polynomial import Dim, Substitution
 from qcompile.ir.types import BOOL, I32, I64, Array
 
@@ -44,12 +45,19 @@ _ARITHMETIC: dict[str, Callable[..., Dim]] = {
 }
 
 
-class Sizes(SizeRecord):
+class OnnxSizes(SizeRecord):
     def __init__(self) -> None:
         super().__init__()
         # Arrays of objects hold symbolic dimensions.
         self._entries: dict[Node, Array | None] = {}
         self._measures: dict[Node, list[Dim]] = {}
+
+    @contextmanager
+    def in_branch(self) -> Iterator[list[Condition]]:
+        outer = dict(self._measures)  # what a branch measures is unknown where it did not run
+        with super().in_branch() as conditions:
+            yield conditions
+        self._measures = outer
 
     def _known(self, node: Node) -> Array | None:
         for step in topological([node], self._entries):
@@ -67,7 +75,7 @@ class Sizes(SizeRecord):
         if not is_small or len(operands) < len(node.inputs):
             return None
         # A dequantized weight must stay one, however small it is.
-        if isinstance(op, ops.Input | ops.Dequantize):
+        if isinstance(op, ops.Input | ops.Dequantize) or node.is_tuple:
             return None
         if isinstance(op, ops.Size):
             return np.array(op.value, object)

@@ -6,6 +6,7 @@ import math
 import re
 from collections import ChainMap
 from collections.abc import MutableMapping
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -18,7 +19,7 @@ from qcompile.exporter.captured import MOST_AXES, MOST_ELEMENTS
 from qcompile.exporter.onnx import operators  # noqa: F401  (registers the translators)
 from qcompile.exporter.onnx.files import array_of
 from qcompile.exporter.onnx.registry import TRANSLATORS, Call, domain_of
-from qcompile.exporter.onnx.sizes import Sizes
+from qcompile.exporter.onnx.sizes import OnnxSizes
 from qcompile.exporter.onnx.values import Value, constant, moved, node_of
 from qcompile.ir.graph import Node, Origin, coming_from
 from qcompile.ir.types import Array, GraphError
@@ -37,9 +38,13 @@ _MALFORMED = (
 )
 
 
+class _ReportedError(Exception):
+    """A subgraph failed, for causes that are among the problems already."""
+
+
 class Translation:
     def __init__(self, opset: int) -> None:
-        self.sizes = Sizes()
+        self.sizes = OnnxSizes()
         self.problems: list[tuple[Origin, str]] = []
         self._opset, self._serial = opset, count()
 
@@ -55,12 +60,20 @@ class Translation:
                     results = self._node(node, scope)
             except (UnsupportedError, GraphError) as error:
                 self.problems.append((origin, str(error)))
+            except _ReportedError:
+                pass
             except _MALFORMED as error:
                 self.problems.append((origin, _misfit(error)))
             scope.update(dict.fromkeys(node.output))
             scope.update(zip(node.output, results, strict=False))
         outputs = (_read(scope, output.name) for output in graph.output)
         return [value for value in outputs if value is not None]
+
+    def _subgraph(self, scope: Scope, graph: onnx.GraphProto) -> list[Value]:
+        results = self.run(graph, scope)
+        if len(results) < len(graph.output):
+            raise _ReportedError
+        return results
 
     def _node(self, node: onnx.NodeProto, scope: Scope) -> list[Value]:
         domain = domain_of(node.domain)
@@ -76,7 +89,7 @@ class Translation:
         while operands and operands[-1] is None:
             operands.pop()
         wanted = max((at + 1 for at, name in enumerate(node.output) if name), default=0)
-        call = Call(node.op_type, self._opset, wanted, self.sizes, lambda g: self.run(g, scope))
+        call = Call(node.op_type, self._opset, wanted, self.sizes, partial(self._subgraph, scope))
         results = translator(call, *operands, **attributes)
         results = results if isinstance(results, list) else [results]
         if len(results) < wanted and not self.problems:

@@ -1,6 +1,7 @@
 """Every op, with its type rule and its NumPy evaluator."""
 
 from qcompile.ir.ops.contraction import Contraction, Convolution, MatMul
+from qcompile.ir.ops.control import Control, If, Result
 from qcompile.ir.ops.elementwise import Bitcast, Cast, CheckIndex, Elementwise, Math, Where
 from qcompile.ir.ops.movement import (
     AxisMove,
@@ -23,4 +24,5 @@ from qcompile.ir.ops.movement import (
 )
 from qcompile.ir.ops.quantization import Dequantize, Lookup, Quantize, Rescale, Rounding
 from qcompile.ir.ops.reduction import Reduce, SumSegments
+from qcompile.ir.ops.selection import TopK
 from qcompile.ir.ops.sources import Constant, Input, Iota, Size

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qcompile.ir.arithmetic import floor_divide
-from qcompile.ir.graph import Condition, Op, at_most
+from qcompile.ir.graph import Accuracy, Condition, Fusion, Op, at_most
 from qcompile.ir.polynomial import Dim, Substitution, product
 from qcompile.ir.types import F32, F64, I8, I16, I32, U8, Array, DType, TensorType, expect
 
@@ -19,6 +19,11 @@ MOST_INTEGER_TERMS = (2**31 - 1) // 255**2
 @dataclass(frozen=True)
 class Contraction(Op):
     """Operands: data and weights. The result's last axis runs over the weights' last axis."""
+
+    fusion = Fusion.PRODUCT
+
+    def accuracy(self, *operands: TensorType) -> Accuracy:
+        return Accuracy.PRODUCT
 
     def terms(self, weights: TensorType) -> Dim:
         raise NotImplementedError

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from qcompile.ir.graph import Op
+from qcompile.ir.graph import Accuracy, Op
 from qcompile.ir.polynomial import Dim, Substitution
 from qcompile.ir.types import (
     BF16,
@@ -138,6 +138,9 @@ class Math(Elementwise):
     def name(self) -> str:
         return self.function
 
+    def accuracy(self, *operands: TensorType) -> Accuracy:
+        return Accuracy.APPROXIMATE if self.function in APPROXIMATE else Accuracy.EXACT
+
     def result_dtype(self, *dtypes: DType) -> DType:
         function, dtype = self.function, dtypes[0]
         expect(len(set(dtypes)) == 1, f"{function} needs operands of one dtype, not {dtypes}")
@@ -208,6 +211,8 @@ class Where(Elementwise):
 @dataclass(frozen=True)
 class CheckIndex(Elementwise):
     """Raises IndexError for any index outside an axis, and wraps negative ones if asked to."""
+
+    may_fail = True
 
     size: Dim
     wrap: bool

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from qcompile.ir.arithmetic import choose, flat_index, floor_divide, minimum, remainder, split_index
-from qcompile.ir.graph import Condition, Op, at_most, same_size
+from qcompile.ir.graph import Condition, Fusion, Op, at_most, same_size
 from qcompile.ir.polynomial import Dim, Shape, Substitution, product, total
 from qcompile.ir.types import (
     BOOL,
@@ -272,6 +272,9 @@ class Gather(Move):
 class Scatter(Op):
     """Operands: data, values, then indices as for `Gather`. Of equal indices, the last wins."""
 
+    fusion = Fusion.ALONE
+    lowering = "scatter"
+
     axis: int
     accumulate: bool = False
 
@@ -304,6 +307,9 @@ class Write(Op):
     It has an index for every axis. No rule may move it.
     """
 
+    fusion = Fusion.ALONE
+    lowering = "scatter"
+
     accumulate: bool
 
     def infer(self, *operands: TensorType) -> TensorType:
@@ -331,6 +337,9 @@ class Concat(Op):
 @dataclass(frozen=True)
 class Positions(Op):
     """Each position of a vector, as often as the vector says: the set bits of a mask, say."""
+
+    fusion = Fusion.ALONE
+    lowering = "positions"
 
     count: Dim
 

@@ -13,10 +13,20 @@ from typing import TypeVar
 
 import numpy as np
 
-from qcompile.ir.graph import Op
+from qcompile.ir.graph import Accuracy, Op
 from qcompile.ir.ops.elementwise import Elementwise, convert, fused_multiply_add
 from qcompile.ir.polynomial import Substitution
-from qcompile.ir.types import F32, F64, Array, DType, expect, is_float, is_integer, limits
+from qcompile.ir.types import (
+    F32,
+    F64,
+    Array,
+    DType,
+    TensorType,
+    expect,
+    is_float,
+    is_integer,
+    limits,
+)
 
 Value = TypeVar("Value")
 
@@ -127,6 +137,9 @@ class Rescale(Elementwise):
         for op, positions in self.steps:
             values.append(apply(op, [values[position] for position in positions]))
         return values[-1]
+
+    def accuracy(self, *operands: TensorType) -> Accuracy:
+        return max(op.accuracy() for op, _ in self.steps)
 
     def result_dtype(self, *dtypes: DType) -> DType:
         known = list(dtypes)

@@ -7,9 +7,20 @@ from typing import Literal
 
 import numpy as np
 
-from qcompile.ir.graph import Op
+from qcompile.ir.graph import Accuracy, Fusion, Op
 from qcompile.ir.polynomial import Substitution
-from qcompile.ir.types import F32, F64, I64, Array, DType, TensorType, expect, is_integer, limits
+from qcompile.ir.types import (
+    F32,
+    F64,
+    I64,
+    Array,
+    DType,
+    TensorType,
+    expect,
+    is_float,
+    is_integer,
+    limits,
+)
 
 Reducer = Literal["add", "max", "min"]
 
@@ -25,8 +36,14 @@ def identity(function: Reducer, dtype: DType) -> float:
 class Reduce(Op):
     """The reduced axes stay, with size one."""
 
+    fusion = Fusion.REDUCTION
+
     function: Reducer
     axes: tuple[int, ...]
+
+    def accuracy(self, *operands: TensorType) -> Accuracy:
+        rounds = self.function == "add" and is_float(operands[0].dtype)
+        return Accuracy.FLOAT_SUM if rounds else Accuracy.EXACT
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
@@ -47,6 +64,11 @@ class Reduce(Op):
 @dataclass(frozen=True)
 class SumSegments(Op):
     """Operands: rows, and for each sum its first row and one past its last. Those are in range."""
+
+    fusion = Fusion.REDUCTION
+
+    def accuracy(self, *operands: TensorType) -> Accuracy:
+        return Accuracy.FLOAT_SUM
 
     def infer(self, *operands: TensorType) -> TensorType:
         rows, starts, stops = operands

@@ -13,19 +13,15 @@ from tvm import tirx
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim
 from qcompile.ir.types import BOOL, F32, F64, I32, I64, U8, U16, DType
-from qcompile.lowering.routine import Launch, Routine
-from qcompile.lowering.tir import (
-    Code,
-    Index,
-    Memory,
-    Value,
-    Words,
-    register_dtype,
-    unsigned_divided,
-)
-from qcompile.targets import Target
+from qcompile.lowering.codegen.code import Code
+from qcompile.lowering.codegen.intrinsics import Intrinsics
+from qcompile.lowering.codegen.kernel_function import KernelFunction
+from qcompile.lowering.codegen.memory import BufferWords, Memory, Words
+from qcompile.lowering.codegen.values import HasExpr, Index, Value, register_dtype, unsigned_divided
+from qcompile.lowering.planning.kernel import Launch
 
 BLOCK_THREADS, WARP = 256, 32
+_SCALARS = Intrinsics(vector_bytes=1, fewest_rescaled_codes=1)  # a GPU's lanes are its threads
 _UNCHANGED = ("arithmetic.fence", "expect")
 
 
@@ -70,7 +66,7 @@ class DeviceCode(Code):
     def words_at(self, address: Value) -> Words:
         return DeviceWords(self, DeviceMemory(self, address))
 
-    def run(self, name: str, *operands: Value | Words) -> None:
+    def run(self, name: str, *operands: HasExpr) -> None:
         self.add(tirx.Evaluate(_call(f"qc::{name}", None, *operands)))
 
     def read(self, name: str) -> Value:
@@ -85,7 +81,7 @@ class DeviceCode(Code):
     def barrier(self) -> None:
         self.run("barrier")
 
-    def registers(self, count: int) -> Words:
+    def registers(self, count: int) -> BufferWords:
         return self.stack_words(count, I32)
 
     @contextmanager
@@ -95,8 +91,8 @@ class DeviceCode(Code):
             yield turn * step + first
 
 
-def _call(name: str, dtype: DType | None, *operands: Value | Words) -> Any:
-    exprs = (x.pointer() if isinstance(x, Words) else x.expr for x in operands)
+def _call(name: str, dtype: DType | None, *operands: HasExpr) -> Any:
+    exprs = (x.expr for x in operands)
     return tirx.call_extern("void" if dtype is None else dtype.name, name, *exprs)
 
 
@@ -156,15 +152,12 @@ class DeviceLaunch(Launch):
     shared_bytes: int
 
 
-class DeviceRoutine(Routine):
+class DeviceFunction(KernelFunction):
     code: DeviceCode
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self) -> None:
+        super().__init__(DeviceCode(), _SCALARS)
         self.shared_bytes = 0
-        super().__init__(target)
-
-    def _begin(self) -> None:
-        self.code = DeviceCode()
         self.thread, self.piece, self.pieces = map(self.code.read, ("thread", "block", "blocks"))
 
     def _next_argument(self) -> Value:

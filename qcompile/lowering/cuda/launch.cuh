@@ -37,7 +37,7 @@ int32_t qcompile_copy(int64_t to, int64_t from, int64_t size, int64_t stream) {
   return size ? cudaMemcpyAsync((void*)to, (void*)from, size, cudaMemcpyDefault, (cudaStream_t)stream) : 0;
 }
 
-// A size that depends on data.
+// A size that depends on data, or the choice of a branch.
 int64_t qcompile_measure(int64_t* call, int64_t address) {
   int64_t size = 0;
   note(call, (cudaError_t)qcompile_copy((int64_t)&size, address, sizeof size, call[STREAM]));

@@ -9,18 +9,18 @@ from collections.abc import Iterator
 
 from qcompile.ir.arithmetic import ceil_divide, minimum, split_index
 from qcompile.ir.graph import Node
-from qcompile.ir.polynomial import Dim, Substitution, product, total
-from qcompile.ir.types import F32, I32
-from qcompile.lowering.cuda.code import BLOCK_THREADS, WARP, DeviceMemory, DeviceRoutine
-from qcompile.lowering.cuda.operands import TENSOR_CORE_BYTES
-from qcompile.lowering.cuda.schedules import DeviceEmitter
-from qcompile.lowering.expand import Expander
-from qcompile.lowering.fusion import without_reshapes
+from qcompile.ir.polynomial import Dim, total
+from qcompile.ir.types import F32, I32, DType
+from qcompile.ir.views import without_reshapes
+from qcompile.lowering.backend import KernelBuilder
+from qcompile.lowering.codegen.memory import Variable
+from qcompile.lowering.codegen.values import Value, unsigned_divided
+from qcompile.lowering.cuda.code import BLOCK_THREADS, WARP, DeviceFunction, DeviceMemory
+from qcompile.lowering.cuda.emitter import DeviceEmitter
+from qcompile.lowering.planning.kernel import Launch
 from qcompile.lowering.products.epilogue import Epilogue
-from qcompile.lowering.products.microkernels import WORD
-from qcompile.lowering.products.product import Product
-from qcompile.lowering.routine import Launch
-from qcompile.lowering.tir import Value, Variable, unsigned_divided
+from qcompile.lowering.products.geometry import Product
+from qcompile.lowering.products.instruction import WORD, MatrixInstruction
 
 # Bytes of each row and column that are staged at once. The gap after them spreads the eight rows
 # that a warp reads together over all banks.
@@ -37,13 +37,13 @@ class _TensorCores:
 
     slab_rows, sizes = 32, (128, 64, 32)
 
-    def __init__(self, routine: DeviceRoutine, op: Product, rows: int, columns: int) -> None:
+    def __init__(self, function: DeviceFunction, data: DType, rows: int, columns: int) -> None:
         self._code, self._shared, self._name = (
-            routine.code,
-            DeviceMemory(routine.code),
-            f"mma_{op.kernel.data.name}",
+            function.code,
+            DeviceMemory(function.code),
+            f"mma_{data.name}",
         )
-        lane, warp = routine.thread & WARP - 1, routine.thread >> 5
+        lane, warp = function.thread & WARP - 1, function.thread >> 5
         self._row, self._first_column = (warp & 1) * 16 + (lane >> 2), (warp >> 1) * 8
         self._group, self._member, self._rows = lane >> 2, lane & 3, rows
         self._sums = [
@@ -87,17 +87,18 @@ class _Threads:
 
     slab_rows, sizes = 16, (64, 32, 16)
 
-    def __init__(self, routine: DeviceRoutine, op: Product, rows: int, columns: int) -> None:
-        self._code, self._shared, self._kernel = routine.code, DeviceMemory(routine.code), op.kernel
-        self._row, self._column, self._rows = routine.thread >> 4, routine.thread & 15, rows
-        zero = self._code.constant(0, op.kernel.sums)
+    def __init__(self, function: DeviceFunction, data: DType, rows: int, columns: int) -> None:
+        self._code, self._shared, self._data = function.code, DeviceMemory(function.code), data
+        self._row, self._column, self._rows = function.thread >> 4, function.thread & 15, rows
+        self._dtype = F32 if data == F32 else I32
+        zero = self._code.constant(0, self._dtype)
         self._sums = [
             [Variable(self._code, zero) for _ in range(columns // 16)] for _ in range(rows // 16)
         ]
 
     def multiply(self) -> None:
-        dtype = self._kernel.sums
-        name = "fmaf" if dtype == F32 else f"qc::dp4a_{self._kernel.data.name}"
+        dtype = self._dtype
+        name = "fmaf" if dtype == F32 else f"qc::dp4a_{self._data.name}"
         with self._code.loop(_STAGED // WORD, step=WORD) as offset:
             lines = (self._column + (self._rows + 16 * at) for at in range(len(self._sums[0])))
             weights = [self._shared.load(line * _PITCH + offset, dtype) for line in lines]
@@ -112,16 +113,16 @@ class _Threads:
 
 
 class TileSchedule:
-    def __init__(
-        self, routine: DeviceRoutine, expander: Expander, node: Node, typical: Substitution
-    ) -> None:
+    def __init__(self, builder: KernelBuilder, node: Node, instruction: MatrixInstruction) -> None:
         assert isinstance(node.op, Product)
-        self._routine, self._expander, self._node, self._op = routine, expander, node, node.op
-        self._emitter, self._shared = DeviceEmitter(routine), DeviceMemory(routine.code)
-        self._kind = _TensorCores if node.op.kernel.word == TENSOR_CORE_BYTES else _Threads
-        self._row_count = product([extent for extent, _ in node.op.rows])
-        batch, rows, columns = (
-            typical.integer(x) for x in (node.op.batch[0], self._row_count, node.op.columns)
+        self._emitter, self._expander, self._node = DeviceEmitter(), builder.expander, node
+        self._function, self._geometry = self._emitter.function, node.op.geometry
+        self._shared, self._instruction = DeviceMemory(self._function.code), instruction
+        self._kind = _TensorCores if instruction.m > 1 else _Threads
+        self._row_count = self._geometry.row_count
+        batch, rows, columns = map(
+            builder.typical.integer,
+            (self._geometry.batch[0], self._row_count, self._geometry.columns),
         )
         sizes = self._kind.sizes
         tiles = [
@@ -137,21 +138,26 @@ class TileSchedule:
         )
 
     def __str__(self) -> str:
-        return f"{self._op.kernel.name}, {self._rows} x {self._columns} tiles in shared memory"
+        return f"{self._instruction.name}, {self._rows} x {self._columns} tiles in shared memory"
 
     def launch(self, result: Node) -> Launch:
-        op, routine, emitter, new_loop = self._op, self._routine, self._emitter, self._expander.loop
-        code, slab_rows = routine.code, self._kind.slab_rows
-        self._batch, self._row, self._column = map(
-            new_loop, (op.batch[0], self._row_count, op.columns)
+        geometry, function, emitter, new_loop = (
+            self._geometry,
+            self._function,
+            self._emitter,
+            self._expander.loop,
         )
-        order = (self._row, self._batch) if op.interleaved else (self._batch, self._row)
+        code, slab_rows = function.code, self._kind.slab_rows
+        self._batch, self._row, self._column = map(
+            new_loop, (geometry.batch[0], self._row_count, geometry.columns)
+        )
+        order = (self._row, self._batch) if geometry.interleaved else (self._batch, self._row)
         epilogue = Epilogue(emitter, self._expander, self._node, result, (*order, self._column))
         down, across = (
             new_loop(ceil_divide(self._row_count, self._rows)),
-            new_loop(ceil_divide(op.columns, self._columns)),
+            new_loop(ceil_divide(geometry.columns, self._columns)),
         )
-        routine.shared_bytes = max(
+        function.shared_bytes = max(
             (self._rows + self._columns) * _PITCH, slab_rows * self._columns * WORD
         )
         with emitter.across_grid([self._batch, down, across], BLOCK_THREADS):
@@ -159,7 +165,7 @@ class TileSchedule:
                 emitter.index_value(down.value * self._rows),
                 emitter.index_value(across.value * self._columns),
             )
-            sums = self._kind(routine, op, self._rows, self._columns)
+            sums = self._kind(function, geometry.data, self._rows, self._columns)
             self._multiply(sums, top, left)
             for slab in range(self._rows // slab_rows):
                 for row, column, value in sums.slab(slab):
@@ -167,17 +173,23 @@ class TileSchedule:
                 code.barrier()
                 self._finish(epilogue, top + slab * slab_rows, left)
                 code.barrier()
-        return routine.launch(
-            minimum(op.batch[0] * down.extent * across.extent, MOST_BLOCKS), result.type.size
+        return function.launch(
+            minimum(geometry.batch[0] * down.extent * across.extent, MOST_BLOCKS), result.type.size
         )
 
     def _multiply(self, sums: _TensorCores | _Threads, top: Value, left: Value) -> None:
-        op, routine, emitter, code = self._op, self._routine, self._emitter, self._routine.code
-        size, each = op.kernel.word, _STAGED // op.kernel.word
-        data, weights = (routine.device_memory(without_reshapes(x)) for x in self._node.inputs)
+        geometry, function, emitter, code = (
+            self._geometry,
+            self._function,
+            self._emitter,
+            self._function.code,
+        )
+        size = geometry.depth * geometry.data.itemsize
+        each = _STAGED // size
+        data, weights = (function.device_memory(without_reshapes(x)) for x in self._node.inputs)
         place, first_line, lines = (
-            routine.thread & each - 1,
-            unsigned_divided(routine.thread, each),
+            function.thread & each - 1,
+            unsigned_divided(function.thread, each),
             BLOCK_THREADS // each,
         )
         # What this thread stages: whether it is a column, its line in the tile, and its start.
@@ -189,17 +201,17 @@ class TileSchedule:
             for line in (first_line + at & count - 1 for at in range(0, count, lines)):
                 with emitter.at(loop, (first + line).at_most(emitter.index(loop.extent - 1))):
                     start = (
-                        (self._batch.value * op.columns + loop.value) * op.words * size
+                        (self._batch.value * geometry.columns + loop.value) * geometry.words * size
                         if is_column
-                        else op.row_start(self._batch.value, loop.value)
+                        else geometry.row_start(self._batch.value, loop.value)
                     )
                     duties.append(
                         (is_column, line + self._rows * is_column, emitter.index_value(start))
                     )
-        word = self._expander.loop(op.words)
-        with code.loop(emitter.index(ceil_divide(op.words, each)), place, each) as number:
-            is_inside = number < emitter.index(op.words)
-            with emitter.at(word, number.at_most(emitter.index(op.words - 1))):
+        word = self._expander.loop(geometry.words)
+        with code.loop(emitter.index(ceil_divide(geometry.words, each)), place, each) as number:
+            is_inside = number < emitter.index(geometry.words)
+            with emitter.at(word, number.at_most(emitter.index(geometry.words - 1))):
                 offsets = (
                     emitter.index(self._tap_offset(word.value)),
                     emitter.index(word.value * size),
@@ -216,24 +228,24 @@ class TileSchedule:
             code.barrier()
 
     def _tap_offset(self, word: Dim) -> Dim:
-        kernel = self._op.kernel
+        geometry = self._geometry
         extents, strides = zip(
-            *self._op.taps, (ceil_divide(self._op.run, kernel.depth), kernel.depth), strict=True
+            *geometry.taps, (ceil_divide(geometry.run, geometry.depth), geometry.depth), strict=True
         )
         return (
             total(at * step for at, step in zip(split_index(word, extents), strides, strict=True))
-            * kernel.data.itemsize
+            * geometry.data.itemsize
         )
 
     def _finish(self, epilogue: Epilogue, top: Value, left: Value) -> None:
         """Neighbouring threads take neighbouring columns, so that their accesses coalesce."""
-        emitter, code = self._emitter, self._routine.code
+        emitter, code = self._emitter, self._function.code
         with code.strided(
-            self._kind.slab_rows * self._columns, self._routine.thread, BLOCK_THREADS
+            self._kind.slab_rows * self._columns, self._function.thread, BLOCK_THREADS
         ) as at:
             row, column = top + unsigned_divided(at, self._columns), left + (at & self._columns - 1)
             is_inside = (row < emitter.index(self._row_count)) & (
-                column < emitter.index(self._op.columns)
+                column < emitter.index(self._geometry.columns)
             )
             with (
                 code.when(is_inside),
@@ -241,4 +253,4 @@ class TileSchedule:
                 emitter.at(self._row, row),
                 emitter.at(self._column, column),
             ):
-                epilogue.store(self._shared.load(at * WORD, self._op.kernel.sums))
+                epilogue.store(self._shared.load(at * WORD, self._instruction.sums))

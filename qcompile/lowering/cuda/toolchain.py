@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import os
 import shutil
-import tempfile
-from collections.abc import Mapping, Sequence
-from importlib import resources
-from pathlib import Path
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import tvm
 
 from qcompile.errors import Error, UnsupportedError
-from qcompile.lowering import toolchain
+from qcompile.lowering.codegen.llvm import BASELINES, write_object
+from qcompile.lowering.commands import build_folder, run
 from qcompile.lowering.cuda.code import BLOCK_THREADS, DeviceLaunch
-from qcompile.lowering.routine import Launch
+from qcompile.lowering.planning.kernel import Launch
 from qcompile.runtime import frame
 from qcompile.targets import Target
 
 _MOST_ARGUMENTS = 500  # they must fit 4 KiB
 _KERNEL_LAUNCH = 2  # TVM's calling convention for a __global__ function
+_SOURCE_ONLY, _environment = "TVM_COMPILE_FORCE_FALLBACK", threading.Lock()
 _NVCC_FLAGS = (
     *("-O3", "--fmad=false", "--threads=2", "-w", "-Xcompiler=-fPIC", "-Xlinker=-Bsymbolic,-s"),
     "-gencode=arch=compute_80,code=[sm_80,compute_80]",
@@ -57,14 +57,29 @@ def find_compiler(target: Target) -> list[str]:
     return [found, *_NVCC_FLAGS]
 
 
-def _kernel_source(name: str, function: Any) -> str:
+@contextmanager
+def _source_only() -> Iterator[None]:
+    """Otherwise TVM would compile the source too, with fast math. It has no other switch."""
+    with _environment:
+        before = os.environ.get(_SOURCE_ONLY)
+        os.environ[_SOURCE_ONLY] = "1"
+        try:
+            yield
+        finally:
+            if before is None:
+                del os.environ[_SOURCE_ONLY]
+            else:
+                os.environ[_SOURCE_ONLY] = before
+
+
+def kernel_source(number: int, launch: Launch) -> str:
+    name, function = f"kernel_{number}", launch.function
     cuda = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
     attributes = {"global_symbol": name, "target": cuda, "calling_conv": _KERNEL_LAUNCH}
     module = tvm.IRModule(
         {name: function.with_attr({**attributes, "tirx.kernel_launch_params": []})}
     )
-    # Otherwise TVM would compile it too, with fast math.
-    with mock.patch.dict(os.environ, TVM_COMPILE_FORCE_FALLBACK="1"):
+    with _source_only():
         text: str = tvm.get_global_func("target.build.cuda")(module, cuda).inspect_source()
     definition = text[text.rindex(f"void {name}(") :]
     # Without the 1, ptxas may spill a register to fit another block.
@@ -79,7 +94,7 @@ def source_of(launches: Sequence[Launch]) -> str:
             raise UnsupportedError(
                 f"a CUDA kernel may read at most {_MOST_ARGUMENTS} tensors and sizes"
             )
-        parts.append(_kernel_source(f"kernel_{number}", launch.function))
+        parts.append(kernel_source(number, launch))
         values = ", ".join(f"values[{at}]" for at in range(count))
         rows.append(f"  {{ENTRY(kernel_{number}, {values}), {count}, {launch.shared_bytes}}},")
     return "\n".join(
@@ -90,20 +105,15 @@ def source_of(launches: Sequence[Launch]) -> str:
 def link(host_functions: Mapping[str, Any], launches: Sequence[Launch], target: Target) -> bytes:
     numbers = {name: getattr(frame, name) for name in ("STATUS", "STREAM", "TIMERS")}
     numbers |= {"BLOCK_THREADS": BLOCK_THREADS, "MOST_ARGUMENTS": _MOST_ARGUMENTS}
-    with tempfile.TemporaryDirectory(prefix="qcompile-") as temporary:
-        folder = Path(temporary)
-        for name in ("device.cuh", "launch.cuh", "simulator.h"):
-            (folder / name).write_bytes(resources.files(__package__).joinpath(name).read_bytes())
+    with build_folder(__package__, "device.cuh", "launch.cuh", "simulator.h") as folder:
         (folder / "model.cu").write_text(source_of(launches))
         for name, function in host_functions.items():
-            toolchain.generate(name, function, target).write_to_file(str(folder / f"{name}.o"), "o")
+            write_object(name, function, BASELINES[target.machine], folder)
         sources = [
             "model.cu",
             *["-x", "none"] * target.is_simulated,
             *(f"{name}.o" for name in host_functions),
         ]
         defines = [f"-D{name}={value}" for name, value in numbers.items()]
-        toolchain.run(
-            [*find_compiler(target), *defines, "-shared", "-o", "model.so", *sources], folder
-        )
+        run([*find_compiler(target), *defines, "-shared", "-o", "model.so", *sources], folder)
         return (folder / "model.so").read_bytes()

@@ -1,1 +1,1 @@
-"""Matrix products and convolutions: micro-kernels, weight packing and their one schedule."""
+"""What every target shares about matmuls and convolutions: routes, geometry and epilogues."""

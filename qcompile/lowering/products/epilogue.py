@@ -5,11 +5,12 @@ from __future__ import annotations
 from qcompile.ir.arithmetic import Loop, flat_index, split_index
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import total
-from qcompile.lowering.emit import Emitter
-from qcompile.lowering.expand import Expander
-from qcompile.lowering.scalar import Provided
-from qcompile.lowering.schedules.loops import in_vectors
-from qcompile.lowering.tir import Index, Memory, Value
+from qcompile.lowering.codegen.emitter import Emitter
+from qcompile.lowering.codegen.iteration import in_vectors
+from qcompile.lowering.codegen.memory import Memory
+from qcompile.lowering.codegen.values import Index, Value
+from qcompile.lowering.loops.expand import Expander
+from qcompile.lowering.loops.scalar import Provided
 
 
 class Epilogue:
@@ -38,14 +39,10 @@ class Epilogue:
             place = start - first_column + emitter.index(self._column.value)
             self.store(memory.load(place * dtype.itemsize, dtype, lanes))
 
-        in_vectors(
-            emitter,
-            self._column,
-            first_column,
-            count,
-            32 if self._result.dtype.itemsize <= 2 else 16,
-            store,
+        lanes = emitter.function.intrinsics.epilogue_lanes * (
+            2 if self._result.dtype.itemsize <= 2 else 1
         )
+        in_vectors(emitter, self._column, first_column, count, lanes, store)
 
     def store(self, sums: Value) -> None:
         """For the emitter's current coordinates."""
@@ -53,4 +50,4 @@ class Epilogue:
         emitter.provide(self._sums, sums)
         value = emitter.value(self._value).spread(sums.lanes)
         offset = emitter.index(self._place * self._result.dtype.itemsize)
-        emitter.routine.memory(self._result).store(offset, value)
+        emitter.function.memory(self._result).store(offset, value)

@@ -1,4 +1,4 @@
-"""Packs the constant codes of a weight-only layer, with their scales, for `LowBitSteps`."""
+"""Packs the constant codes of a weight-only layer, with their scales."""
 
 from __future__ import annotations
 

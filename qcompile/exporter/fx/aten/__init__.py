@@ -11,5 +11,6 @@ from qcompile.exporter.fx.aten import (
     quantization,
     reductions,
     resizing,
+    selection,
     shapes,
 )

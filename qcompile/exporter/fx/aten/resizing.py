@@ -16,6 +16,7 @@ from qcompile.ir.evaluate import precomputed
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, exact_quotient, total
 from qcompile.ir.types import F32, F64, I64
+from qcompile.torch_private import overload_name
 
 # Up to this height plus width, torch resizes 2-d images with its channels-last kernel.
 _SMALL_IMAGE = 128
@@ -24,7 +25,7 @@ _POWERS_OF_TWO = (1, 2, 4, 8, 16, 32, 64)
 
 def scale_factors(call: Call, spatial: int, given: Sequence[Any]) -> list[float | None]:
     """The factors that follow the output size: one list, or one argument for each axis."""
-    factors = list(given[0] or ()) if call.op._overloadname == "vec" else list(given)
+    factors = list(given[0] or ()) if overload_name(call.op) == "vec" else list(given)
     return factors + [None] * (spatial - len(factors))
 
 

@@ -1,6 +1,7 @@
 """Translators of ONNX ops. Importing a module registers them."""
 
 from qcompile.exporter.onnx.operators import (
+    control_flow,
     elementwise,
     indexing,
     low_bit,

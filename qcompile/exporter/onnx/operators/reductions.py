@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.layers import statistics
 from qcompile.exporter.layers.precision import operand_as, widened
+from qcompile.exporter.layers.selection import top_k
 from qcompile.exporter.onnx.operators.shapes import Axes, flatten, given_axes
 from qcompile.exporter.onnx.registry import Call, axis_of, translates
 from qcompile.exporter.sizes import static
@@ -74,6 +75,14 @@ def position_of_extreme(
     order = build.math("mul", build.iota(x.shape[axis], axis, x.rank), direction)
     found = build.math("mul", statistics.first_position(x, best, order, [axis]), direction)
     return without(found, [axis], keepdims)
+
+
+@translates("TopK")
+def best(
+    call: Call, x: Node, count: Node, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> list[Node]:
+    """The results are sorted in any case."""
+    return top_k(x, axis_of(axis, x.rank), call.sizes.dims(count)[0], largest=bool(largest))
 
 
 @translates("CumSum")

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
-import onnx
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.onnx import values
@@ -83,14 +82,6 @@ def shape_of(call: Call, x: Value, *, start: int = 0, end: int | None = None) ->
 @translates("Size", narrow=True)
 def size_of(call: Call, x: Value) -> Node:
     return build.scalar(node_of(x).type.size, I64)
-
-
-@translates("If")
-def if_(
-    call: Call, condition: Node, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto
-) -> list[Value]:
-    holds = call.sizes.constant(condition, "the condition").item()
-    return call.inline(then_branch if holds else else_branch)
 
 
 @moves("Identity")

@@ -1,0 +1,1 @@
+"""The `torch.compile` backend: splits a graph, freezes its weights and compiles the parts."""

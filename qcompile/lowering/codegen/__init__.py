@@ -1,0 +1,1 @@
+"""Writes TIR: values, statements, expressions, math functions and the host's entry."""

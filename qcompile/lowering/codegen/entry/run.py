@@ -1,0 +1,145 @@
+"""`qcompile_run`, which launches a stage's kernels and stops at the first that fails."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Protocol
+
+import tvm_ffi
+
+from qcompile.ir import ops
+from qcompile.ir.graph import Node
+from qcompile.ir.verify import size_conditions
+from qcompile.lowering.codegen.entry.tables import SizeReader, Tables
+from qcompile.lowering.codegen.llvm import LlvmCode
+from qcompile.lowering.codegen.memory import BufferWords
+from qcompile.lowering.codegen.values import Value
+from qcompile.lowering.planning.kernel import (
+    Argument,
+    CallFrame,
+    CheckNumber,
+    Launch,
+    LoweredKernel,
+)
+from qcompile.lowering.planning.plan import Arm, Conditional, Plan, Step, kernels_of
+from qcompile.runtime import frame
+from qcompile.runtime.frame import Failure
+
+
+class Device(Protocol):
+    """The part of a back end that the host's code needs."""
+
+    def failure_address(self, call: BufferWords, call_address: Value) -> Value: ...
+
+    def read_word(self, code: LlvmCode, call: BufferWords, address: Value) -> Value: ...
+
+
+class RunFunction:
+    def __init__(
+        self, plan: Plan, tables: Tables, device: Device, timed: Sequence[Sequence[LoweredKernel]]
+    ) -> None:
+        """Each group in `timed` has a timer, and one more serves the kernels in none."""
+        self._plan, self._tables, self._device = plan, tables, device
+        self._timers = {kernel: at for at, group in enumerate(timed) for kernel in group}
+        self._spare_timer = len(timed)
+        self._check_numbers: dict[Node, int] = {}
+        # Launches with equal code share a number, which is the position of the first one here.
+        self.kernels: list[Launch] = []
+        self.numbers: dict[LoweredKernel, list[int]] = {}
+        self._by_hash: dict[int, list[int]] = {}
+
+        code = self._code = LlvmCode()
+        self._call_address, stage_number = code.integer_parameter(), code.integer_parameter()
+        self._call = code.words_at(self._call_address)
+        self._sizes = code.words_at(self._call.load(frame.SIZES))
+        counts = (len(x.arguments) for kernel in kernels_of(plan.steps) for x in kernel.launches)
+        self._arguments = code.stack_words(max(counts, default=1))
+        for number, stage in enumerate(plan.stages):
+            with code.when(stage_number.equals(number)):
+                self._steps(stage.steps, SizeReader(code, self._sizes, tables.slots))
+                if stage.measures is not None:
+                    self._sizes.store(
+                        tables.slots[stage.measures[0]], self._read(stage.measures[1])
+                    )
+        self.function = code.function()
+
+    def _read(self, scalar: Node) -> Value:
+        return self._device.read_word(self._code, self._call, self._address(scalar))
+
+    def _steps(self, steps: Sequence[Step], size: SizeReader) -> None:
+        for step in steps:
+            if isinstance(step, Conditional):
+                arms = (partial(self._arm, arm, size.nested()) for arm in step.arms)
+                self._code.either(self._read(step.choice) > 0, *arms)
+            else:
+                self._refuse_empty_axes(step.checks, size)
+                for launch in step.launches:
+                    self._launch(step, launch, size)
+
+    def _arm(self, arm: Arm, size: SizeReader) -> None:
+        for condition in size_conditions(arm.region):
+            self._tables.require(self._code, condition, size, self._call)
+        self._steps(arm.steps, size)
+
+    def _launch(self, kernel: LoweredKernel, launch: Launch, size: SizeReader) -> None:
+        code, number = self._code, self._number_of(launch)
+        self.numbers.setdefault(kernel, []).append(number)
+        for slot, argument in enumerate(launch.arguments):
+            self._arguments.store(slot, self._value_of(argument, size))
+        pieces = (size(launch.work) > 0).select(size(launch.pieces), 0)
+        timer = code.constant(self._timers.get(kernel, self._spare_timer))
+        code.extern(
+            "qcompile_launch", self._call, code.constant(number), self._arguments, pieces, timer
+        )
+        if CallFrame() in launch.arguments:
+            with code.when(self._call.load(frame.STATUS) > 0):
+                code.leave()
+
+    def _number_of(self, launch: Launch) -> int:
+        alike = self._by_hash.setdefault(tvm_ffi.structural_hash(launch.function), [])
+        for number in alike:
+            if tvm_ffi.structural_equal(self.kernels[number].function, launch.function):
+                return number
+        alike.append(len(self.kernels))
+        self.kernels.append(launch)
+        return alike[-1]
+
+    def _value_of(self, argument: Argument, size: SizeReader) -> Value:
+        if isinstance(argument, Node):
+            return self._address(argument)
+        if isinstance(argument, CallFrame):
+            return self._device.failure_address(self._call, self._call_address)
+        if not isinstance(argument, CheckNumber):
+            return size(argument)
+        if (check := argument.check) not in self._check_numbers:
+            self._check_numbers[check] = self._tables.number(Failure("index", str(check.origin)))
+        return self._code.constant(self._check_numbers[check])
+
+    def _refuse_empty_axes(self, checks: Sequence[Node], size: SizeReader) -> None:
+        """Kernels force a bad index into range, but an empty axis has no element to force it to."""
+        for check in checks:
+            assert isinstance(check.op, ops.CheckIndex)
+            if not isinstance(check.op.size, int) or check.op.size == 0:
+                failure = Failure(
+                    "empty", f"{check.origin}: every index is out of range for an axis of size 0"
+                )
+                self._tables.fail_if(
+                    self._code,
+                    size(check.op.size).equals(0) & (size(check.type.size) > 0),
+                    self._call,
+                    self._tables.number(failure),
+                )
+
+    def _address(self, node: Node) -> Value:
+        plan, call, layout = self._plan, self._call, self._tables.layout
+        node = plan.aliases.home(node)
+        if isinstance(node.op, ops.Constant):
+            return call.load(frame.WEIGHTS) + plan.weights.offsets[node]
+        if isinstance(node.op, ops.Input):
+            return call.load(frame.INPUTS + node.op.position)
+        if node in plan.outputs:
+            return call.load(layout.outputs_slot + plan.outputs.index(node))
+        stage = next(at for at, stage in enumerate(plan.stages) if node in stage.arena.below)
+        offset = self._tables.offset_slots[node]
+        return call.load(layout.arenas_slot + stage) + self._sizes.load(offset)

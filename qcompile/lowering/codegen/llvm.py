@@ -1,0 +1,134 @@
+"""TIR that LLVM compiles: the kernels of a CPU, and the host's entry for every target."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.ir import PointerType
+
+from qcompile.ir.types import BOOL, F16, F32, I32, I64, U8, U16, DType
+from qcompile.lowering.codegen.code import Code
+from qcompile.lowering.codegen.memory import BufferWords, Memory
+from qcompile.lowering.codegen.values import U64, Index, Value, immediate, register_dtype, tir_type
+
+_ENDLESS = 2**62
+
+
+@dataclass(frozen=True)
+class Processor:
+    """What LLVM generates code for."""
+
+    machine: str
+    cpu: str
+    features: tuple[str, ...] = ()
+
+
+# What every processor of each machine runs.
+BASELINES = {
+    "x86_64": Processor("x86_64", "x86-64"),
+    "aarch64": Processor("aarch64", "generic", ("+neon",)),
+}
+
+
+class LlvmMemory(Memory):
+    def __init__(self, code: Code, buffer: Any) -> None:
+        self._code, self._buffer = code, buffer
+
+    def _span(self, offset: Index, size: int) -> list[Any]:
+        start = self._code.value(offset).expr
+        return [start if size == 1 else tirx.Ramp(start, immediate(1), size)]
+
+    def load(self, offset: Index, dtype: DType, lanes: int = 1) -> Value:
+        size = dtype.itemsize * lanes
+        raw = self._code.bind(tirx.BufferLoad(self._buffer, self._span(offset, size)), U8, size)
+        return raw > 0 if dtype == BOOL else raw.bits_as(register_dtype(dtype))
+
+    def store(self, offset: Index, value: Value) -> None:
+        raw = value.to(U8) if value.dtype == BOOL else value.bits_as(U8)
+        self._code.add(tirx.BufferStore(self._buffer, raw.expr, self._span(offset, raw.lanes)))
+
+    def pointer(self, offset: Index = 0) -> Any:
+        return tirx.address_of(tirx.BufferLoad(self._buffer, self._span(offset, 1)))
+
+    def prefetch(self, offset: Index, level: int = 1) -> None:
+        read, keep_close, data = (immediate(flag, I32) for flag in (0, 4 - level, 1))
+        call = tirx.call_llvm_intrin(
+            "void", "llvm.prefetch", self.pointer(offset), read, keep_close, data
+        )
+        self._code.add(tirx.Evaluate(call))
+
+
+class LlvmCode(Code):
+    def reinterpret(self, value: Value, dtype: DType) -> Value:
+        if isinstance(value.expr, tirx.IntImm):  # TVM takes a literal zero for a null pointer
+            value = self.bind(value.expr, value.dtype)
+        lanes = value.lanes * value.dtype.itemsize // dtype.itemsize
+        return self.bind(
+            tirx.call_intrin(tir_type(dtype, lanes), "tirx.reinterpret", value.expr), dtype, lanes
+        )
+
+    def intrinsic(self, name: str, operands: Sequence[Value], dtype: DType, lanes: int) -> Value:
+        exprs = (operand.expr for operand in operands)
+        return self.bind(
+            tirx.call_llvm_pure_intrin(tir_type(dtype, lanes), name, *exprs), dtype, lanes
+        )
+
+    def from_half(self, bits: Value) -> Value:
+        return bits.bits_as(F16).to(F32)
+
+    def to_half(self, value: Value) -> Value:
+        return value.to(F16).bits_as(U16)
+
+    def memory_at(self, address: Value) -> Memory:
+        return LlvmMemory(self, self._buffer_at(address, U8))
+
+    def words_at(self, address: Value) -> BufferWords:
+        return BufferWords(self, self._buffer_at(address, I64))
+
+    def _buffer_at(self, address: Value, dtype: DType) -> Any:
+        pointer = tirx.Var("p", PointerType(tir_type(dtype, 1)))
+        handle = tirx.reinterpret("handle", address.to(U64).expr)
+        self.add(tirx.Bind(pointer, tirx.reinterpret(pointer.ty, handle)))
+        buffer = tirx.decl_buffer(
+            (immediate(_ENDLESS),),
+            dtype.name,
+            "m",
+            data=pointer,
+            data_alignment=dtype.itemsize,
+            layout=None,
+        )
+        self.add(tirx.DeclBuffer(buffer, data=pointer))
+        return buffer
+
+    def stack(self, size: int) -> Memory:
+        buffer = tirx.decl_buffer(
+            (immediate(size),), "uint8", "s", scope="local", data_alignment=64, layout=None
+        )
+        self.add(tirx.AllocBuffer(buffer))
+        memory = LlvmMemory(self, buffer)
+        # Keeps the block in memory: LLVM 22 makes invalid code when it merges vector stores to one.
+        memory.prefetch(0)
+        return memory
+
+
+def generate(name: str, function: Any, processor: Processor) -> Any:
+    """One module for each function: TVM's alias information holds only within a function."""
+    llvm = tvm.target.Target(
+        {
+            "kind": "llvm",
+            "mtriple": f"{processor.machine}-linux-gnu",
+            "mcpu": processor.cpu,
+            "mattr": list(processor.features),
+        }
+    )
+    function = function.with_attr({"global_symbol": name, "target": llvm, "tirx.noalias": True})
+    return tvm.get_global_func("target.build.llvm")(tvm.IRModule({name: function}), llvm)
+
+
+def write_object(name: str, function: Any, processor: Processor, folder: Path) -> None:
+    generate(name, function, processor).write_to_file(str(folder / f"{name}.o"), "o")

@@ -1,0 +1,95 @@
+"""The back-end interface, for a CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from qcompile.ir import ops
+from qcompile.ir.graph import Graph, Node
+from qcompile.ir.polynomial import Dim, product, total
+from qcompile.lowering.backend import Backend, KernelBuilder
+from qcompile.lowering.codegen import tables
+from qcompile.lowering.codegen.llvm import LlvmCode, generate
+from qcompile.lowering.codegen.memory import BufferWords
+from qcompile.lowering.codegen.values import Value
+from qcompile.lowering.cpu import toolchain
+from qcompile.lowering.cpu.emitter import CpuEmitter
+from qcompile.lowering.cpu.isa import instruction_set_for
+from qcompile.lowering.cpu.pieces import PIECE_BYTES, SCALAR_COST, piece_count
+from qcompile.lowering.cpu.products import routes_for
+from qcompile.lowering.cpu.schedules import SCHEDULES
+from qcompile.lowering.cpu.schedules.writer import CpuNestWriter
+from qcompile.lowering.kernels import LOWERINGS
+from qcompile.lowering.loops.nests import Nest, linearize
+from qcompile.lowering.loops.scalar import Apply, Reduction, Segment, walk
+from qcompile.lowering.planning.kernel import Launch
+from qcompile.lowering.products.route import prepare_products
+from qcompile.targets import Target
+
+
+class CpuBackend(Backend):
+    lowerings = LOWERINGS
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self.isa = instruction_set_for(target)
+        self.routes = routes_for(self.isa)
+
+    def compiler(self) -> list[str]:
+        return toolchain.find_compiler(self.target)
+
+    def prepare(self, graph: Graph) -> tuple[Graph, set[Node]]:
+        return prepare_products(graph, self.routes)
+
+    def emitter(self) -> CpuEmitter:
+        return CpuEmitter(self.isa)
+
+    def pieces(self, steps: Dim) -> Dim:
+        return piece_count(steps * SCALAR_COST)
+
+    def write_nest(self, builder: KernelBuilder, whole: Nest, *, accumulate: bool = False) -> None:
+        """All the nests of a kernel share each piece, so they touch the same memory at one time."""
+        emitter, new_loop = self.emitter(), builder.expander.loop
+        nests, work, names = linearize(whole, new_loop), list[Dim](), list[str]()
+        for nest in nests:
+            writer = CpuNestWriter(emitter, nest, builder.result, new_loop, accumulate)
+            with emitter.code.when(emitter.index_value(nest.size) > 0), emitter.guarded():
+                name = next(filter(None, (schedule(writer) for schedule in SCHEDULES)))
+            is_scalar = name.startswith("single")
+            names.append(", ".join([name, *self._table_methods(nest, is_scalar)]))
+            work.append(nest.size * (SCALAR_COST if is_scalar else builder.result.dtype.itemsize))
+            work += _bytes_reduced(nest)
+        pieces = piece_count(total(work), PIECE_BYTES * (1 + len(nests) // 8))
+        builder.add(emitter.function.launch(pieces, whole.size), *names)
+
+    def _table_methods(self, nest: Nest, is_scalar: bool) -> list[str]:
+        lookups = [(x.op, x.children[0]) for x in walk(nest.value) if isinstance(x, Apply)]
+        methods = (
+            "table" if is_scalar else tables.method(op, codes.dtype, self.isa.intrinsics)
+            for op, codes in lookups
+            if isinstance(op, ops.Lookup)
+        )
+        return list(dict.fromkeys(methods))
+
+    def failure_address(self, call: BufferWords, call_address: Value) -> Value:
+        return call_address
+
+    def read_word(self, code: LlvmCode, call: BufferWords, address: Value) -> Value:
+        return code.words_at(address).load(0)
+
+    def link(self, entries: Mapping[str, Any], kernels: Sequence[Launch]) -> bytes:
+        return toolchain.link(self.compiler(), entries, kernels, self.isa.processor)
+
+    def listing(self, number: int, kernel: Launch) -> tuple[str, str]:
+        name = f"{toolchain.KERNEL_PREFIX}{number}"
+        return "s", generate(name, kernel.function, self.isa.processor).inspect_source("asm")
+
+
+def _bytes_reduced(nest: Nest) -> Iterator[Dim]:
+    for item in walk(nest.value):
+        if isinstance(item, Reduction):
+            rows = (loop.extent for loop in nest.loops if loop in item.symbols)
+            yield product(rows) * product(item.dims) * item.dtype.itemsize
+        elif isinstance(item, Segment) and nest.loops:
+            yield item.loop.extent * nest.loops[-1].extent * item.dtype.itemsize

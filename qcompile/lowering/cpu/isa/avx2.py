@@ -1,0 +1,127 @@
+"""AVX2. Its costs were measured on Zen 3."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from qcompile.ir import ops
+from qcompile.ir.types import I8, I16, I32, I64, U8, U16, DType, limits
+from qcompile.lowering.codegen.fixed_point import Line
+from qcompile.lowering.codegen.intrinsics import Intrinsics
+from qcompile.lowering.codegen.llvm import Processor
+from qcompile.lowering.codegen.memory import Memory
+from qcompile.lowering.codegen.tables import along_line
+from qcompile.lowering.codegen.values import U32, Operand, Value, joined, shuffle
+from qcompile.lowering.cpu.isa.generic import GENERIC_X86
+from qcompile.lowering.cpu.isa.record import BytePairs, InstructionSet, Microkernel
+
+
+def _pmaddwd(sums: Value, data: Value, weights: Value) -> Value:
+    return sums + data.call("llvm.x86.avx2.pmadd.wd", weights, dtype=I32, lanes=8)
+
+
+def _pmaddubsw(data: Value, weights: Value) -> Value:
+    return data.call("llvm.x86.avx2.pmadd.ub.sw", weights, dtype=I16, lanes=16)
+
+
+def _widen(sums: Value, pairs: Value, factors: Operand) -> Value:
+    return _pmaddwd(sums, pairs, pairs.like(factors).spread(16))
+
+
+def _byte_step(sums: Value, data: Value, weights: Value) -> Value:
+    return _widen(sums, _pmaddubsw(data, weights), 1)
+
+
+def _byte_sums(x: Value) -> Value:
+    return x.call("llvm.x86.avx2.psad.bw", x.like(0).spread(32), dtype=I64, lanes=4)
+
+
+def _sign_bits(x: Value) -> Value:
+    return x.bits_as(I8).call("llvm.x86.avx2.pmovmskb", dtype=I32, lanes=1).bits_as(U32)
+
+
+def _rescale(line: Line, codes: Value) -> Value:
+    """Nine instructions. Unpacking and packing both keep to 16-byte lanes, so neither crosses
+    one.
+    """
+    fractions = codes.like(line.fraction).spread(32)
+    halves = []
+    for start in (0, 8):
+        picks = [at for lane in (0, 16) for code in range(8) for at in (32, lane + start + code)]
+        halves.append(
+            along_line(line, shuffle([codes, fractions], picks).bits_as(U16)).bits_as(I16)
+        )
+    return halves[0].call("llvm.x86.avx2.packuswb", halves[1], dtype=U8, lanes=32)
+
+
+def _look_up(table: Memory, codes: Value) -> Value:
+    """A shuffle looks up the low four bits, and gives zero where the top bit is set."""
+
+    def row(number: int, picks: Value) -> Value:
+        entries = table.load(16 * number, U8, 16)
+        return joined([entries, entries]).call("llvm.x86.avx2.pshuf.b", picks)
+
+    flipped = codes ^ 0x80
+    rows = [row(number, codes) | row(number + 8, flipped) for number in range(8)]
+    for bit in (4, 5, 6):
+        is_set = (codes.bits_as(U16) << 7 - bit).bits_as(I8) < 0
+        rows = [is_set.select(odd, even) for even, odd in zip(rows[::2], rows[1::2], strict=True)]
+    return rows[0]
+
+
+def _round_to_bytes(op: ops.Quantize, steps: Value, zero: int, never_nan: bool) -> Value:
+    """The conversion rounds to even and gives NaN and all that is too low the least integer.
+
+    So only the upper limit needs a float op, and the saturating packs do the rest.
+    """
+    high = float(op.high - zero)
+    if never_nan or op.nan_code == op.low:
+        steps = steps.at_most(high)
+    elif op.nan_code == op.high:
+        steps = (steps < high).select(steps, high)
+    else:
+        limited = steps.at_least(float(op.low - zero)).at_most(high)
+        steps = steps.equals(steps).select(limited, float(op.nan_code - zero))
+    words = [part.call("llvm.x86.avx.cvt.ps2dq.256", dtype=I32) for part in steps.parts(8)]
+    groups = [_packed(words[at : at + 4], zero, op.dtype) for at in range(0, len(words), 4)]
+    codes = joined(groups)
+    is_clamped = op.low == limits(op.dtype)[0] or not (
+        never_nan or op.nan_code in (op.low, op.high)
+    )
+    return codes if is_clamped else codes.at_least(op.low)
+
+
+def _packed(words: list[Value], zero: int, dtype: DType) -> Value:
+    """Up to four vectors of int32, plus the zero point, saturated to bytes."""
+    count = len(words)
+    words = words + words[-1:] * (count % 2)
+    halves = [
+        a.call("llvm.x86.avx2.packssdw", b, dtype=I16, lanes=16)
+        for a, b in zip(words[::2], words[1::2], strict=True)
+    ]
+    halves = [half.call("llvm.sadd.sat", zero) if zero else half for half in halves]
+    pack = "llvm.x86.avx2.packuswb" if dtype == U8 else "llvm.x86.avx2.packsswb"
+    packed = halves[0].call(pack, halves[-1], dtype=I8, lanes=32).bits_as(I32)
+    return shuffle([packed], [0, 4, 1, 5, 2, 6, 3, 7][: 2 * count]).bits_as(dtype)
+
+
+AVX2 = InstructionSet(
+    "x86-avx2",
+    Processor("x86_64", "x86-64-v3"),
+    Intrinsics(32, look_up=_look_up, rescale=_rescale, round_to_bytes=_round_to_bytes),
+    floats=replace(GENERIC_X86.floats, n=8, rows=6),
+    wide=Microkernel("avx2 16-bit", I16, I16, 1, 8, 2, _pmaddwd, rows=6, vectors=2),
+    byte_pairs=BytePairs(
+        Microkernel("avx2", U8, I8, 1, 8, 4, _byte_step, rows=3, vectors=2),
+        _pmaddubsw,
+        _widen,
+        _byte_sums,
+        _sign_bits,
+        paired_cost=0.66,
+        step_cost=17,
+        group_cost=8,
+        extra_cost=32,
+        finding_cost=60,
+        adding_cost=9,
+    ),
+)

@@ -1,0 +1,17 @@
+"""AVX-512 with VNNI. Only its byte multiply uses all 512 bits."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from qcompile.ir.types import I8, U8
+from qcompile.lowering.codegen.llvm import Processor
+from qcompile.lowering.cpu.isa.avx_vnni import AVX_VNNI, vpdpbusd
+from qcompile.lowering.cpu.isa.record import Microkernel
+
+AVX512_VNNI = replace(
+    AVX_VNNI,
+    name="x86-avx512vnni",
+    processor=Processor("x86_64", "x86-64-v4", ("+avx512vnni",)),
+    bytes=(Microkernel("avx-512 vnni", U8, I8, 1, 16, 4, vpdpbusd, rows=8, vectors=2, cost=0.15),),
+)

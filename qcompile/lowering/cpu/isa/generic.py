@@ -1,0 +1,28 @@
+"""What every processor has. LLVM chooses the instructions."""
+
+from __future__ import annotations
+
+from qcompile.ir.types import F32, I16, I32
+from qcompile.lowering.codegen.intrinsics import Intrinsics
+from qcompile.lowering.codegen.llvm import BASELINES
+from qcompile.lowering.codegen.values import Value, shuffle
+from qcompile.lowering.cpu.isa.record import InstructionSet, Microkernel
+
+
+def _float_step(sums: Value, data: Value, weights: Value) -> Value:
+    return data.call("llvm.fmuladd", weights, sums)
+
+
+def _wide_step(sums: Value, data: Value, weights: Value) -> Value:
+    products = data.to(I32) * weights.to(I32)
+    even, odd = (shuffle([products], range(first, products.lanes, 2)) for first in (0, 1))
+    return sums + (even + odd)
+
+
+GENERIC_X86 = InstructionSet(
+    "generic",
+    BASELINES["x86_64"],
+    Intrinsics(),
+    floats=Microkernel("float", F32, F32, 1, 4, 1, _float_step, rows=4, vectors=2),
+    wide=Microkernel("portable 16-bit", I16, I16, 1, 4, 2, _wide_step, rows=4, vectors=2),
+)

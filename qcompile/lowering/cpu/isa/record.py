@@ -1,0 +1,68 @@
+"""What the CPU back end knows of an instruction set."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from qcompile.lowering.codegen.intrinsics import Intrinsics
+from qcompile.lowering.codegen.llvm import Processor
+from qcompile.lowering.codegen.values import Operand, Value
+from qcompile.lowering.products.instruction import MatrixInstruction
+
+
+@dataclass(frozen=True)
+class Microkernel(MatrixInstruction):
+    """A matrix instruction, and the tile of registers that suits it: `rows` by `vectors`."""
+
+    # Takes the sums row by row, the data as `TileLoop.word` gives it, and the weights column by
+    # column. With one row of data, that is repeated for each column.
+    step: Callable[[Value, Value, Value], Value]
+    rows: int
+    vectors: int
+    cost: float = 1  # the time for each term, relative to the 16-bit kernel's
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rows % self.m or self.row_bytes > 8:
+            raise ValueError(
+                f"{self.name}: the tile must be whole instructions, of up to 8 bytes a row"
+            )
+
+    @property
+    def columns(self) -> int:
+        return self.n * self.vectors
+
+
+@dataclass(frozen=True)
+class BytePairs:
+    """A byte multiply that adds two products into 16 bits, and saturates there."""
+
+    kernel: Microkernel  # multiplies, and widens at once
+    multiply: Callable[[Value, Value], Value]
+    widen: Callable[[Value, Value, Operand], Value]  # adds neighbours, times a factor, to the sums
+    byte_sums: Callable[[Value], Value]  # of each eight bytes, as int64
+    sign_bits: Callable[[Value], Value]  # of each byte, as one integer
+    # The time of a step that shares its widening with another. One that does not takes 1.
+    paired_cost: float
+    # In instructions for one tile of clipped data: each step, each widening and each extra step.
+    step_cost: int
+    group_cost: int
+    extra_cost: int
+    # In instructions: to find one outlier, and to add it to one panel.
+    finding_cost: int
+    adding_cost: int
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str  # of its target
+    processor: Processor
+    intrinsics: Intrinsics
+    floats: Microkernel
+    wide: Microkernel  # on 16-bit operands, so it is exact for any codes and zero points
+    bytes: tuple[Microkernel, ...] = ()  # exact on 8-bit operands
+    byte_pairs: BytePairs | None = None
+    # The data caches of one core.
+    first_level_bytes: int = 32 << 10
+    second_level_bytes: int = 512 << 10

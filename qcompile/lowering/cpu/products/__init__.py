@@ -1,0 +1,29 @@
+"""The CPU's table of routes for matmuls and convolutions."""
+
+from __future__ import annotations
+
+from qcompile.lowering.cpu.isa.record import InstructionSet
+from qcompile.lowering.cpu.products.clipped import ClippedRoute
+from qcompile.lowering.cpu.products.paired import PairedRoute
+from qcompile.lowering.cpu.products.tiled import TiledRoute
+from qcompile.lowering.cpu.products.unpacked import UnpackedRoute
+from qcompile.lowering.cpu.products.weight_only import WeightOnlyRoute
+from qcompile.lowering.cpu.products.winograd import WinogradRoute
+from qcompile.lowering.products.common import COMMON_ROUTES
+from qcompile.lowering.products.route import Route
+
+
+def routes_for(isa: InstructionSet) -> list[Route]:
+    wide = TiledRoute(isa, isa.wide)
+    routes: list[Route] = [
+        *COMMON_ROUTES,
+        TiledRoute(isa, isa.floats),
+        WeightOnlyRoute(isa),
+        UnpackedRoute(isa),
+        wide,
+        WinogradRoute(wide),
+        *(TiledRoute(isa, kernel) for kernel in isa.bytes),
+    ]
+    if isa.byte_pairs:
+        routes += [ClippedRoute(isa, isa.byte_pairs), PairedRoute(isa, isa.byte_pairs)]
+    return routes

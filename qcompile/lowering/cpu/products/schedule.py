@@ -1,0 +1,128 @@
+"""The one schedule of every product: tiles of sums in registers, then the epilogue on whole rows.
+
+A convolution is a product whose rows are windows, read in place. A block of weights stays in the
+second-level cache while the rows pass over it, and the next block is fetched meanwhile.
+"""
+
+from __future__ import annotations
+
+from qcompile.ir.arithmetic import ceil_divide, maximum, minimum
+from qcompile.lowering.backend import KernelBuilder
+from qcompile.lowering.codegen.values import Index, Value
+from qcompile.lowering.cpu.isa.record import InstructionSet
+from qcompile.lowering.cpu.pieces import piece_count
+from qcompile.lowering.cpu.products.tile_loop import Block, TileLoop
+from qcompile.lowering.products.epilogue import Epilogue
+from qcompile.lowering.products.instruction import WORD
+
+_MOST_BLOCK_COLUMNS = 256
+_FEWEST_BLOCKS = 32
+_ROWS_PER_READ = 12
+_TERMS_PER_PIECE = 1 << 19
+# The next block of weights is fetched during this many tiles.
+_PREFETCHING_TILES = 8
+
+
+class ProductSchedule:
+    def __init__(self, builder: KernelBuilder, loop: TileLoop, isa: InstructionSet) -> None:
+        self._builder, self._loop, self._isa = builder, loop, isa
+        self._geometry, self._kernel = geometry, kernel = loop.geometry, loop.kernel
+        self._row_count, self._rows, self._panels = geometry.row_count, loop.rows, loop.panels
+        typical = builder.typical.integer
+        tiles = typical(ceil_divide(self._row_count, loop.tile_rows))
+        self._fetching_tiles = min(1 << max(tiles.bit_length() - 1, 0), _PREFETCHING_TILES)
+        self._block_panels = self._panels_per_block(
+            max(typical(geometry.words), 1) * kernel.row_bytes
+        )
+        # Threads split whichever operand is larger, and each reads all of the other.
+        weight_bytes = geometry.batch[0] * geometry.columns * geometry.words * kernel.row_bytes
+        self._is_weight_heavy = typical(weight_bytes) > typical(loop.node.inputs[0].type.nbytes)
+        row_bytes = max(typical(geometry.rows[-1][1]) * kernel.data.itemsize, 1)
+        tiles_in_cache = isa.second_level_bytes * 3 // 8 // (row_bytes * self._rows)
+        self._block_tiles = max(tiles_in_cache, _PREFETCHING_TILES) * (
+            4 if self._is_weight_heavy else 1
+        )
+
+    def _panels_per_block(self, sum_bytes: int) -> int:
+        width = self._kernel.columns
+        if self._loop.streams_weights:  # a block need only be small enough to share
+            assert isinstance(self._panels, int)
+            return min(
+                max(self._panels // _FEWEST_BLOCKS, 32 // width),
+                _MOST_BLOCK_COLUMNS // width,
+                self._panels,
+            )
+        most = max(
+            min(self._isa.second_level_bytes // 4 // sum_bytes, _MOST_BLOCK_COLUMNS) // width,
+            32 // width,
+            1,
+        )
+        if not isinstance(self._panels, int):
+            return most
+        if self._panels <= most:
+            return self._panels
+        even = (
+            n for n in range(most, most // 2, -1) if self._panels % n == 0 and n * width % 32 == 0
+        )
+        return next(even, most)
+
+    def write(self) -> None:
+        geometry, emitter, result = self._geometry, self._loop.emitter, self._builder.result
+        code, new_loop = emitter.code, self._builder.expander.loop
+        width = self._block_panels * self._kernel.columns
+        tiles = ceil_divide(self._row_count, self._rows)
+        row_blocks = maximum(ceil_divide(tiles, self._block_tiles), 1)
+        batch, row_block = new_loop(geometry.batch[0]), new_loop(row_blocks)
+        block, tile = (
+            new_loop(ceil_divide(geometry.columns, width)),
+            new_loop(ceil_divide(tiles, row_blocks)),
+        )
+        row, column = new_loop(self._row_count), new_loop(geometry.columns)
+        sums = code.stack(self._rows * width * WORD)
+
+        order = (row, batch, column) if geometry.interleaved else (batch, row, column)
+        epilogue = Epilogue(emitter, self._builder.expander, self._loop.node, result, order)
+        outer = [row_block, batch] if geometry.interleaved else [batch, row_block]
+
+        with emitter.shared_out([*outer, block, tile]):
+            number = emitter.index_value(tile.value)
+            first_row = emitter.index_value(
+                (row_block.value * tile.extent + tile.value) * self._rows
+            )
+            rows = (emitter.index_value(self._row_count) - first_row).at_most(self._rows)
+
+            def start_of(at: Index) -> Value:
+                with emitter.at(row, (first_row + at).at_most(emitter.index(self._row_count - 1))):
+                    return emitter.index_value(geometry.row_start(batch.value, row.value))
+
+            with code.when(rows > 0), emitter.guarded():
+                is_whole = isinstance(geometry.columns, int) and (
+                    geometry.columns % width == 0 or geometry.columns < width
+                )
+                columns = minimum(
+                    geometry.columns - (0 if is_whole else block.value * width), width
+                )
+                self._loop.multiply(
+                    Block(
+                        start_of,
+                        rows,
+                        emitter.index_value(
+                            batch.value * self._panels + block.value * self._block_panels
+                        ),
+                        emitter.index(ceil_divide(columns, self._kernel.columns)),
+                        self._block_panels,
+                        sums,
+                        number * (self._rows // self._loop.tile_rows),
+                        self._fetching_tiles if self._is_weight_heavy else 0,
+                    )
+                )
+                first_column, count = emitter.index(block.value * width), emitter.index(columns)
+                with code.loop(rows) as at_row, emitter.at(row, first_row + at_row):
+                    epilogue.finish(sums, at_row * width, first_column, count)
+        # Reading a weight from memory takes as long as multiplying several rows by it.
+        weighted = maximum(self._row_count, _ROWS_PER_READ)
+        terms = geometry.batch[0] * weighted * geometry.columns * geometry.words * geometry.depth
+        self._builder.add(
+            emitter.function.launch(piece_count(terms, _TERMS_PER_PIECE), result.type.size),
+            f"{self._loop.name}, {self._loop.tile_rows} x {self._kernel.columns} tiles",
+        )

@@ -1,0 +1,168 @@
+"""The inner loops of a product: from some rows of data and a block of weights to their sums."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from qcompile.ir.arithmetic import ceil_divide
+from qcompile.ir.graph import Node
+from qcompile.ir.polynomial import Dim
+from qcompile.ir.types import I32, I64
+from qcompile.ir.views import without_reshapes
+from qcompile.lowering.codegen.memory import Memory, Variable
+from qcompile.lowering.codegen.values import Index, Value, joined, unsigned_divided
+from qcompile.lowering.cpu.emitter import CpuEmitter
+from qcompile.lowering.cpu.isa.record import Microkernel
+from qcompile.lowering.products.geometry import Axis, Product
+from qcompile.lowering.products.instruction import WORD
+
+Tile = list[list[Variable]]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some rows by some panels."""
+
+    start_of: Callable[[Index], Value]  # a row's offset in the data; past the end, the last row's
+    rows: Value
+    first_panel: Value  # counted over all batches
+    panels: Index
+    most_panels: int
+    sums: Memory
+    first_tile: Value  # which tile of rows is the first here
+    fetching_tiles: (
+        int  # over how many tiles the next block is fetched; 0 if it is left to the hardware
+    )
+
+    def prefetcher(
+        self, weights: Memory, first: Value, size: Value, tile: Index = 0
+    ) -> Callable[[Value], None]:
+        """Each of the first tiles fetches its share of the panel that lies one block on.
+
+        Call the result with the bytes of this panel that are done.
+        """
+        if not self.fetching_tiles:
+            return lambda _: None
+        share = (self.first_tile + tile).at_most(self.fetching_tiles - 1)
+        start = (
+            first + size * self.most_panels + share * unsigned_divided(size, self.fetching_tiles)
+        )
+        return lambda done: weights.prefetch(
+            start + unsigned_divided(done, self.fetching_tiles), level=2
+        )
+
+
+class TileLoop:
+    """One tile of registers for each panel, over windows that are read in place."""
+
+    # Whether each weight is read only once, so that blocks of them need not fit a cache.
+    streams_weights = False
+
+    def __init__(
+        self, emitter: CpuEmitter, node: Node, kernel: Microkernel, *, in_panels: bool = True
+    ) -> None:
+        """`in_panels` says that the weights are [panel, word, column], and not [word, column]."""
+        assert isinstance(node.op, Product)
+        self.emitter, self.code, self.node = emitter, emitter.code, node
+        self.geometry, self.kernel, self._in_panels = node.op.geometry, kernel, in_panels
+        self.data, self.weights, *self.tables = (
+            emitter.function.memory(without_reshapes(x)) for x in node.inputs
+        )
+        self.panels = ceil_divide(self.geometry.columns, kernel.columns)
+        self.step_bytes = kernel.columns * kernel.row_bytes
+        groups = ceil_divide(self.geometry.row_count, kernel.m)
+        self.rows = self.tile_rows = _tile_rows(kernel.rows // kernel.m, groups) * kernel.m
+        self.name = kernel.name
+
+    def multiply(self, block: Block) -> None:
+        starts = [block.start_of(row) for row in range(self.rows)]
+        zero = self.code.constant(0, self.kernel.sums).spread(self.kernel.m * self.kernel.n)
+        with self.code.loop(block.panels) as panel:
+            tile = [
+                [Variable(self.code, zero) for _ in range(self.kernel.vectors)]
+                for _ in starts[:: self.kernel.m]
+            ]
+            self.accumulate(tile, starts, block, block.first_panel + panel)
+            self.keep(tile, block, 0, panel)
+
+    def accumulate(self, tile: Tile, starts: Sequence[Value], block: Block, panel: Value) -> None:
+        geometry, index = self.geometry, self.emitter.index
+        size = self.emitter.index_value(geometry.words * self.step_bytes)
+        first, pitch = panel * size, index(self.step_bytes)
+        if not self._in_panels:
+            place = panel - unsigned_divided(panel, index(self.panels)) * index(self.panels)
+            first, pitch = (
+                (panel - place) * size + place * self.step_bytes,
+                index(self.panels * self.step_bytes),
+            )
+        prefetch = block.prefetcher(self.weights, first, size)
+        run = ceil_divide(geometry.run, geometry.depth), geometry.depth
+        with self.walk((*geometry.taps, run)) as (number, offset):
+            if self._in_panels:
+                prefetch(number * self.step_bytes)
+            self.step(
+                tile,
+                self.data,
+                [start + offset for start in starts],
+                self.vectors(self.weights, first + number * pitch),
+            )
+
+    @contextmanager
+    def walk(self, axes: Sequence[Axis]) -> Iterator[tuple[Value, Value]]:
+        """Gives the number of each step, and its offset in the data."""
+        index = self.emitter.index
+        with ExitStack() as loops:
+            offset, number = self.code.constant(0), self.code.constant(0)
+            for extent, stride in axes:
+                if extent != 1:
+                    at = loops.enter_context(self.code.loop(index(extent)))
+                    offset += at * index(stride * self.kernel.data.itemsize)
+                    number = number * index(extent) + at
+            yield number, offset
+
+    def word(self, memory: Memory, *offsets: Value) -> Value:
+        """The data of one instruction, from where each of its rows lies."""
+        kernel = self.kernel
+        words = [memory.load(at, I32 if kernel.row_bytes == WORD else I64) for at in offsets]
+        return (joined(words) if kernel.m > 1 else words[0].spread(kernel.n)).bits_as(kernel.data)
+
+    def vectors(self, memory: Memory, offset: Value) -> list[Value]:
+        kernel = self.kernel
+        return [
+            memory.load(
+                offset + at * kernel.n * kernel.row_bytes, kernel.weights, kernel.n * kernel.k
+            )
+            for at in range(kernel.vectors)
+        ]
+
+    def step(
+        self, tile: Tile, memory: Memory, offsets: Sequence[Value], vectors: list[Value]
+    ) -> None:
+        for row, first in zip(tile, range(0, len(offsets), self.kernel.m), strict=True):
+            word = self.word(memory, *offsets[first : first + self.kernel.m])
+            for variable, vector in zip(row, vectors, strict=True):
+                variable.set(self.kernel.step(variable.get(), word, vector))
+
+    def place(self, block: Block, row: Index, panel: Value, vector: int) -> Value:
+        """Of a vector of sums."""
+        return (panel + row * block.most_panels) * (
+            self.kernel.columns * WORD
+        ) + vector * self.kernel.n * WORD
+
+    def keep(self, tile: Tile, block: Block, first_row: Index, panel: Value) -> None:
+        for group, variables in enumerate(tile):
+            for vector, variable in enumerate(variables):
+                for row, sums in enumerate(
+                    variable.get().parts(self.kernel.n), group * self.kernel.m
+                ):
+                    block.sums.store(self.place(block, first_row + row, panel, vector), sums)
+
+
+def _tile_rows(most: int, count: Dim) -> int:
+    """A shorter tile loads more for each multiply, but may leave fewer rows idle."""
+    if not isinstance(count, int):
+        return most
+    heights = range(most, max(most - 3, min(most - 1, 2)), -1)
+    return min(count, min(heights, key=lambda rows: -(-count // rows) * (rows + 0.75)))

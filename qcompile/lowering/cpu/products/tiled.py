@@ -1,0 +1,117 @@
+"""The plain route: one matrix instruction, over weights that are packed in panels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from qcompile.ir import build, ops
+from qcompile.ir.arithmetic import ceil_divide
+from qcompile.ir.evaluate import evaluate_nodes
+from qcompile.ir.graph import Node
+from qcompile.ir.polynomial import product
+from qcompile.ir.types import F32, I8, I32, U8, Array
+from qcompile.lowering.backend import KernelBuilder
+from qcompile.lowering.cpu.emitter import CpuEmitter
+from qcompile.lowering.cpu.isa.record import BytePairs, InstructionSet, Microkernel
+from qcompile.lowering.cpu.products.schedule import ProductSchedule
+from qcompile.lowering.cpu.products.tile_loop import TileLoop
+from qcompile.lowering.products.geometry import Geometry, Operands, Product, laid_out, padded
+from qcompile.lowering.products.problem import Problem
+from qcompile.lowering.products.route import Route
+
+_SAMPLED_PANELS = 4
+
+
+class TiledRoute(Route):
+    def __init__(self, isa: InstructionSet, kernel: Microkernel) -> None:
+        self.isa, self.kernel = isa, kernel
+        self.name, self.least_cost = kernel.name, kernel.cost
+
+    def accepts(self, problem: Problem) -> bool:
+        if self.kernel.weights == I8:
+            return problem.has_constant_bytes
+        return problem.is_float == (self.kernel.data == F32)
+
+    def cost(self, problem: Problem) -> float:
+        """An instruction of several rows takes as long where there is only one."""
+        rows = max(problem.typical(product(problem.node.shape[:-1])), 1)
+        return self.least_cost * (rows + -rows % self.kernel.m) / rows
+
+    def pack(self, problem: Problem) -> Node:
+        data, weights, geometry = self.operands(problem)
+        # Packing a ragged last panel at run time would go element by element.
+        in_panels = problem.known is not None or (
+            isinstance(geometry.columns, int) and geometry.columns % self.kernel.columns == 0
+        )
+        packed = packed_weights(
+            weights, self.kernel, in_panels=in_panels, known=problem.known is not None
+        )
+        return self.product(problem, geometry, in_panels, data, packed)
+
+    def emit(self, builder: KernelBuilder, node: Node) -> None:
+        assert isinstance(node.op, Product)
+        loop = self.loop(CpuEmitter(self.isa), node, node.op.variant)
+        ProductSchedule(builder, loop, self.isa).write()
+
+    def loop(self, emitter: CpuEmitter, node: Node, variant: Any) -> TileLoop:
+        return TileLoop(emitter, node, self.kernel, in_panels=variant)
+
+    def operands(self, problem: Problem) -> Operands:
+        data, k = self.kernel.data, self.kernel.k
+        return problem.once(("operands", data, k), lambda: laid_out(problem, data, k))
+
+    def product(self, problem: Problem, geometry: Geometry, variant: Any, *operands: Node) -> Node:
+        node = problem.node
+        problem.store(*operands)
+        sums = Product(self, node.op.name, node.type, geometry, variant)(*operands)
+        if self.kernel.weights != I8 or problem.data.dtype == self.kernel.data:
+            return sums
+        # Flipping the sign bit moved every code by 128.
+        assert problem.known is not None
+        summed = tuple(range(3)) if isinstance(node.op, ops.Convolution) else -2
+        shift = 128 if problem.data.dtype == U8 else -128
+        return build.math(
+            "add", sums, build.constant(problem.known.sum(summed, I32, keepdims=True) * shift)
+        )
+
+
+class BytePairRoute(TiledRoute):
+    """For a byte multiply that saturates, and so is exact only on weights arranged for it."""
+
+    def __init__(self, isa: InstructionSet, pairs: BytePairs) -> None:
+        super().__init__(isa, pairs.kernel)
+        self.pairs = pairs
+
+    def panels(self, problem: Problem) -> Array:
+        """[panel, word, byte]: in each word, four weights for each column."""
+
+        def find() -> Array:
+            packed = build.value_of(packed_weights(self.operands(problem).weights, self.kernel))
+            assert packed is not None
+            return packed.reshape(-1, packed.shape[2], packed.shape[3] * packed.shape[4])
+
+        return problem.once(("panels", self.kernel), find)
+
+    def sample(self, problem: Problem) -> Array:
+        panels = self.panels(problem)
+        return panels[:: max(len(panels) // _SAMPLED_PANELS, 1)]
+
+
+def packed_weights(
+    weights: Node, kernel: Microkernel, *, in_panels: bool = True, known: bool = True
+) -> Node:
+    """From [batch, terms, columns]. `known` weights are packed now, into a constant."""
+    count, terms, columns = weights.shape
+    panels, words = ceil_divide(columns, kernel.columns), ceil_divide(terms, kernel.k)
+    weights = padded(build.cast(weights, kernel.weights), 2, panels * kernel.columns)
+    if in_panels:
+        split = build.reshape(weights, (count, words, kernel.k, panels, kernel.columns))
+        packed = build.permute(split, (0, 3, 1, 4, 2))
+    else:
+        split = build.reshape(weights, (count, words, kernel.k, weights.shape[2]))
+        packed = build.permute(split, (0, 1, 3, 2)) if kernel.k > 1 else split
+    return (
+        build.constant(np.ascontiguousarray(evaluate_nodes([packed], {})[0])) if known else packed
+    )

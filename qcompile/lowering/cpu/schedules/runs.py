@@ -1,0 +1,90 @@
+"""Schedules that read and write whole vectors."""
+
+from __future__ import annotations
+
+from qcompile.ir.arithmetic import Loop, minimum
+from qcompile.ir.polynomial import Dim
+from qcompile.lowering.codegen.emitter import VECTOR_STRIDES, is_vectorizable
+from qcompile.lowering.codegen.iteration import in_vectors
+from qcompile.lowering.codegen.values import shuffle
+from qcompile.lowering.cpu.schedules.writer import CpuNestWriter, reduces, reduction_steps
+from qcompile.lowering.loops.nests import is_short, stride
+from qcompile.lowering.loops.scalar import Load, Rewrite
+
+# In a longer row, the hardware sees the stream and fetches ahead by itself.
+_LONGEST_PREFETCHED_ROW = 4096
+_PREFETCH_DISTANCE_BYTES = 3072
+
+
+def interleave(writer: CpuNestWriter) -> str | None:
+    """A few streams woven into one: pixel shuffle, nearest upsampling, stacking on the last
+    axis.
+    """
+    nest, emitter = writer.nest, writer.emitter
+    if len(nest.loops) < 2:
+        return None
+    *outer, along, inner = nest.loops
+    if not is_short(inner) or is_short(along) or reduces(nest.value, inner):
+        return None
+    if not writer.writes_runs(inner) or not writer.writes_runs(along, inner.extent):
+        return None
+    assert isinstance(inner.extent, int)
+    streams = [Rewrite({inner: at}).scalar(nest.value) for at in range(inner.extent)]
+    if not all(is_vectorizable(stream, along) for stream in streams):
+        return None
+
+    def weave(lanes: int) -> None:
+        vectors = [emitter.value(stream).spread(lanes) for stream in streams]
+        picks = [stream * lanes + lane for lane in range(lanes) for stream in range(len(streams))]
+        writer.store(shuffle(vectors, picks), Rewrite({inner: 0})(nest.target))
+
+    with writer.runs(outer, along, len(streams)) as (start, count):
+        in_vectors(emitter, along, start, count, writer.lanes, weave)
+    return f"interleave {len(streams)} streams"
+
+
+def vector_runs(writer: CpuNestWriter) -> str | None:
+    """Whole runs move together, so a plain copy is the limit."""
+    if not writer.nest.loops:
+        return None
+    *outer, inner = writer.nest.loops
+    strides = (0, 1) if reduces(writer.nest.value, inner) else VECTOR_STRIDES
+    if not writer.writes_runs(inner) or not is_vectorizable(writer.nest.value, inner, strides):
+        return None
+    ahead = _rows_ahead(writer, outer[-1], inner) if outer else []
+
+    def copy(lanes: int) -> None:
+        for load, offset in ahead:
+            writer.emitter.function.memory(load.buffer).prefetch(
+                writer.index(offset * load.dtype.itemsize)
+            )
+        writer.copy(lanes)
+
+    with writer.runs(outer, inner, reduction_steps(writer.nest.value, inner)) as (start, count):
+        in_vectors(
+            writer.emitter,
+            inner,
+            start,
+            count,
+            writer.lanes,
+            copy,
+            1 if reduces(writer.nest.value, inner) else 2,
+        )
+    return f"vector runs of {inner.extent}"
+
+
+def _rows_ahead(writer: CpuNestWriter, rows: Loop, inner: Loop) -> list[tuple[Load, Dim]]:
+    """What to prefetch: no hardware can guess where the next index leads."""
+    found = []
+    for load, index in writer.indexed_loads():
+        row = inner.extent * load.dtype.itemsize if isinstance(inner.extent, int) else 512
+        if (
+            rows in index.symbols
+            and stride(load.offset, inner) == 1
+            and row <= _LONGEST_PREFETCHED_ROW
+        ):
+            steps = min(max(_PREFETCH_DISTANCE_BYTES // row, 1), 16)
+            found.append(
+                (load, Rewrite({rows: minimum(rows.value + steps, rows.extent - 1)})(load.offset))
+            )
+    return found

@@ -1,0 +1,112 @@
+"""The loops that every CPU schedule needs around a nest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+
+from qcompile.ir.arithmetic import Loop, floor_divide, is_nonnegative, maximum
+from qcompile.ir.polynomial import Dim, atoms_of, product
+from qcompile.lowering.codegen.emitter import natural_lanes
+from qcompile.lowering.codegen.iteration import serially
+from qcompile.lowering.codegen.nest_writer import NestWriter
+from qcompile.lowering.codegen.values import Index, Value
+from qcompile.lowering.cpu.emitter import CpuEmitter
+from qcompile.lowering.loops.scalar import Branch, Fetched, Load, Reduction, Scalar, Segment, walk
+
+# Loops over at most this many elements stay within one thread.
+_GRAIN = 4096
+_TYPICAL_SEGMENT = 16
+
+
+@dataclass(frozen=True)
+class CpuNestWriter(NestWriter):
+    emitter: CpuEmitter
+
+    @property
+    def lanes(self) -> int:
+        width = self.emitter.function.intrinsics.vector_bytes
+        if any(isinstance(item, Segment) for item in walk(self.nest.value)):
+            return 2 * width  # eight registers of sums for each pass over the indices
+        return natural_lanes(self.nest.value, width)
+
+    def where_it_fits(
+        self, margins: Sequence[Dim], fast: Callable[[], object], plain: Callable[[], object]
+    ) -> None:
+        """Runs `fast` where no margin is negative, deciding at run time if the sizes are
+        symbolic.
+        """
+        tests = [self.index(margin) >= 0 for margin in margins if not is_nonnegative(margin)]
+        if not tests:
+            fast()
+            return
+
+        def guarded() -> None:
+            with self.emitter.guarded():
+                fast()
+
+        self.emitter.code.either(reduce(Value.__and__, tests), guarded, plain)
+
+    def block_start(self, blocks: Loop, size: int, loop: Loop) -> Value:
+        """The last block overlaps the one before it, so every block is whole."""
+        return self.index(blocks.value * size).at_most(self.emitter.index(loop.extent - size))
+
+    @contextmanager
+    def over(self, loops: Sequence[Loop], elements: Dim) -> Iterator[None]:
+        """Runs the outer loops, each step of which covers this many elements."""
+        shared = [loop for loop in loops if loop not in self.nest.ordered]
+        while shared and isinstance(grain := elements * shared[-1].extent, int) and grain <= _GRAIN:
+            elements = grain
+            shared.pop()
+        with (
+            self.emitter.shared_out(shared),
+            serially(self.emitter, [x for x in loops if x not in shared]),
+        ):
+            yield
+
+    @contextmanager
+    def runs(
+        self, outer: Sequence[Loop], inner: Loop, weight: int = 1
+    ) -> Iterator[tuple[Index, Index]]:
+        """Gives the start and length of each run of the inner loop; a long one is cut to share
+        it.
+        """
+        chunk = max(4 * _GRAIN // weight, 64)
+        others = product([loop.extent for loop in outer if loop not in self.nest.ordered])
+        is_brief = isinstance(inner.extent, int) and inner.extent < 2 * chunk
+        if is_brief or (isinstance(others, int) and others >= 64):
+            with self.over(outer, inner.extent * weight):
+                yield 0, self.emitter.index(inner.extent)
+            return
+        chunks = self.new_loop(maximum(floor_divide(inner.extent, chunk), 1))
+        with self.over(
+            [*outer, chunks] if isinstance(inner.extent, int) else [chunks, *outer], 4 * _GRAIN
+        ):
+            start = self.index(chunks.value * chunk)
+            rest = self.emitter.index(inner.extent) - start
+            yield start, (rest < 2 * chunk).select(rest, chunk)
+
+    def indexed_loads(self) -> list[tuple[Load, Fetched]]:
+        """The loads through exactly one index tensor, unless a branch may guard them."""
+        items = list(walk(self.nest.value))
+        if any(isinstance(item, Branch | Reduction | Segment) for item in items):
+            return []
+        found = (
+            (x, [a for a in atoms_of(x.offset) if isinstance(a, Fetched)])
+            for x in items
+            if isinstance(x, Load)
+        )
+        return [(load, indices[0]) for load, indices in found if len(indices) == 1]
+
+
+def reduces(value: Scalar, loop: Loop) -> bool:
+    return reduction_steps(value, loop) > 1
+
+
+def reduction_steps(value: Scalar, loop: Loop) -> int:
+    """About how many elements are read for each step of the loop."""
+    sums = (x for x in walk(value) if isinstance(x, Reduction | Segment) and loop in x.symbols)
+    sizes = (product(x.dims) if isinstance(x, Reduction) else _TYPICAL_SEGMENT for x in sums)
+    return max((max(size, 2) if isinstance(size, int) else 64 for size in sizes), default=1)

@@ -1,0 +1,88 @@
+"""Generates a CPU's object code with TVM, and links it into a shared library."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+from qcompile.errors import Error
+from qcompile.lowering.codegen.llvm import LlvmCode, Processor, write_object
+from qcompile.lowering.commands import build_folder, run
+from qcompile.lowering.planning.kernel import Launch
+from qcompile.lowering.progress import with_progress
+from qcompile.runtime import frame
+from qcompile.targets import Target
+
+KERNEL_PREFIX = "qcompile_kernel_"
+_LINK_FLAGS = ("-shared", "-s", "-Wl,-Bsymbolic")
+
+
+def find_compiler(target: Target) -> list[str]:
+    if chosen := shlex.split(os.environ.get("CC", "")):
+        if shutil.which(chosen[0]) is None:
+            raise Error(
+                f"qcompile needs a C compiler, but CC is {chosen[0]!r}, which does not exist"
+            )
+        return chosen
+    is_native = target.machine == platform.machine()
+    names = ["cc", "gcc", "clang"] if is_native else [f"{target.machine}-linux-gnu-gcc"]
+    found = next(filter(None, map(shutil.which, names)), None)
+    if found is None:
+        raise Error(
+            "qcompile needs a C compiler to link its kernels, and found none of "
+            f"{', '.join(names)}. "
+            "Install one (on Debian or Ubuntu: apt-get install gcc), or name it in CC."
+        )
+    return [found]
+
+
+def _dispatcher(count: int) -> Any:
+    """Calls a kernel by its number, so that the C around it is the same for every model."""
+    code = LlvmCode()
+    number, *arguments = (code.integer_parameter() for _ in range(4))
+
+    def among(low: int, high: int) -> None:
+        middle = (low + high) // 2
+        if middle > low:
+            code.either(number < middle, lambda: among(low, middle), lambda: among(middle, high))
+        elif high:
+            code.extern(f"{KERNEL_PREFIX}{low}", *arguments)
+
+    among(0, count)
+    return code.function()
+
+
+def link(
+    compiler: list[str], entries: Mapping[str, Any], kernels: Sequence[Launch], processor: Processor
+) -> bytes:
+    functions = {**entries, "qcompile_kernel": _dispatcher(len(kernels))}
+    functions |= {f"{KERNEL_PREFIX}{at}": kernel.function for at, kernel in enumerate(kernels)}
+    with build_folder(__package__) as folder:
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            support = pool.submit(_support_objects, tuple(compiler))
+            written = pool.map(
+                lambda x: write_object(x, functions[x], processor, folder), functions
+            )
+            list(with_progress(written, len(functions), "generating code"))
+        for name, code in support.result().items():
+            (folder / name).write_bytes(code)
+        objects = [*support.result(), *(f"{name}.o" for name in functions)]
+        run([*compiler, *_LINK_FLAGS, "-o", "model.so", *objects, "-lm", "-pthread"], folder)
+        return (folder / "model.so").read_bytes()
+
+
+@cache
+def _support_objects(compiler: tuple[str, ...]) -> dict[str, bytes]:
+    slots = [
+        f"-D{x}={getattr(frame, x)}" for x in ("THREADS", "PARALLEL", "THREAD_NUMBER", "TIMERS")
+    ]
+    sources = ["launch.c", "pool.c"]
+    with build_folder(__package__, *sources) as folder:
+        run([*compiler, "-O2", "-fPIC", *slots, "-c", *sources], folder)
+        return {path.name: path.read_bytes() for path in sorted(folder.glob("*.o"))}

@@ -1,0 +1,197 @@
+"""A GPU's table of routes for matmuls and convolutions."""
+
+from __future__ import annotations
+
+import math
+from functools import partial, reduce
+
+import numpy as np
+
+from qcompile.ir import build, ops
+from qcompile.ir.evaluate import precomputed
+from qcompile.ir.graph import Node
+from qcompile.ir.polynomial import product
+from qcompile.ir.types import F32, I8, I16, U8, Array
+from qcompile.lowering.backend import KernelBuilder
+from qcompile.lowering.cuda.schedules import ACCESS_BYTES
+from qcompile.lowering.cuda.tiles import TileSchedule
+from qcompile.lowering.products import low_bit
+from qcompile.lowering.products.common import COMMON_ROUTES
+from qcompile.lowering.products.geometry import Product, laid_out, padded
+from qcompile.lowering.products.instruction import MatrixInstruction
+from qcompile.lowering.products.problem import Problem
+from qcompile.lowering.products.route import Route, cheapest
+
+_FEWEST_TERMS, _FEWEST_COLUMNS = 13, 8
+_MOST_WARP_ROWS = 8
+
+
+class TileRoute(Route):
+    """Tiles that are staged in shared memory."""
+
+    def __init__(self, instruction: MatrixInstruction, least_cost: float = 1) -> None:
+        self.name, self.least_cost, self._instruction = instruction.name, least_cost, instruction
+
+    def accepts(self, problem: Problem) -> bool:
+        if self._instruction.data == F32:
+            return problem.is_float
+        return problem.data.dtype.itemsize == problem.weights.dtype.itemsize == 1
+
+    def cost(self, problem: Problem) -> float:
+        """Tensor cores would multiply mostly padding where there are few terms or columns."""
+        node, shape = problem.node, problem.weights.shape
+        terms = problem.typical(shape[2] if isinstance(node.op, ops.Convolution) else shape[-2])
+        columns = problem.typical(node.shape[-1]) // getattr(node.op, "groups", 1)
+        suits = terms >= _FEWEST_TERMS and columns >= _FEWEST_COLUMNS
+        return self.least_cost if suits or self._instruction.m == 1 else math.inf
+
+    def pack(self, problem: Problem) -> Node:
+        node, dtype = problem.node, problem.data.dtype
+        depth = min(self._instruction.row_bytes, ACCESS_BYTES) // dtype.itemsize
+        data, weights, geometry = laid_out(problem, dtype, depth, aligned=True)
+        columns = build.permute(weights, (0, 2, 1))
+        operands = data, columns if problem.known is None else precomputed(columns)
+        problem.store(*operands)
+        return Product(self, node.op.name, node.type, geometry)(*operands)
+
+    def emit(self, builder: KernelBuilder, node: Node) -> None:
+        schedule = TileSchedule(builder, node, self._instruction)
+        builder.add(schedule.launch(builder.result), str(schedule))
+
+
+# Each byte instruction also has a form for signed data.
+_FLOAT = TileRoute(MatrixInstruction("float", F32, F32, 1, 1, 1))
+_BYTES = (
+    TileRoute(MatrixInstruction("tensor cores", U8, I8, 16, 8, 32), 0.2),
+    TileRoute(MatrixInstruction("dp4a", U8, I8, 1, 1, 4), 0.5),
+)
+
+
+class LimbRoute(Route):
+    """Up to four products of bytes."""
+
+    name, least_cost = "limbs", 1.0
+
+    def accepts(self, problem: Problem) -> bool:
+        return I16 in (problem.data.dtype, problem.weights.dtype)
+
+    def pack(self, problem: Problem) -> Node:
+        def of_bytes(data: Node, weights: Node) -> Node:
+            part = Problem(problem.node.op(data, precomputed(weights)), problem.shared)
+            return cheapest(_BYTES, part).pack(part)
+
+        parts = (
+            build.math("mul", of_bytes(x, w), a * b)
+            for x, a in _limbs(problem.data)
+            for w, b in _limbs(problem.weights)
+        )
+        return reduce(partial(build.math, "add"), parts)
+
+
+class UnpackedRoute(Route):
+    """The weights are read where they lie, as attention's keys and values should be."""
+
+    name, least_cost = "unpacked", 0.75
+
+    def accepts(self, problem: Problem) -> bool:
+        return problem.has_unpacked_floats
+
+    def cost(self, problem: Problem) -> float:
+        return self.least_cost if _has_few_rows(problem) else math.inf
+
+    def pack(self, problem: Problem) -> Node:
+        data, weights = problem.data, problem.weights
+        problem.store(data)
+        terms = build.math(
+            "mul",
+            build.reshape(data, (*data.shape, 1)),
+            build.reshape(weights, (*weights.shape[:-2], 1, *weights.shape[-2:])),
+        )
+        return build.reshape(build.reduce("add", terms, [data.rank - 1]), problem.node.shape)
+
+
+class DecodedRoute(Route):
+    """A weight-only layer, whose weights are decoded whole at each call."""
+
+    name, least_cost = "decoded weights", 0.7
+
+    def accepts(self, problem: Problem) -> bool:
+        return problem.has_unpacked_floats and _packed(problem) is not None
+
+    def pack(self, problem: Problem) -> Node:
+        places = _decoded(problem)
+        decoded = build.concat([build.reshape(x, (*x.shape, 1)) for x in places], 3)
+        matrix = build.reshape(decoded, (decoded.shape[0], product(decoded.shape[1:])))
+        weights = build.permute(build.take_slice(matrix, 1, 0, problem.weights.shape[0]), (1, 0))
+        return _FLOAT.pack(Problem(problem.node.op(problem.data, weights), problem.shared))
+
+
+class WeightOnlyRoute(DecodedRoute):
+    """A warp sums each column, and each of its threads takes a word of codes at a time."""
+
+    name, least_cost = "weight-only", 0.5
+
+    def cost(self, problem: Problem) -> float:
+        return self.least_cost if _has_few_rows(problem) else math.inf
+
+    def pack(self, problem: Problem) -> Node:
+        places = _decoded(problem)
+        data = padded(problem.data, 1, product(places[0].shape[1:]) * len(places))
+        problem.store(data)
+        shape = (data.shape[0], 1, *places[0].shape[1:])
+        split = build.reshape(data, (*shape, len(places)))
+        terms = (
+            build.math("mul", build.reshape(build.take_slice(split, 4, at, 1), shape), x)
+            for at, x in enumerate(places)
+        )
+        sums = build.reduce("add", reduce(partial(build.math, "add"), terms), [2, 3])
+        return build.reshape(sums, problem.node.shape)
+
+
+ROUTES = (
+    *COMMON_ROUTES,
+    _FLOAT,
+    *_BYTES,
+    LimbRoute(),
+    UnpackedRoute(),
+    DecodedRoute(),
+    WeightOnlyRoute(),
+)
+
+
+def _has_few_rows(problem: Problem) -> bool:
+    return problem.typical(problem.node.shape[-2]) <= _MOST_WARP_ROWS
+
+
+def _limbs(x: Node) -> list[tuple[Node, int]]:
+    """A difference of two codes has nine bits, and so is two bytes with their weights."""
+    if x.dtype != I16:
+        return [(x, 1)]
+    high, low = build.math("shift_right", x, 1), build.math("and", x, 1)
+    return [(build.cast(high, I8), 2), (build.cast(low, I8), 1)]
+
+
+def _packed(problem: Problem) -> tuple[low_bit.Format, Array] | None:
+    return problem.once("low bits", lambda: low_bit.pack(problem.weights, 1))
+
+
+def _decoded(problem: Problem) -> list[Node]:
+    """The weights as [column, group, word], for each place in a word."""
+    packed = _packed(problem)
+    assert packed is not None
+    form, words = packed[0], packed[1][..., 0]
+    codes = build.constant(np.ascontiguousarray(words[..., form.header_words :]))
+    scale, *stored = (
+        build.constant(np.ascontiguousarray(words[..., at : at + 1]).view(F32))
+        for at in range(form.header_words)
+    )
+    zero = stored[0] if stored else build.scalar(form.zero or 0, F32)
+    places = []
+    for shift in range(0, 32, form.bits):
+        field = build.cast(build.math("shift_right", codes, shift), I8)
+        places.append(
+            ops.Dequantize(F32, F32)(
+                build.math("and", field, 15) if form.bits == 4 else field, scale, zero
+            )
+        )
+    return places

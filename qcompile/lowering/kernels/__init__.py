@@ -1,0 +1,15 @@
+"""The lowerings that every back end shares, written against its interface."""
+
+from qcompile.lowering.backend import Lowering
+from qcompile.lowering.kernels.loops import lower_loops, lower_scatter
+from qcompile.lowering.kernels.positions import lower_positions
+from qcompile.lowering.kernels.top_k import lower_top_k
+from qcompile.lowering.products.route import lower_routed
+
+LOWERINGS: dict[str, Lowering] = {
+    "loops": lower_loops,
+    "scatter": lower_scatter,
+    "positions": lower_positions,
+    "top-k": lower_top_k,
+    "route": lower_routed,
+}

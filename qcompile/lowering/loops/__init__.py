@@ -1,0 +1,1 @@
+"""Composes a kernel's nodes into one scalar expression, and shapes the loops around it."""

@@ -1,0 +1,1 @@
+"""Decides which kernels there are, in what order they run, and where each tensor lies."""

@@ -1,0 +1,76 @@
+"""The kernels of a plan, as the report lists them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from qcompile.ir import ops
+from qcompile.ir.graph import Fusion, Node
+from qcompile.lowering.planning.kernel import LoweredKernel
+from qcompile.lowering.planning.plan import Conditional, Plan, flattened, kernels_of
+from qcompile.report import Kernel
+
+_UNNAMED = ops.Reshape | ops.CheckIndex | ops.Iota | ops.Size | ops.Broadcast
+
+
+def _described(kernel: LoweredKernel) -> Kernel:
+    names = [node.op.name for node in kernel.fused if not isinstance(node.op, _UNNAMED)]
+    main = [x.origin for x in kernel.fused if x.op.fusion in (Fusion.PRODUCT, Fusion.REDUCTION)]
+    origins = [*main, *(node.origin for node in reversed(kernel.fused))]
+    return Kernel(
+        "+".join(dict.fromkeys(names)) or "copy",
+        "; ".join(dict.fromkeys(kernel.schedules)) or "nothing to write",
+        ", ".join(str(x.type) for x in kernel.results),
+        next((x.module for x in origins if x.module), origins[0].location),
+        (),
+        tuple(dict.fromkeys(node.origin.name for node in kernel.fused)),
+    )
+
+
+def _branches(plan: Plan) -> dict[LoweredKernel, str]:
+    """The innermost branch of each kernel that is in one."""
+    return {
+        kernel: f"; in the {name} branch"
+        for step in flattened(plan.steps)
+        if isinstance(step, Conditional)
+        for name, arm in zip(("then", "else"), step.arms, strict=True)
+        for kernel in kernels_of(arm.steps)
+    }
+
+
+def describe(
+    plan: Plan, parameter_outputs: Sequence[int]
+) -> list[tuple[Kernel, list[LoweredKernel]]]:
+    """Passes that only prepare indices and sizes, or hand on the parameters of a native
+    tensor, are listed with the kernel that they serve."""
+    counts = [stage.measures[1] for stage in plan.stages if stage.measures]
+    parameters, branches = [plan.outputs[at] for at in parameter_outputs], _branches(plan)
+    listed = [kernel for kernel in kernels_of(plan.steps) if kernel.node not in parameters]
+    kernels: list[tuple[Kernel, list[LoweredKernel]]] = []
+    passes, served = list[str](), list[LoweredKernel]()
+    writers: dict[Node, set[int]] = {}
+
+    def owner(node: Node) -> Node:
+        return plan.aliases.home(node) if node in plan.aliases else node
+
+    for kernel in listed:
+        node, description = kernel.node, _described(kernel)
+        served.append(kernel)
+        prepares = isinstance(node.op, ops.Positions | ops.LastWriter) or node in counts
+        if prepares and node not in plan.outputs and kernel is not listed[-1]:
+            passes.append("count" if node in counts else node.op.name)
+            continue
+        before = f"index passes ({', '.join(passes)}); " if passes else ""
+        has_parameters = node in plan.outputs and plan.outputs.index(node) + 1 in parameter_outputs
+        after = "; parameters" * has_parameters + branches.get(kernel, "")
+        operands = (x for each in served for fused in each.fused for x in fused.inputs)
+        read = set[int]().union(*(writers.get(owner(x), ()) for x in operands))
+        for result in (x for each in served for x in each.results):
+            writers.setdefault(owner(result), set()).add(len(kernels))
+        schedule = before + description.schedule + after
+        kernels.append(
+            (replace(description, schedule=schedule, operands=tuple(sorted(read))), served)
+        )
+        passes, served = [], []
+    return kernels

@@ -1,0 +1,145 @@
+"""Decides which nodes are stored in memory. Every other node is computed where it is read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from qcompile.ir import ops
+from qcompile.ir.graph import Accuracy, Fusion, Graph, Node
+from qcompile.ir.polynomial import Substitution
+from qcompile.ir.types import I64, is_float
+from qcompile.ir.views import without_reshapes
+
+# Past these, a chain continues in another kernel.
+MOST_FUSED_DEPTH = 48
+_MOST_FUSED_NODES = 400
+# In units of one cheap vector operation.
+_WORTH_RECOMPUTING = 4
+_EXPENSIVE = 12
+
+
+def is_given(node: Node) -> bool:
+    return isinstance(node.op, ops.Input | ops.Constant)
+
+
+def stored_nodes(graph: Graph, required: Iterable[Node], typical: Substitution) -> set[Node]:
+    stored = {without_reshapes(node) for node in (*graph.roots, *required)}
+    stored |= {node for node in graph.nodes if node.op.fusion is Fusion.ALONE}
+    stored |= {without_reshapes(x) for node in graph.nodes if node.op.regions for x in node.inputs}
+    stored = {node for node in stored if not is_given(node)}
+    inside = _store_after_accumulations(graph, stored)
+    _store_what_is_reused(graph, stored, inside, typical)
+    _limit_kernel_size(graph, stored, inside)
+    return stored
+
+
+def _store_after_accumulations(graph: Graph, stored: set[Node]) -> set[Node]:
+    """Gives each product and reduction its epilogue, and returns the nodes within epilogues."""
+    position = {node: at for at, node in enumerate(graph.nodes)}
+    taken: set[Node] = set()
+    inside: set[Node] = set()
+    products = [node for node in reversed(graph.nodes) if node.op.fusion is Fusion.PRODUCT]
+    # Of two products that meet, store the one that is quantized first.
+    products.sort(key=lambda node: _is_quantized_alone(node, graph))
+    for anchor in [
+        *products,
+        *(x for x in graph.nodes if x.op.fusion is Fusion.REDUCTION),
+    ]:
+        if anchor not in taken:
+            *within, last = _epilogue(anchor, graph, stored, taken, position)
+            stored.add(last)
+            taken.update(within, [last])
+            inside.update(within)
+    return inside
+
+
+def _is_quantized_alone(node: Node, graph: Graph) -> bool:
+    while len(graph.users[node]) == 1 and not isinstance(node.op, ops.Quantize):
+        (node,) = graph.users[node]
+        if sum(x.type.size == node.type.size for x in node.inputs) != 1:
+            return False
+    return isinstance(node.op, ops.Quantize)
+
+
+def _epilogue(
+    anchor: Node, graph: Graph, stored: set[Node], taken: set[Node], position: dict[Node, int]
+) -> list[Node]:
+    """The anchor and the nodes after it that nothing else needs, up to the narrowest result.
+
+    After a reduction along rows, these may also span the rows and reduce them again, as layer norm
+    and softmax do: each row is then finished while it is in cache.
+    """
+    operand = anchor.inputs[0]
+    by_rows = isinstance(anchor.op, ops.Reduce) and anchor.op.axes == tuple(
+        range(anchor.op.axes[0], anchor.rank)
+    )
+    by_rows = by_rows and anchor.type.size != 1
+
+    def joins(node: Node) -> bool:
+        if isinstance(node.op, ops.Reduce):
+            return by_rows and (node.shape, node.inputs[0].shape) == (anchor.shape, operand.shape)
+        sizes = (anchor.type.size, operand.type.size) if by_rows else (anchor.type.size,)
+        return isinstance(node.op, ops.Elementwise | ops.Reshape) and node.type.size in sizes
+
+    region, best = [anchor], 1
+    waiting = set(graph.users[anchor])
+    while waiting and region[-1] not in stored:
+        node = min(waiting, key=position.__getitem__)
+        if node in taken or not joins(node) or node.op.may_fail:
+            break
+        region.append(node)
+        waiting.remove(node)
+        is_only_way_out = not waiting
+        waiting.update(graph.users[node])
+        end = region[best - 1]
+        is_no_wider = node.dtype.itemsize <= end.dtype.itemsize or end.dtype.itemsize >= 4
+        if (
+            is_only_way_out
+            and not isinstance(node.op, ops.Reshape)
+            and (is_no_wider or node in stored)
+        ):
+            best = len(region)
+    return region[:best]
+
+
+def _own_cost(node: Node) -> int:
+    if isinstance(node.op, ops.Math):
+        return 1 if node.accuracy is Accuracy.EXACT else _EXPENSIVE
+    if isinstance(node.op, ops.Cast) and node.inputs[0].dtype == I64 and is_float(node.dtype):
+        return _EXPENSIVE  # one lane at a time
+    return 2 if isinstance(node.op, ops.Quantize) else 0
+
+
+def _store_what_is_reused(
+    graph: Graph, stored: set[Node], inside: set[Node], typical: Substitution
+) -> None:
+    """Moves and rescales cost nothing here, so a chain of them is never cut."""
+    cost: dict[Node, int] = {}
+    for node in graph.nodes:
+        inlined = (cost[operand] for operand in set(node.inputs) if operand not in stored)
+        cost[node] = min(_own_cost(node) + sum(inlined), _EXPENSIVE)
+    kernels: dict[Node, set[Node]] = {}
+    for node in reversed(graph.nodes):
+        readers = set().union(*(kernels[user] for user in graph.users[node]))
+        if _own_cost(node) and node not in stored and node not in inside and node.rank:
+            size = typical.integer(node.type.size)
+            spread = any(typical.integer(reader.type.size) >= 4 * size for reader in readers)
+            shared = len(readers) > 1
+            if (shared and cost[node] > _WORTH_RECOMPUTING) or (
+                spread and cost[node] >= _EXPENSIVE
+            ):
+                stored.add(node)
+        kernels[node] = {node} if node in stored else readers
+
+
+def _limit_kernel_size(graph: Graph, stored: set[Node], inside: set[Node]) -> None:
+    depth: dict[Node, int] = {}
+    size: dict[Node, int] = {}
+    for node in graph.nodes:
+        inlined = [operand for operand in node.inputs if operand not in stored]
+        depth[node] = 1 + max((depth[operand] for operand in inlined), default=0)
+        size[node] = 1 + sum(size[operand] for operand in inlined)
+        if depth[node] >= MOST_FUSED_DEPTH or (
+            size[node] >= _MOST_FUSED_NODES and node not in inside
+        ):
+            stored.add(node)

@@ -1,0 +1,66 @@
+"""One contraction, as a route sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from qcompile.ir import build, ops
+from qcompile.ir.graph import Node, Op
+from qcompile.ir.polynomial import Dim, Substitution
+from qcompile.ir.types import F32, I8, I16, DType
+
+_Answer = TypeVar("_Answer")
+
+
+@dataclass
+class Shared:
+    """What the problems of one graph have in common."""
+
+    typical: Substitution
+    stored: set[Node]
+    conversions: dict[tuple[Op, Node], Node] = field(default_factory=dict)
+
+
+class Problem:
+    def __init__(self, node: Node, shared: Shared) -> None:
+        self.node, self.shared = node, shared
+        self.data, self.weights = node.inputs
+        self.known = build.value_of(self.weights)
+        self._answers: dict[Hashable, Any] = {}
+
+    @property
+    def is_float(self) -> bool:
+        return self.data.dtype == F32
+
+    @property
+    def has_constant_bytes(self) -> bool:
+        """Whether it multiplies 8-bit codes by constant int8 weights."""
+        return self.known is not None and self.weights.dtype == I8 and self.data.dtype != I16
+
+    @property
+    def has_unpacked_floats(self) -> bool:
+        """Whether it is a float matmul whose weights are computed, or given, at each call."""
+        return self.is_float and isinstance(self.node.op, ops.MatMul) and self.known is None
+
+    def typical(self, size: Dim) -> int:
+        return self.shared.typical.integer(size)
+
+    def store(self, *nodes: Node) -> None:
+        """For operands that a kernel reads many times."""
+        self.shared.stored.update(nodes)
+
+    def once(self, key: Hashable, find: Callable[[], _Answer]) -> _Answer:
+        """Lets a route keep its work from `accepts` to `cost` and `pack`."""
+        if key not in self._answers:
+            self._answers[key] = find()
+        return self._answers[key]
+
+    def data_as(self, dtype: DType) -> Node:
+        """Widened, or with the sign bit flipped. Products of the same data share the result."""
+        if self.data.dtype == dtype:
+            return self.data
+        flip = ops.Lookup(bytes(code ^ 0x80 for code in range(256)), dtype)
+        op = ops.Cast(I16) if dtype == I16 else flip
+        return self.shared.conversions.setdefault((op, self.data), op(self.data))

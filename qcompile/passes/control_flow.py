@@ -1,0 +1,31 @@
+"""Rules for ops with regions."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from qcompile.ir import ops
+from qcompile.ir.graph import Node, topological
+from qcompile.ir.regions import closed, on_operands
+from qcompile.passes.driver import rewrite
+
+
+def _goes_inside(node: Node) -> bool:
+    """Whether a branch does better to compute the node itself, so that its folds can see it."""
+    while isinstance(node.op, ops.Move | ops.Cast):
+        node = node.inputs[0]
+    if isinstance(node.op, ops.Math):  # it may be a dequantize that is written as arithmetic
+        return not any(isinstance(x.op, ops.Input) for x in topological([node]))
+    return isinstance(node.op, ops.Constant | ops.Dequantize)
+
+
+def pull_into_branches(node: Node) -> Node | None:
+    """Weights become constants of each branch, and dequantized operands go in as codes."""
+    if not isinstance(node.op, ops.If) or not any(map(_goes_inside, node.inputs[1:])):
+        return None
+    choice, *operands = node.inputs
+    outside = {x for x in topological(operands) if not _goes_inside(x)}
+    bodies = [replace(x, outputs=on_operands(x, operands)) for x in node.op.regions]
+    operands, regions = closed(bodies, outside)
+    nested = (rewrite(region, [pull_into_branches]) for region in regions)
+    return node.op.with_regions(*nested)(choice, *operands)

@@ -1,0 +1,40 @@
+"""Moves each permute later, until it meets its inverse.
+
+Convolution and pooling work channels-last between two permutes. So one layout comes to run through
+the network, and elementwise ops come to lie beside the op in whose epilogue they can run.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from qcompile.ir import build, ops
+from qcompile.ir.graph import Node
+from qcompile.passes.folding.analysis import from_accumulation
+
+
+def delay_permute(node: Node) -> Node | None:
+    op = node.op
+    if not isinstance(op, ops.Elementwise | ops.AxisMove | ops.Concat | ops.Reduce):
+        return None
+    whole = (x for x in node.inputs if not isinstance(op, ops.Elementwise) or x.shape == node.shape)
+    # Operands in different layouts would pass the permute back and forth for ever.
+    layouts = {
+        x.op if isinstance(x.op, ops.Permute) else None for x in whole if from_accumulation(x)
+    }
+    if len(layouts) != 1 or (permute := layouts.pop()) is None:
+        return None
+    if isinstance(op, ops.AxisMove | ops.Concat):
+        op = replace(op, axis=permute.order[op.axis])
+    elif isinstance(op, ops.Reduce):
+        op = replace(op, axes=tuple(sorted(permute.order[axis] for axis in op.axes)))
+    return permute(op(*(_unpermuted(x, permute) for x in node.inputs)))
+
+
+def _unpermuted(operand: Node, permute: ops.Permute) -> Node:
+    if not operand.rank:
+        return operand
+    shape = permute.inverse.infer(operand.type).shape
+    if isinstance(operand.op, ops.Broadcast) and not operand.inputs[0].rank:
+        return build.broadcast(operand.inputs[0], shape)
+    return permute.inverse(operand)

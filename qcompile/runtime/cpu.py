@@ -1,0 +1,76 @@
+"""Calls a CPU program, on a shared pool of threads."""
+
+from __future__ import annotations
+
+import weakref
+from _ctypes import dlclose
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from qcompile.runtime import frame, threads
+from qcompile.runtime.memory import Scratch, ScratchPool
+from qcompile.runtime.program import CallSizes, Program, Runner
+
+
+class CpuRunner(Runner):
+    def __init__(self, program: Program, timers: array[int] | None = None) -> None:
+        super().__init__(program, timers)
+        self._scratch = ScratchPool()
+        if not threads.adopt(self._library):
+            weakref.finalize(self, dlclose, self._library._handle).atexit = False
+
+    def check_indices(self) -> None:
+        """A CPU reports a bad index at once, so none is ever pending."""
+
+    def execute(
+        self,
+        sizes: CallSizes,
+        buffers: Sequence[Any],
+        make_outputs: Callable[[CallSizes], list[Any]],
+        library: Any,
+    ) -> CallSizes:
+        inputs = list(map(library.address, buffers))
+        table, stages = array("q", sizes.table), self._layout.stages
+        arenas: list[Scratch] = []
+        for stage in range(stages):
+            sizes = self._derived(table, stage) if stage else sizes
+            arenas.append(self._scratch.take(sizes.arena_bytes))
+            is_last = stage == stages - 1
+            outputs = (
+                list(map(library.address, make_outputs(sizes)))
+                if is_last
+                else [0] * len(sizes.output_shapes)
+            )
+            addresses = inputs + outputs + [arena.address for arena in arenas]
+            call = self._frame(table, addresses, threads.pool(), self._weights)
+            self._run(call.buffer_info()[0], stage)
+            if call[frame.STATUS]:
+                raise self._error(call, table, stage)
+        while arenas:
+            self._scratch.give_back(arenas.pop())
+        return sizes
+
+    def prepared(self, sizes: CallSizes) -> Callable[[Iterable[int]], None]:
+        """For a program of one stage: a function of its inputs' and outputs' addresses.
+
+        It does as little as it can, since a large kernel leaves Python's own data out of cache.
+        """
+        blank = self._frame(sizes.table, [], threads.pool(), self._weights)
+        run, pool, scratch = self._run, threads.pool, self._scratch
+        pool_words = slice(frame.PARALLEL, frame.THREADS + 1)
+
+        def call(addresses: Iterable[int]) -> None:
+            words = blank[:]
+            words[pool_words] = pool()
+            for slot, address in enumerate(addresses, frame.INPUTS):
+                words[slot] = address
+            if sizes.arena_bytes:
+                words[-1] = (arena := scratch.take(sizes.arena_bytes)).address
+            run(words.buffer_info()[0], 0)
+            if sizes.arena_bytes:
+                scratch.give_back(arena)
+            if words[frame.STATUS]:
+                raise self._error(words, sizes.table)
+
+        return call

@@ -1,0 +1,179 @@
+"""Every route of every target against exact arithmetic: below, at and above its tile."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.export import Dim
+
+import qcompile
+from qcompile.ir.types import F32, I8, U8
+from qcompile.lowering.cpu.isa import INSTRUCTION_SETS
+from qcompile.lowering.products.instruction import MatrixInstruction
+from qcompile.targets import CPU_TARGETS
+from tests import c_runner
+from tests.graphs import codes, dq, schedule_of
+from tests.lowering.operands import COLUMNS, DEPTHS, ROWS, data, weights
+from tests.routes import every_choice
+
+CHOICES = list(every_choice())
+
+
+def whole_numbers(*shape):
+    """Small enough that float sums of them are exact."""
+    return torch.randint(-9, 10, shape).float()
+
+
+def linear(choice, draw):
+    depth = draw(DEPTHS) + 32 * ("clipped" in choice.route)
+    w, (x, zero) = draw(weights(draw(COLUMNS), depth)), draw(data(draw(ROWS), depth))
+    compiled = choice.compile(lambda x: F.linear(dq(x, 1.0, zero), dq(w, 1.0, 0)), x)
+    assert torch.equal(compiled(x).long(), (x.long() - zero) @ w.long().T)
+    assert choice.route in schedule_of(compiled)
+
+
+def convolves(choice, draw, w, channels, geometry, size=(6, 7)):
+    x, zero = draw(data(2, channels, *size))
+    shapes = ({0: Dim.AUTO, 2: Dim.AUTO, 3: Dim.AUTO},) if draw(st.booleans()) else None
+    compiled = choice.compile(
+        lambda x: F.conv2d(dq(x, 1.0, zero), dq(w, 1.0, 0), None, *geometry), x, shapes=shapes
+    )
+    for each in [x, *([codes(3, channels, 11, 9, dtype=x.dtype)] if shapes else [])]:
+        expected = F.conv2d(each.double() - zero, w.double(), None, *geometry)
+        assert torch.equal(compiled(each), expected.float())
+    return compiled
+
+
+def windows(draw):
+    """A size, a stride, padding and a dilation."""
+    limits = ((1, 3), (1, 2), (0, 2), (1, 2))
+    return (draw(st.tuples(*[st.integers(low, high)] * 2)) for low, high in limits)
+
+
+def convolution(choice, draw):
+    size, *geometry = windows(draw)
+    channels = draw(st.sampled_from([2, 3, 4, 9, 16])) + 32 * ("clipped" in choice.route)
+    columns, groups = draw(st.sampled_from([2, 16, 19])), draw(st.sampled_from([1, 1, 3]))
+    w = draw(weights(columns * groups, channels, *size))
+    compiled = convolves(choice, draw, w, channels * groups, (*geometry, groups))
+    assert choice.route in schedule_of(compiled)
+
+
+def depthwise(choice, draw):
+    (size, *geometry), channels = windows(draw), draw(st.sampled_from([2, 17, 40]))
+    w = draw(weights(channels * draw(st.integers(1, 2)), 1, *size))
+    convolves(choice, draw, w, channels, (*geometry, channels))
+
+
+def winograd(choice, draw):
+    channels, size = draw(st.sampled_from([16, 48, 112])), draw(st.sampled_from([(2, 3), (12, 15)]))
+    w = draw(weights(draw(st.sampled_from([8, 40])), channels, 3, 3))
+    assert "4 x 4 blocks" in schedule_of(convolves(choice, draw, w, channels, (1, 1), size))
+
+
+def two_activations(choice, draw):
+    rows, columns, depth = draw(ROWS), draw(COLUMNS), draw(DEPTHS)
+    (a, a_zero), (b, b_zero) = draw(data(3, rows, depth)), draw(data(3, depth, columns))
+    shapes = [dict.fromkeys(range(3), Dim.AUTO)] * 2 if draw(st.booleans()) else None
+    compiled = choice.compile(
+        lambda a, b: dq(a, 1.0, a_zero) @ dq(b, 1.0, b_zero), a, b, shapes=shapes
+    )
+    assert torch.equal(compiled(a, b).long(), (a.long() - a_zero) @ (b.long() - b_zero))
+
+
+def floats(choice, draw):
+    depth = draw(DEPTHS)
+    a, b = whole_numbers(2, draw(ROWS), depth), whole_numbers(2, depth, draw(COLUMNS))
+    assert torch.equal(choice.compile(torch.bmm, a, b)(a, b), a @ b)
+
+
+def weight_only(choice, draw):
+    depth, reach = draw(DEPTHS), draw(st.sampled_from([8, 128]))
+    x = whole_numbers(draw(ROWS), depth)
+    w = torch.randint(-reach, reach, (draw(COLUMNS), depth), dtype=torch.int8)
+    compiled = choice.compile(lambda x: F.linear(x, dq(w, 0.5, 3)), x)
+    assert torch.equal(compiled(x), F.linear(x, dq(w, 0.5, 3)))
+
+
+def empty(choice, draw):
+    a, b = torch.ones(draw(ROWS), 0), torch.ones(0, 3)
+    assert torch.equal(choice.compile(lambda a: (a + 1) @ b, a)(a), a @ b)
+
+
+# The products that each route must accept. Any route that is not named multiplies bytes.
+KINDS = {
+    "empty": [empty],
+    "depthwise": [depthwise],
+    "winograd": [winograd],
+    "float": [floats],
+    "unpacked": [floats],
+    "weight-only": [weight_only],
+    "decoded weights": [weight_only],
+    "limbs": [two_activations],
+    "16-bit": [linear, convolution, two_activations],
+}
+CASES = [
+    pytest.param(choice, kind, id=f"{choice}, {kind.__name__}")
+    for choice in CHOICES
+    for kind in next(
+        (x for name, x in KINDS.items() if name in choice.route), [linear, convolution]
+    )
+]
+
+
+def is_shared(choice):
+    """Whether the route's code is that of a target which this one extends."""
+    extends = choice.target.name in ("x86-avx512vnni", "x86-avxvnni", "arm-i8mm", "arm-dotprod")
+    return choice.route == "empty" or (extends and not re.search("vnni|arm ", choice.route))
+
+
+@pytest.mark.parametrize(("choice", "kind"), CASES)
+def test_a_route_is_exact(choice, kind):
+    # Hypothesis starts with the simplest example, so two are the fewest that show anything.
+    @settings(max_examples=2 if is_shared(choice) else max(settings.default.max_examples // 3, 2))
+    @given(st.data())
+    def check(draws):
+        kind(choice, draws.draw)
+
+    check()
+
+
+def test_every_target_has_a_record():
+    records = [(isa.name, isa.processor.machine) for isa in INSTRUCTION_SETS]
+    assert sorted(records) == sorted((target.name, target.machine) for target in CPU_TARGETS)
+
+
+@pytest.mark.parametrize(
+    "fields", [(F32, I8, 1, 8, 4), (U8, I8, 1, 6, 4), (U8, I8, 1, 8, 2), (U8, I8, 0, 8, 4)]
+)
+def test_a_matrix_instruction_checks_itself(fields):
+    with pytest.raises(ValueError, match="odd one"):
+        MatrixInstruction("odd one", *fields)
+
+
+@pytest.mark.parametrize(
+    ("target", "rows", "instruction"),
+    [
+        ("x86-avxvnni", 20, "vpdpbusd.*ymm"),
+        ("x86-avx512vnni", 20, "vpdpbusd.*zmm"),
+        ("arm-dotprod", 20, "sdot"),
+        ("arm-i8mm", 20, "smmla"),
+        ("arm-i8mm", 1, "sdot"),
+    ],
+)
+def test_a_target_chooses_its_own_instruction(target, rows, instruction, tmp_path):
+    if target not in {choice.target.name for choice in CHOICES}:
+        pytest.skip("needs a cross compiler")
+    w = codes(64, 64, dtype=torch.int8)
+    compiled = qcompile.compile(
+        lambda x: F.linear(dq(x), dq(w, 0.1, 0)), (codes(rows, 64),), target
+    )
+    (tmp_path / "model.so").write_bytes(compiled._program.library)
+    tool = c_runner.ARM_COMPILER.replace("gcc", "objdump") if "arm" in target else "objdump"
+    assert re.search(
+        instruction, subprocess.check_output([tool, "-d", tmp_path / "model.so"], text=True)
+    )
