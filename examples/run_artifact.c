@@ -57,6 +57,7 @@ static uint32_t checksum(const uint8_t* data, size_t size) {
 
 static int cpu_has(const char* feature) {
 #ifdef __aarch64__
+  if (!strcmp(feature, "i8mm")) return !!(getauxval(AT_HWCAP2) & HWCAP2_I8MM);
   return !strcmp(feature, "asimddp") && getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #else
   char word[64];

@@ -38,8 +38,8 @@ CPU_TARGETS = (
     Target("x86-avx512vnni", "x86_64", _AVX2 + _AVX512),
     Target("x86-avxvnni", "x86_64", (*_AVX2, "avx_vnni")),
     Target("x86-avx2", "x86_64", _AVX2),
-    Target("arm-i8mm", "aarch64", ("asimddp", "i8mm")),
     Target("arm-dotprod", "aarch64", ("asimddp",)),
+    Target("arm-i8mm", "aarch64", ("asimddp", "i8mm")),  # only by name: it has not been timed
     Target("generic", "x86_64"),
     Target("generic", "aarch64"),
 )

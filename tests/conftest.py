@@ -5,11 +5,15 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 # `--hypothesis-profile=long` hunts with fresh seeds; the default is seeded and quick.
-_COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+# Each example is a compilation, so shrinking one would take minutes.
+_COMMON = {
+    "phases": [Phase.explicit, Phase.generate],
+    "deadline": None,
+    "database": None,
+    "suppress_health_check": list(HealthCheck),
+}
 settings.register_profile("quick", max_examples=30, derandomize=True, **_COMMON)
-settings.register_profile(
-    "long", max_examples=int(os.environ.get("EXAMPLES", "500")), phases=[Phase.generate], **_COMMON
-)
+settings.register_profile("long", max_examples=int(os.environ.get("EXAMPLES", "500")), **_COMMON)
 settings.load_profile("quick")
 
 

@@ -32,6 +32,7 @@ def test_values_and_positions(target, draws, length, dtype, largest):
     )
     compiled = qcompile.compile(lambda x: list(x.topk(count, dim, largest)), (x,), target)
     assert_same(compiled(x), stable(x, count, dim, largest))
+    assert not count or ("heap" in schedule_of(compiled)) == (count > 12 or dtype.itemsize == 8)
     assert qcompile.validate(compiled, lambda x: list(x.topk(count, dim, largest)), (x,)).ok
 
 

@@ -220,7 +220,8 @@ class Graph:
         for node in self.nodes:
             with coming_from(node.origin):
                 done[node] = function(node, node.with_inputs(*(done[x] for x in node.inputs)))
-        inputs = tuple(done.get(node, node) for node in self.inputs)
+        # An input is renewed only by an equal node; anything else is computed from it.
+        inputs = tuple(done[x] if x in done and done[x].op == x.op else x for x in self.inputs)
         return replace(self.map_roots(done.__getitem__), inputs=inputs)
 
     def graphs(self) -> Iterator[Graph]:

@@ -15,7 +15,7 @@ from examples.beam_cache import BeamCache
 from qcompile.lowering.cuda import code
 from tests.cuda.devices import OnDevice, needs_gpu, on_both
 from tests.graphs import assert_same, codes, dq, q, schedule_of
-from tests.lowering.test_products import data, weights
+from tests.lowering.operands import data, weights
 from tests.test_bags import native as native_table
 from tests.test_torchao import assert_close, quantized
 

@@ -214,7 +214,7 @@ def test_dynamic_quantization_multiplies_bytes():
     )
     compiled, x = qcompile.compile(model, target="cpu"), RANDOM.standard_normal((3, 40, 512), "f")
     assert np.array_equal(compiled(x), as_written(model, x))
-    assert "16-bit" not in schedule_of(compiled) or not compiled._program.target.has_avx2
+    assert "16-bit" not in schedule_of(compiled) or compiled._program.target.name == "generic"
     # The least and the greatest of each row come from one pass.
     assert compiled.report.kernels[0].result == "float32[40*n, 2, 1]"
 

@@ -36,7 +36,7 @@ def linear(choice, draw):
     assert choice.route in schedule_of(compiled)
 
 
-def convolves(choice, draw, w, channels, geometry, size=(6, 7)):
+def convolves(choice, draw, w, channels, geometry, size=(8, 9)):
     x, zero = draw(data(2, channels, *size))
     shapes = ({0: Dim.AUTO, 2: Dim.AUTO, 3: Dim.AUTO},) if draw(st.booleans()) else None
     compiled = choice.compile(

@@ -12,7 +12,7 @@ from torch.ao import quantization as native_quantization
 
 import qcompile
 from qcompile.cli import main
-from qcompile.lowering.cpu.products import clipping, pairing
+from qcompile.lowering.cpu.products import pairing
 from qcompile.targets import find_target
 from tests.graphs import assert_same, codes, dq, dq_channels, native, q
 
@@ -107,13 +107,13 @@ def test_a_missed_and_a_stray_mutation(model):
     )
 
 
-@pytest.mark.skipif(not find_target("cpu").has_avx2, reason="needs AVX2")
+@pytest.mark.skipif(bool(find_target("x86-avx2").missing_here()), reason="needs AVX2")
 def test_a_saturating_product_and_its_reproducer(model, monkeypatch, tmp_path):
     model.blocks[3].weight[7, :2] = 127
-    monkeypatch.setattr(clipping, "suits", lambda *_: False)
+    monkeypatch.setattr("qcompile.lowering.cpu.products.clipped._FEWEST_COLUMNS", 1 << 30)
     monkeypatch.setattr(pairing, "_any_per_row", lambda flags: np.zeros(len(flags), bool))
     monkeypatch.setattr(pairing, "_ROUNDS", 0)
-    monkeypatch.setattr(pairing, "_SINGLE_COST", 0.5)
+    monkeypatch.setattr("qcompile.lowering.cpu.products.paired._FEW_ROWS", 1 << 30)
     result = qcompile.validate(qcompile.compile(model, (X,), "x86-avx2"), model, (X,))
     (found,) = result.differences
     assert found.startswith(f"linear ({FAULTY}") and ", 7]" in found and "steps" in found

@@ -11,6 +11,8 @@ from qcompile.ir.graph import Condition, Fusion, Op, at_most
 from qcompile.ir.polynomial import Dim, Substitution
 from qcompile.ir.types import F32, F64, I64, Array, TensorType, TupleType, expect, is_integer
 
+LONGEST_ROW = 2**32 - 1  # so that a position fits beside its element, in one 64-bit word
+
 
 @dataclass(frozen=True)
 class TopK(Op):
@@ -32,7 +34,8 @@ class TopK(Op):
         return TupleType.of(TensorType(x.dtype, shape), TensorType(I64, shape))
 
     def conditions(self, *operands: TensorType) -> Iterable[Condition]:
-        return at_most(0, self.count), at_most(self.count, operands[0].shape[-1])
+        length = operands[0].shape[-1]
+        return at_most(0, self.count), at_most(self.count, length), at_most(length, LONGEST_ROW)
 
     def evaluate(self, sizes: Substitution, *operands: Array) -> tuple[Array, Array]:
         (x,) = operands

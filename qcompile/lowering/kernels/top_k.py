@@ -1,76 +1,111 @@
-"""The best elements of each row, kept in a heap in the row's own results.
+"""The best elements of each row.
 
-The heap's root is the worst element kept. Few of a long row's elements beat it, so whole vectors
-are compared with it first, and most are passed over at once.
+An element and its position become an entry: integers that are greater where the element is better.
+A few entries are kept sorted in registers, and more in a heap. Little of a long row beats the worst
+entry kept, so whole vectors are compared with that first.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import NamedTuple
 
 from qcompile.ir import ops
-from qcompile.ir.arithmetic import flat_index, minimum
+from qcompile.ir.arithmetic import Loop, flat_index, minimum
 from qcompile.ir.graph import Node
+from qcompile.ir.ops.selection import LONGEST_ROW
 from qcompile.ir.polynomial import product
-from qcompile.ir.types import F32, I32, I64, U8, is_float, limits
+from qcompile.ir.types import I32, I64, U8, is_float, limits
 from qcompile.lowering.backend import KernelBuilder
+from qcompile.lowering.codegen.code import Code
 from qcompile.lowering.codegen.emitter import Emitter, is_vectorizable
-from qcompile.lowering.codegen.memory import Variable
+from qcompile.lowering.codegen.memory import Memory, Variable
 from qcompile.lowering.codegen.values import U64, Index, Value, unsigned_divided
+from qcompile.lowering.loops.scalar import Scalar
 
-# A piece should hold about this many cheap steps for each element that passes through the heap.
-_STEPS_PER_INSERTION = 32
+_MOST_IN_REGISTERS = 12
+# Early in a row most elements are kept, and testing each first would only mispredict.
+_UNTESTED = 64
+# The cost of keeping one element, in cheap scalar steps.
+_STEPS_PER_ENTRY = 32
+
+# One word, with the key above the position; or two words, for a key of 64 bits.
+Entry = list[Value]
 
 
-class _Entry(NamedTuple):
-    value: Value
-    position: Value
+def _key(value: Value, largest: bool) -> Value:
+    """An int32 or an int64. NaN is above every number, and the two zeros are equal."""
+    whole = I64 if value.dtype.itemsize == 8 else I32
+    if is_float(value.dtype):
+        most, bits = limits(whole)[1], value.bits_as(whole)
+        value = value.equals(value).select((bits < 0).select(0 - (bits & most), bits), most)
+    return value.to(whole) if largest else ~value.to(whole)
 
 
-def _key(value: Value) -> Value:
-    """An integer in the same order as the values, with NaN above all and one zero."""
-    if not is_float(value.dtype):
-        return value
-    whole = I32 if value.dtype == F32 else I64
-    most, bits = limits(whole)[1], value.bits_as(whole)
-    size = bits & most
-    return value.equals(value).select((bits < 0).select(0 - size, size), most)
+def _entry(key: Value, position: Value) -> Entry:
+    earliness = LONGEST_ROW - position
+    return [key, earliness] if key.dtype == I64 else [key.to(I64) << 32 | earliness]
+
+
+def _is_below(a: Entry, b: Entry) -> Value:
+    return a[0] < b[0] if len(a) == 1 else (a[0] < b[0]) | (a[0].equals(b[0]) & (a[1] < b[1]))
+
+
+class _Registers:
+    """Best first. An insertion has no branch."""
+
+    name = "sorted in registers"
+
+    def __init__(self, code: Code, count: int) -> None:
+        self._words = [Variable(code, code.constant(limits(I64)[0])) for _ in range(count)]
+
+    def worst(self) -> Entry:
+        return [self._words[-1].get()]
+
+    def insert(self, entry: Entry) -> None:
+        (word,) = entry
+        for kept in self._words:
+            other = kept.get()
+            kept.set(other.at_least(word))
+            word = other.at_most(word)
+
+    def drain(self, take: Callable[[Index, Entry], None]) -> None:
+        for slot, word in enumerate(self._words):
+            take(slot, [word.get()])
 
 
 class _Heap:
-    def __init__(
-        self, emitter: Emitter, results: Sequence[Node], start: Value, largest: bool
-    ) -> None:
-        self._code, self._start, self._largest = emitter.code, start, largest
-        self._values, self._positions = map(emitter.function.memory, results)
-        self._dtype = results[0].dtype
+    """It lies in the row's own results, with the worst entry at its root."""
 
-    def read(self, slot: Index) -> _Entry:
-        at = self._start + slot
-        return _Entry(
-            self._values.load(at * self._dtype.itemsize, self._dtype),
-            self._positions.load(at * I64.itemsize, I64),
-        )
+    name = "in a heap"
 
-    def write(self, slot: Index, entry: _Entry) -> None:
-        at = self._start + slot
-        self._values.store(at * self._dtype.itemsize, entry.value)
-        self._positions.store(at * I64.itemsize, entry.position)
+    def __init__(self, code: Code, memories: Sequence[Memory], start: Value, count: Value) -> None:
+        self._code, self._memories, self._start, self._count = code, memories, start, count
 
-    def is_worse(self, a: _Entry, b: _Entry) -> Value:
-        ours, theirs = _key(a.value), _key(b.value)
-        is_behind = ours < theirs if self._largest else ours > theirs
-        return is_behind | (ours.equals(theirs) & (a.position > b.position))
+    def _read(self, slot: Index) -> Entry:
+        return [memory.load((self._start + slot) * 8, I64) for memory in self._memories]
 
-    def may_enter(self, values: Value) -> Value:
-        """Whether any lane might beat the root. NaN passes, and is judged one by one."""
-        root = self.read(0).value
-        passes = (~(values <= root if self._largest else values >= root)).to(U8)
-        return reduce(Value.__or__, passes.bits_as(U64).parts(1)) > 0
+    def _write(self, slot: Index, entry: Entry) -> None:
+        for memory, word in zip(self._memories, entry, strict=True):
+            memory.store((self._start + slot) * 8, word)
 
-    def sift(self, entry: _Entry, first: Index, size: Value) -> None:
+    def fill(self, entry_at: Callable[[Value], Entry]) -> None:
+        with self._code.loop(self._count, self._count - 1, -1) as slot:
+            self._sift(entry_at(slot), slot, self._count)
+
+    def worst(self) -> Entry:
+        return self._read(0)
+
+    def insert(self, entry: Entry) -> None:
+        self._sift(entry, 0, self._count)
+
+    def drain(self, take: Callable[[Index, Entry], None]) -> None:
+        with self._code.loop(self._count, self._count - 1, -1) as last:
+            worst = self.worst()
+            self._sift(self._read(last), 0, last)
+            take(last, worst)
+
+    def _sift(self, entry: Entry, first: Index, size: Value) -> None:
         """Puts the entry in the slot `first`, or as far below it as it belongs."""
         code = self._code
         slot = Variable(code, code.value(first))
@@ -78,69 +113,96 @@ class _Heap:
         with code.while_(going):
             left = slot.get() * 2 + 1
             right = (left + 1).at_most(size - 1)
-            number = self.is_worse(self.read(right), self.read(left)).select(right, left)
-            child = self.read(number)
+            # Arithmetic, since LLVM would turn a choice into a branch that cannot be predicted.
+            number = left + _is_below(self._read(right), self._read(left)).to(I64)
+            child = self._read(number)
 
             def descend() -> None:
-                self.write(slot.get(), child)
+                self._write(slot.get(), child)
                 slot.set(number)
                 going.set(number * 2 + 1 < size)
 
-            code.either(self.is_worse(child, entry), descend, lambda: going.set(code.constant(0)))
-        self.write(slot.get(), entry)
+            code.either(_is_below(child, entry), descend, lambda: going.set(code.constant(0)))
+        self._write(slot.get(), entry)
+
+
+class _Row:
+    def __init__(self, emitter: Emitter, element: Scalar, column: Loop, largest: bool) -> None:
+        self._emitter, self._element, self._column, self._largest = (
+            emitter,
+            element,
+            column,
+            largest,
+        )
+        lanes = emitter.function.intrinsics.vector_bytes
+        self.lanes = lanes if lanes >= 8 and is_vectorizable(element, column) else 1
+
+    def values(self, position: Value, lanes: int = 1) -> Value:
+        with self._emitter.at(self._column, position, lanes):
+            return self._emitter.value(self._element).spread(lanes)
+
+    def entry(self, position: Value) -> Entry:
+        return _entry(_key(self.values(position), self._largest), position)
+
+    def offer(self, kept: _Registers | _Heap, first: Value) -> None:
+        """Offers the elements from this one on."""
+        code, end = self._emitter.code, self._emitter.index_value(self._column.extent)
+
+        def one_by_one(start: Value, count: Value) -> None:
+            with code.loop(count, start) as position:
+                entry = self.entry(position)
+                with code.when(_is_below(kept.worst(), entry)):
+                    kept.insert(entry)
+
+        if self.lanes > 1:
+            vectors = unsigned_divided(end - first, self.lanes)
+            with code.loop(vectors, first, self.lanes) as position:
+                keys, worst = (
+                    _key(self.values(position, self.lanes), self._largest),
+                    kept.worst()[0],
+                )
+                beats = (keys > (worst if keys.dtype == I64 else (worst >> 32).to(I32))).to(U8)
+                with code.when(reduce(Value.__or__, beats.bits_as(U64).parts(1)) > 0):
+                    # An argument, so that LLVM does not unroll the loop.
+                    one_by_one(position, self._emitter.function.argument(self.lanes))
+            first += vectors * self.lanes
+        one_by_one(first, end - first)
 
 
 def lower_top_k(builder: KernelBuilder, node: Node) -> None:
     op, (operand,), expander = node.op, node.inputs, builder.expander
     assert isinstance(op, ops.TopK)
-    size, length = builder.kernel.results[0].type.size, operand.shape[-1]
+    size, width = builder.kernel.results[0].type.size, operand.dtype.itemsize
     if size == 0:
         return
-    emitter, (rows, at), column = (
-        builder.backend.emitter(),
-        expander.loops(operand.shape[:-1]),
-        expander.loop(length),
-    )
-    code, element = emitter.code, expander.read(operand, (*at, column.value))
-    lanes = emitter.function.intrinsics.vector_bytes
-    lanes = lanes if lanes >= 8 and is_vectorizable(element, column) else 1
+    emitter, outer = builder.backend.emitter(), operand.shape[:-1]
+    code, (rows, at), column = emitter.code, expander.loops(outer), expander.loop(operand.shape[-1])
+    row = _Row(emitter, expander.read(operand, (*at, column.value)), column, op.largest)
+    values, positions = map(emitter.function.memory, builder.kernel.results)
 
-    def entry_at(position: Value) -> _Entry:
-        with emitter.at(column, position):
-            return _Entry(emitter.value(element), position)
-
-    def offer(first: Value, steps: Index) -> None:
-        with code.loop(steps, first) as position:
-            entry = entry_at(position)
-            with code.when(heap.is_worse(heap.read(0), entry)):
-                heap.sift(entry, 0, count)
+    def take(slot: Index, entry: Entry) -> None:
+        position = LONGEST_ROW - (entry[-1] & LONGEST_ROW)
+        positions.store((start + slot) * 8, position)
+        values.store((start + slot) * width, row.values(position))
 
     with emitter.shared_out(rows):
-        count = emitter.index_value(op.count)
-        start = emitter.index_value(flat_index(at, operand.shape[:-1]) * op.count)
-        heap = _Heap(emitter, builder.kernel.results, start, op.largest)
-        with code.loop(count) as slot:
-            heap.write(slot, entry_at(slot))
-        with code.loop(count >> 1, (count >> 1) - 1, -1) as slot:
-            heap.sift(heap.read(slot), slot, count)
-        first, end = count, emitter.index_value(length)
-        if lanes > 1:
-            vectors = unsigned_divided(end - first, lanes)
-            with code.loop(vectors, first, lanes) as position:
-                with emitter.at(column, position, lanes):
-                    values = emitter.value(element).spread(lanes)
-                with code.when(heap.may_enter(values)):
-                    offer(position, emitter.function.argument(lanes))
-            first += vectors * lanes
-        offer(first, end - first)
-        with code.loop(count - 1, count - 1, -1) as last:
-            entry = heap.read(last)
-            heap.write(last, heap.read(0))
-            heap.sift(entry, 0, last)
+        start = emitter.index_value(flat_index(at, outer) * op.count)
+        kept: _Registers | _Heap
+        if isinstance(op.count, int) and op.count <= _MOST_IN_REGISTERS and width < 8:
+            kept, seen = (
+                _Registers(code, op.count),
+                emitter.index_value(column.extent).at_most(_UNTESTED),
+            )
+            with code.loop(seen) as position:
+                kept.insert(row.entry(position))
+        else:
+            seen = emitter.index_value(op.count)
+            kept = _Heap(code, [values, positions][width < 8 :], start, seen)
+            kept.fill(row.entry)
+        row.offer(kept, seen)
+        kept.drain(take)
 
-    row_count = product(operand.shape[:-1])
-    pieces = builder.backend.pieces(operand.type.size + size * _STEPS_PER_INSERTION)
-    schedule = "a heap for each row" + (
-        f", screened {lanes} elements at a time" if lanes > 1 else ""
-    )
-    builder.add(emitter.function.launch(minimum(pieces, row_count), size), schedule)
+    pieces = builder.backend.pieces(operand.type.size + size * _STEPS_PER_ENTRY)
+    screened = f", screened {row.lanes} elements at a time" * (row.lanes > 1)
+    launch = emitter.function.launch(minimum(pieces, product(outer)), size)
+    builder.add(launch, f"the best of each row, {kept.name}{screened}")
