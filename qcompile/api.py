@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from qcompile import cache
@@ -40,7 +41,19 @@ def compile(
     cannot be compiled raises `UnsupportedError`.
     """
     chosen = find_target(target)
-    return compile_captured(capture(source, example_inputs, dynamic_shapes), chosen)
+    captured = capture(source, example_inputs, dynamic_shapes)
+    model = compile_captured(captured, chosen)
+    if captured.signature.source == "torch" and example_inputs and dynamic_shapes is not None:
+        from qcompile.variants import Variants
+
+        model._variants = Variants(
+            source,
+            example_inputs,
+            dynamic_shapes,
+            captured,
+            partial(compile_captured, target=chosen),
+        )
+    return model
 
 
 def is_onnx(source: Any) -> bool:

@@ -1,7 +1,8 @@
 """A disk cache of built programs.
 
-An entry's name covers the graph, its weights, the target and the compiler itself, so an upgrade
-never finds an old entry. Entries are artifacts, so they appear atomically and carry a checksum;
+An entry's name covers the graph, its weights, the target, qcompile itself and its toolchain, so an
+upgrade never finds an old entry.
+ Entries are artifacts, so they appear atomically and carry a checksum;
 any that cannot be read is built again. The cache is an aid only, so failing to write to it is no
 error.
 """
@@ -16,6 +17,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+from qcompile.compilers import toolchain_of
 from qcompile.errors import ArtifactError, InputError
 from qcompile.exporter.captured import Captured
 from qcompile.files import replacing
@@ -50,7 +52,7 @@ def _compiler_digest() -> bytes:
 
 
 def key_of(captured: Captured, target: Target) -> str:
-    rest = repr((target, captured.signature.output_buffers)).encode()
+    rest = repr((target, toolchain_of(target), captured.signature.output_buffers)).encode()
     return hashlib.sha256(_compiler_digest() + digest(captured.graph) + rest).hexdigest()
 
 

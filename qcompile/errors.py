@@ -14,6 +14,8 @@ class UnsupportedError(Error):
 class InputError(Error, ValueError):
     """An argument does not fit what the model was compiled for."""
 
+    _is_about_sizes = False
+
 
 class ArtifactError(Error):
     """Compiled code cannot be loaded or run on this machine."""
@@ -25,3 +27,10 @@ class ValidationError(Error):
     def __init__(self, message: str = "", validation: Any = None) -> None:
         super().__init__(message)
         self.validation = validation
+
+
+def size_error(message: str) -> InputError:
+    """For a call that other sizes would make right."""
+    error = InputError(message)
+    error._is_about_sizes = True
+    return error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import secrets
 from collections.abc import Iterator
@@ -14,8 +15,28 @@ from qcompile.errors import Error, InputError
 _LFS_POINTER = b"version https://git-lfs"
 
 
+_CLOSE_ON_EXEC = 1
+
+
+def memory_file() -> int:
+    """The descriptor of a new file that has a path under `/proc/self/fd`.
+
+    Some builds of Python lack `os.memfd_create`, even where the C library has it.
+    """
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if (
+        create is None
+        or not os.path.isdir("/proc/self/fd")
+        or (descriptor := create(b"qcompile", _CLOSE_ON_EXEC)) < 0
+    ):
+        raise OSError("cannot make a file in memory")
+    return descriptor
+
+
 def existing_file(path: str | os.PathLike[str], error: type[Error] = InputError) -> Path:
     file = Path(path)
+    if os.path.isdir(file):
+        raise error(f"{str(file)!r} is a folder; name the model file in it")
     if not os.path.isfile(file):
         raise error(f"there is no file {str(file)!r}")
     refuse_lfs_pointer(file, error)

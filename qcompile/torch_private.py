@@ -38,6 +38,7 @@ PATHS = {
     "core_decompositions": "torch._decomp:_core_aten_decompositions_post_autograd",
     # Native quantized tensors.
     "native_from_codes": "torch:_make_per_tensor_quantized_tensor",
+    "channels_from_codes": "torch:_make_per_channel_quantized_tensor",
     "empty_per_tensor": "torch:_empty_affine_quantized",
     "empty_per_channel": "torch:_empty_per_channel_affine_quantized",
     # The backend.

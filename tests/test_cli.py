@@ -79,7 +79,9 @@ def test_from_an_exported_program(cli):
         assert np.array_equal(np.load("out.npy"), Pick()(*inputs)["picked"])
     assert "ok: equal to eager" in cli("validate pick.qcm --reference pick.pt2 --inputs named.npz")
     np.savez("long.npz", inputs[0], ROWS.repeat(2))
-    assert "s0 <= 3" in cli("run pick.qcm --inputs long.npz", 2)
+    assert "rows has 6 on axis 0; the model takes at most 3" in cli(
+        "run pick.qcm --inputs long.npz", 2
+    )
 
 
 def test_narrow_arrays_and_odd_output_names(cli):

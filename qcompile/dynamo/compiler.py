@@ -17,7 +17,7 @@ from qcompile.errors import Error, InputError, ValidationError
 from qcompile.exporter.captured import Captured, unsupported
 from qcompile.runtime.model import CompiledModel
 from qcompile.targets import Target, find_target
-from qcompile.validation.check import Comparison
+from qcompile.validation.comparison import Comparison
 
 
 @dataclass(frozen=True)

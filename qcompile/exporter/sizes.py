@@ -24,6 +24,7 @@ class SizeRecord:
         self.hints: dict[Atom, int] = {}
         self.measured: list[tuple[Symbol, Node]] = []
         self.conditions: list[Condition] = []
+        self.path: tuple[tuple[Node, bool], ...] = ()  # the choices that lead to this branch
 
     def measure(self, value: Node, *, signed: bool = False) -> Dim:
         """A size that depends on data: the value of an int64 scalar."""
@@ -35,13 +36,14 @@ class SizeRecord:
         return symbol.value
 
     @contextmanager
-    def in_branch(self) -> Iterator[list[Condition]]:
+    def in_branch(self, choice: Node, holds: bool) -> Iterator[list[Condition]]:
         """Collects the conditions of the block apart, as they hold only if the branch runs."""
         outer, self.conditions = self.conditions, []
+        self.path += ((choice, holds),)
         try:
             yield self.conditions
         finally:
-            self.conditions = outer
+            self.conditions, self.path = outer, self.path[:-1]
 
     def require(self, margin: Dim, text: str) -> None:
         if not is_nonnegative(margin):

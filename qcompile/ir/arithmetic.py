@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping
 from functools import cached_property
 
+import numpy as np
+
 from qcompile.ir.polynomial import (
     Atom,
     Dim,
@@ -115,25 +117,27 @@ class Choice(Atom):
 
 
 class Scaled(Atom):
-    """A size times a positive double, truncated: how resizing ops derive their output size."""
+    """A size times a positive float, truncated: how resizing ops derive their output size."""
 
-    def __init__(self, size: Dim, factor: float) -> None:
-        self.operands, self.factor = (size,), factor
-        self.key = short_key(f"int({_grouped(size)} * {factor!r})")
+    def __init__(self, size: Dim, factor: float, single: bool) -> None:
+        self.operands, self.factor, self.single = (size,), factor, single
+        self.key = short_key(f"int({_grouped(size)} * {factor!r}{'f' * single})")
         self.interval = (0, math.inf)
 
     def rebuilt(self, substitution: Substitution) -> Dim:
-        return scaled(substitution(self.operands[0]), self.factor)
+        return scaled(substitution(self.operands[0]), self.factor, single=self.single)
 
 
 def _grouped(dim: Dim) -> str:
     return f"({dim})" if len(terms_of(dim)) > 1 else str(dim)
 
 
-def scaled(size: Dim, factor: float) -> Dim:
+def scaled(size: Dim, factor: float, *, single: bool = False) -> Dim:
+    """With `single`, the product is rounded to float32 first."""
+    single = single and factor * 16 % 1 != 0  # such products are exact for any image
     if isinstance(size, int):
-        return int(size * factor)
-    return size * int(factor) if factor == int(factor) else Scaled(size, factor).value
+        return int(np.float32(size) * np.float32(factor) if single else size * factor)
+    return size * int(factor) if factor == int(factor) else Scaled(size, factor, single).value
 
 
 def choose(test: Dim, then: Dim, otherwise: Dim) -> Dim:

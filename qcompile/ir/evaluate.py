@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from qcompile.ir import ops
 from qcompile.ir.arithmetic import floor_divide
-from qcompile.ir.graph import Graph, Node, topological
+from qcompile.ir.graph import Graph, Node, Op, topological
 from qcompile.ir.polynomial import Atom, Dim, Substitution, atoms_of, coefficient, symbols_of
 from qcompile.ir.types import Array
 
@@ -17,15 +18,29 @@ from qcompile.ir.types import Array
 Functions = Mapping[str, Callable[..., Array]]
 
 
+# Stands between a node and its evaluation: takes the node, a way to compute it, and its operands.
+Interceptor = Callable[[Node, Callable[..., Any], Sequence[Any]], Any]
+
+
 def evaluate_nodes(
     roots: Sequence[Node],
     known: Mapping[Node, Array],
     sizes: Mapping[Atom, int] | None = None,
     functions: Functions | None = None,
+    intercept: Interceptor | None = None,
 ) -> list[Array]:
     def call(region: Graph, operands: Sequence[Array]) -> list[Array]:
         given = dict(zip(region.inputs, operands, strict=True))
-        return evaluate_nodes(region.outputs, given, sizes, functions)
+        return evaluate_nodes(region.outputs, given, sizes, functions, intercept)
+
+    def computing(op: Op) -> Callable[..., Any]:
+        if functions and isinstance(op, ops.Math) and op.function in functions:
+            return functions[op.function]
+        return (
+            partial(op.run, call)
+            if isinstance(op, ops.Control)
+            else partial(op.evaluate, substitution)
+        )
 
     values: dict[Node, Any] = dict(known)
     substitution = Substitution(sizes or {})
@@ -33,13 +48,8 @@ def evaluate_nodes(
     last_user = {operand: node for node in order for operand in node.inputs}
     with np.errstate(all="ignore"):
         for node in order:
-            operands = [values[operand] for operand in node.inputs]
-            if functions and isinstance(node.op, ops.Math) and node.op.function in functions:
-                values[node] = functions[node.op.function](*operands)
-            elif isinstance(node.op, ops.Control):
-                values[node] = node.op.run(call, *operands)
-            else:
-                values[node] = node.op.evaluate(substitution, *operands)
+            compute, operands = computing(node.op), [values[operand] for operand in node.inputs]
+            values[node] = intercept(node, compute, operands) if intercept else compute(*operands)
             for operand in set(node.inputs):
                 if last_user[operand] is node and operand not in roots:
                     del values[operand]
@@ -77,17 +87,20 @@ def sizes_of_call(
     return sizes
 
 
-def known_value(node: Node) -> Array | None:
-    """The node's value, if it depends on no input and no symbolic size."""
+def known_value(node: Node, given: Mapping[Node, Array] | None = None) -> Array | None:
+    """The node's value, if it depends on no symbolic size, and on no input but those given."""
+    given = given or {}
     pending, seen = [node], {node}
     while pending:
         step = pending.pop()
+        if step in given:
+            continue
         if isinstance(step.op, ops.Input | ops.Size) or any(map(symbols_of, step.shape)):
             return None
         pending += (x for x in step.inputs if x not in seen)
         seen.update(step.inputs)
     try:
-        return evaluate_nodes([node], {})[0]
+        return evaluate_nodes([node], given)[0]
     except KeyError:  # an attribute is symbolic
         return None
 

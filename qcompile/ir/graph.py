@@ -33,6 +33,10 @@ _serials = count()
 _origin: ContextVar[Origin | None] = ContextVar("origin", default=None)
 
 
+def current_origin() -> Origin:
+    return _origin.get() or Origin()
+
+
 @contextmanager
 def coming_from(origin: Origin) -> Iterator[None]:
     """Nodes made inside the block get this origin."""
@@ -49,6 +53,17 @@ class Condition:
 
     margin: Dim
     text: str
+
+
+@dataclass(frozen=True)
+class SizeSource:
+    """Where a caller gives a size: along an axis of an input, or as an integer input."""
+
+    input: str
+    axis: int | None = None
+
+    def __str__(self) -> str:
+        return f"{'' if self.axis is None else f'dimension {self.axis} of '}input {self.input!r}"
 
 
 def at_most(small: Dim, large: Dim) -> Condition:
@@ -115,7 +130,7 @@ class Op:
 
     def __call__(self, *inputs: Node) -> Node:
         result = self.infer(*(node.type for node in inputs))
-        return Node(self, inputs, result, _origin.get() or Origin())
+        return Node(self, inputs, result, current_origin())
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -182,8 +197,8 @@ class Graph:
 
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
-    # Each symbolic size that the caller supplies, in call order, with a phrase that names it.
-    given_sizes: tuple[tuple[Dim, str], ...] = ()
+    # Each symbolic size that the caller supplies, in call order.
+    given_sizes: tuple[tuple[Dim, SizeSource], ...] = ()
     # Sizes that depend on data, in program order, each with the scalar that holds its value.
     measured_sizes: tuple[tuple[Symbol, Node], ...] = ()
     size_outputs: tuple[Dim, ...] = ()

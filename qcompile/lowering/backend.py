@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from qcompile.compilers import compiler_for
 from qcompile.ir.graph import Graph, Node
 from qcompile.ir.polynomial import Dim, Substitution
 from qcompile.lowering.codegen.emitter import Emitter
@@ -24,11 +25,7 @@ class Backend(ABC):
     lowerings: Mapping[str, Lowering]
 
     def __init__(self, target: Target) -> None:
-        self.target = target
-
-    @abstractmethod
-    def compiler(self) -> list[str]:
-        """The command that builds the library. An `Error` says what is missing."""
+        self.target, self.compiler = target, compiler_for(target)
 
     @abstractmethod
     def prepare(self, graph: Graph) -> tuple[Graph, set[Node]]:

@@ -39,7 +39,6 @@ def backend_for(target: Target) -> Backend:
 
 
 def build_program(graph: Graph, backend: Backend, parameter_outputs: Sequence[int] = ()) -> Build:
-    backend.compiler()  # a missing one is the first thing to say
     # A route restates an op, and with that drops the op's own conditions.
     graph = with_own_nodes(graph).map_graphs(lambda x: replace(x, conditions=size_conditions(x)))
     graph, required = backend.prepare(graph)

@@ -15,10 +15,17 @@ from qcompile.errors import Error
 @contextmanager
 def build_folder(package: str, *sources: str) -> Iterator[Path]:
     """A temporary folder that holds these files of the package."""
-    with tempfile.TemporaryDirectory(prefix="qcompile-") as temporary:
-        for name in sources:
-            Path(temporary, name).write_bytes(resources.files(package).joinpath(name).read_bytes())
-        yield Path(temporary)
+    try:
+        with tempfile.TemporaryDirectory(prefix="qcompile-") as temporary:
+            for name in sources:
+                Path(temporary, name).write_bytes(
+                    resources.files(package).joinpath(name).read_bytes()
+                )
+            yield Path(temporary)
+    except OSError as error:
+        raise Error(
+            f"cannot build in the temporary folder (set TMPDIR for another): {error}"
+        ) from error
 
 
 def run(command: list[str], folder: Path) -> None:

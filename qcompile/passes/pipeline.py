@@ -30,9 +30,12 @@ Observer = Callable[[str, Graph], None]
 
 
 def optimize(
-    graph: Graph, functions: Functions, observer: Observer | None = None
+    graph: Graph, functions: Functions, observer: Observer | None = None, *, as_stored: bool = False
 ) -> tuple[Graph, list[Chain]]:
-    """`functions` fill tables and fold constants with the source framework's own last bits."""
+    """`functions` fill tables and fold constants with the source framework's own last bits.
+
+    `as_stored` gives the graph that snapshots hold, which has no checks of zero points.
+    """
     observe = observer or (lambda *_: None)
     constants = partial(simplify.fold_constants, functions=functions)
     tidy: list[Rule] = [constants, simplify.merge_moves, simplify.regular_gather]
@@ -67,7 +70,10 @@ def optimize(
             selection.top_codes,
         ],
         "rescale": [partial(rescale.fold_requantize, functions=functions), rescale.merge_tables],
-        "products": [merges.read_through_scatter, contractions.integer_contraction],
+        "products": [
+            merges.read_through_scatter,
+            partial(contractions.integer_contraction, checked=not as_stored),
+        ],
     }
     folded = run(original, folding, tidy)
     tuning: dict[str, list[Rule]] = {

@@ -8,6 +8,7 @@ import mmap
 import os
 import struct
 import zlib
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -33,13 +34,16 @@ _ALIGNMENT = 64
 Bytes = bytes | memoryview
 
 
-def encode(contents: Contents) -> list[Bytes]:
-    """The file, in parts. The weights are not copied."""
+def encode(contents: Contents, folders: Iterable[str] = ()) -> list[Bytes]:
+    """The file, in parts. The weights are not copied. Source lines lose these folders."""
     program, target = contents.program, contents.program.target
     described = manifest.describe(program, contents.signature, contents.report)
+    text = json.dumps({"format_version": VERSION, **described}, allow_nan=False)
+    for folder in sorted(folders, key=len, reverse=True):
+        text = text.replace(json.dumps(folder)[1:-1], "")
     states = zip(contents.signature.state, contents.state, strict=True)
     sections: list[Bytes] = [
-        json.dumps({"format_version": VERSION, **described}, allow_nan=False).encode(),
+        text.encode(),
         " ".join([target.machine, *target.flags]).encode() + b"\0",
         np.array(_interface(contents), "<i8").tobytes(),
         program.library,

@@ -11,6 +11,7 @@ from typing import Any
 from qcompile.errors import ArtifactError, Error
 from qcompile.runtime import frame
 from qcompile.runtime.cpu import CpuRunner
+from qcompile.runtime.memory import is_worth_keeping
 from qcompile.runtime.program import CallSizes, Program, Runner
 
 _FLAG_WORDS = 3
@@ -53,7 +54,7 @@ class _Workspace:
         self.clear_flag()
 
     def block(self, purpose: object, size: int) -> int:
-        if purpose not in self._blocks or self._blocks[purpose].size < size:
+        if purpose not in self._blocks or not is_worth_keeping(self._blocks[purpose].size, size):
             self._blocks[purpose] = _Block(self._cuda, size)
         return self._blocks[purpose].address
 
@@ -88,7 +89,7 @@ class DeviceRunner(Runner):
             )
         self._uploaded: dict[int, _Block] = {}
         self._idle: dict[tuple[int, int], list[_Workspace]] = {}
-        self._has_checks = any(failure.kind == "index" for failure in program.failures)
+        self._has_checks = any(failure.kind in ("index", "value") for failure in program.failures)
 
     def _is_resident(self, buffer: Any) -> bool:
         """For the simulator, torch's tensors play the device's and NumPy's the host's."""

@@ -22,9 +22,9 @@ STREAM, FLAG = PARALLEL, THREAD_NUMBER
 
 @dataclass(frozen=True)
 class Failure:
-    kind: Literal["input", "index", "empty"]
+    kind: Literal["size", "value", "input", "index", "empty"]
     text: str
-    slot: int | None = None  # the given size that is wrong
+    slot: int | None = None  # for the kind "input": the given size that is wrong
 
 
 @dataclass(frozen=True)

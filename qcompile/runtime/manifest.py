@@ -44,7 +44,17 @@ class NamedItems(tuple[Any, ...]):
 
 
 class NamedValues(dict[Any, Any]):
-    """Stands for a dataclass or a dict subclass of the source's."""
+    """Stands for a dataclass or a dict subclass of the source's.
+
+    Like the results of transformers models, it also takes positions and slices.
+    """
+
+    def __getitem__(self, key: Any) -> Any:
+        is_position = isinstance(key, slice) or (isinstance(key, int) and key not in self)
+        return self.to_tuple()[key] if is_position else super().__getitem__(key)
+
+    def to_tuple(self) -> tuple[Any, ...]:
+        return tuple(self.values())
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:

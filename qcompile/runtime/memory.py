@@ -8,12 +8,18 @@ import numpy as np
 
 Array = np.ndarray[Any, Any]
 _ALIGNMENT = 64
+_MOST_WASTE, _ALWAYS_KEPT_BYTES = 4, 32 << 20
 
 
 def aligned_bytes(size: int) -> Array:
     block = np.empty(size + _ALIGNMENT, np.uint8)
     start = -block.ctypes.data % _ALIGNMENT
     return block[start : start + size]
+
+
+def is_worth_keeping(have: int, need: int) -> bool:
+    """Whether a block serves a call. One that a far larger call left behind is given up."""
+    return need <= have <= max(_MOST_WASTE * need, _ALWAYS_KEPT_BYTES)
 
 
 class Scratch:
@@ -33,7 +39,7 @@ class ScratchPool:
             scratch = self._free.pop()  # atomic, so no lock can be held across a fork
         except IndexError:
             return Scratch(size)
-        return scratch if scratch.block.size >= size else Scratch(size)
+        return scratch if is_worth_keeping(scratch.block.size, size) else Scratch(size)
 
     def give_back(self, scratch: Scratch) -> None:
         self._free.append(scratch)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from qcompile.errors import InputError
 from qcompile.files import replacing
 from qcompile.report import Report
 from qcompile.runtime import artifact
@@ -39,6 +40,8 @@ class CompiledModel:
         self._loaded: Runner | None = None
         self._unsized = unsized or {}
         self._captured: Any = None  # the source's graph, by which validation locates a fault
+        # Finds or compiles a model for sizes that this one refuses.
+        self._variants: Callable[[tuple[Any, ...]], CompiledModel | None] | None = None
         self._output_dtypes = [dtype for dtype, _ in signature.output_buffers]
         self._shortcuts: dict[tuple[Any, ...], Shortcut] = {}
         self._latest = Shortcut(-1, bool, bool)
@@ -58,8 +61,10 @@ class CompiledModel:
         self._runner.check_indices()
 
     def _encoded(self) -> list[artifact.Bytes]:
+        state = sized(self._state, self._unsized)
+        folders = self._captured.source_folders if self._captured else ()
         return artifact.encode(
-            Contents(self._program, self._signature, self.report, sized(self._state, self._unsized))
+            Contents(self._program, self._signature, self.report, state), folders
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -91,12 +96,29 @@ class CompiledModel:
             self._loaded = self._runner  # a missing driver or GPU is the first thing to say
             if device:
                 self._state = tuple(moved_to(x, device) for x in self._state)
-        with growing(self._state, self._unsized):
-            return self._run(
-                Arguments(self._signature, inputs, named, self._state, self._program.target),
-                inputs,
-                None if named else key,
+        try:
+            with growing(self._state, self._unsized):
+                arguments = Arguments(
+                    self._signature, inputs, named, self._state, self._program.target
+                )
+                return self._run(arguments, inputs, None if named else key)
+        except InputError as error:
+            variant = self._variants(inputs) if self._variants and error._is_about_sizes else None
+            if variant is None:
+                raise
+        variant.defer_index_errors = self.defer_index_errors
+        return variant(*inputs)
+
+    def _takes(self, inputs: tuple[Any, ...]) -> bool:
+        try:
+            self._runner.sizes(
+                Arguments(
+                    self._signature, inputs, {}, sized(self._state, self._unsized)
+                ).given_sizes
             )
+        except InputError:
+            return False
+        return True
 
     def _run(
         self, arguments: Arguments, inputs: tuple[Any, ...], key: tuple[Any, ...] | None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import tempfile
 from abc import ABC, abstractmethod
 from array import array
@@ -14,7 +13,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from qcompile.errors import ArtifactError, InputError
+from qcompile.errors import ArtifactError, InputError, size_error
+from qcompile.files import memory_file
 from qcompile.report import printable
 from qcompile.runtime import frame
 from qcompile.runtime.frame import Failure, Layout
@@ -116,6 +116,10 @@ class Runner(ABC):
             )
         if failure.kind == "empty":
             return IndexError(printable(failure.text))
+        if failure.kind == "value":
+            return InputError(printable(failure.text))
+        if failure.kind == "size":
+            return size_error(printable(failure.text.format(*table)))
         known = layout.symbols[: len(layout.symbols) - layout.stages + 1 + stage]
         values = ", ".join(
             f"{name} = {table[slot]}" for slot, name in enumerate(known, layout.symbols_slot)
@@ -126,8 +130,9 @@ class Runner(ABC):
 
 def _load(code: bytes) -> ctypes.CDLL:
     """From memory if possible, since a machine may have no folder that allows execution."""
-    with suppress(OSError), open(os.memfd_create("qcompile"), "wb", buffering=0) as memory:
+    with suppress(OSError), open(memory_file(), "wb") as memory:
         memory.write(code)
+        memory.flush()
         # The loader takes a path that it has seen for the same library, so each is spelled anew.
         spelling = f"{next(_loads):b}".replace("0", "//").replace("1", "/.")
         return ctypes.CDLL(f"/proc/self/fd{spelling}/{memory.fileno()}")

@@ -11,21 +11,28 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from qcompile.runtime.quotas import cpu_quotas
 from qcompile.torch_private import optional
 
-_forked = False
+_importing_process, _FORKED_WITHOUT_EXEC = os.getpid(), 0x40
 # The first model's library. Its pool serves every model, so it is never unloaded.
 _keeper: list[ctypes.CDLL] = []
 
 
 def _note_fork() -> None:
-    global _forked
-    _forked = True
     _words.cache_clear()
     _usable_cores.cache_clear()
 
 
 os.register_at_fork(after_in_child=_note_fork)
+
+
+def _was_forked() -> bool:
+    """Asks the kernel, since the fork may have come before qcompile was imported."""
+    with suppress(OSError):
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+        return os.getpid() != _importing_process or bool(int(flags) & _FORKED_WITHOUT_EXEC)
+    return os.getpid() != _importing_process
 
 
 def adopt(library: ctypes.CDLL) -> bool:
@@ -46,7 +53,7 @@ def pool() -> array[int]:
 def _words(has_torch: bool, count: int) -> array[int]:
     found = _keeper[0].qcompile_parallel, _keeper[0].qcompile_thread_number
     # In a forked child, OpenMP would wait for threads that it does not have.
-    if has_torch and not _forked and (torch_library := optional("library_file")):
+    if has_torch and not _was_forked() and (torch_library := optional("library_file")):
         with suppress(OSError, AttributeError):
             handle = ctypes.CDLL(torch_library)
             found = handle.GOMP_parallel, handle.omp_get_thread_num  # LLVM's and Intel's have these
@@ -62,7 +69,4 @@ def _usable_cores() -> int:
     with suppress(OSError):  # two threads of one core share its multipliers
         topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
         cores = len({Path(topology.format(cpu)).read_text() for cpu in cpus})
-    with suppress(OSError, ValueError):  # a container's share
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
+    return min([cores, *map(math.ceil, cpu_quotas())])

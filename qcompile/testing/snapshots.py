@@ -38,7 +38,7 @@ def _source_graph(compiled: CompiledModel) -> Graph:
 
 def optimized_graph(compiled: CompiledModel) -> Graph:
     """Tables are filled by NumPy here, since PyTorch's last bits vary."""
-    return optimize(_source_graph(compiled), {})[0]
+    return optimize(_source_graph(compiled), {}, as_stored=True)[0]
 
 
 def snapshot_text(compiled: CompiledModel) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from qcompile.exporter.fx.tensors import contents_of
-from qcompile.ir.types import BF16, F16, F32, F64, Array, is_float
+from qcompile.ir.types import BF16, F16, F32, F64, Array, DType, is_float
 from qcompile.torch_private import pytree
 
 # For floats outside the exact class: a share of the value, plus a share of the tensor's largest.
@@ -36,16 +37,31 @@ def differences(
             yield f"{path}: is {value!r}, but the reference has {other!r}"
 
 
-def signal_to_noise(actual: Any, expected: Any) -> float:
-    """In decibels, over all the finite elements of results of one structure."""
-    signal = noise = 0.0
+def _norms(actual: Any, expected: Any) -> tuple[float, float, bool]:
+    """Of the difference and of `expected`, where both are finite; and whether the rest agrees."""
+    signal, noise, agrees = 0.0, 0.0, True
     for (_, ours), (_, theirs) in zip(_leaves("", actual), _leaves("", expected), strict=False):
         if isinstance(ours, np.ndarray) and np.shape(theirs) == ours.shape:
-            a, b = ours.astype(F64), theirs.astype(F64)
+            a, b = ours.astype(F64), np.asarray(theirs).astype(F64)
             finite = np.isfinite(a) & np.isfinite(b)
             signal += np.square(b[finite]).sum()
             noise += np.square(a[finite] - b[finite]).sum()
-    return float(10 * np.log10(max(signal, 1e-300) / noise)) if noise else np.inf
+            agrees &= np.array_equal(np.isfinite(a), np.isfinite(b))
+        else:
+            agrees &= not isinstance(ours, np.ndarray)
+    return math.sqrt(noise), math.sqrt(signal), agrees
+
+
+def distances(actual: Any, expected: Any) -> tuple[float, float]:
+    """From `actual` to `expected`, and from zero. A misplaced infinity or NaN is infinitely far."""
+    noise, signal, agrees = _norms(actual, expected)
+    return noise if agrees else math.inf, signal
+
+
+def signal_to_noise(actual: Any, expected: Any) -> float:
+    """In decibels, over all the finite elements of results of one structure."""
+    noise, signal, _ = _norms(actual, expected)
+    return float(20 * np.log10(max(signal, 1e-150) / noise)) if noise else np.inf
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -68,9 +84,18 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def array_difference(
-    actual: Array, expected: Array, *, exact: bool, step: float | None = None
+    actual: Array,
+    expected: Array,
+    *,
+    exact: bool,
+    step: float | None = None,
+    precision: DType | None = None,
+    slack: float = 0,
 ) -> str | None:
-    """Without `exact`, floats may differ within their tolerance, and integers by one step."""
+    """Without `exact`, floats may differ within their tolerance, and integers by one step.
+
+    The tolerance is that of `precision`, if given, or `slack` if that is more.
+    """
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         ours, theirs = (f"{x.dtype.name}{list(x.shape)}" for x in (actual, expected))
         return f"is {ours}, but the reference is {theirs}"
@@ -81,10 +106,11 @@ def array_difference(
         distance = np.abs(ours_there - theirs_there)
     wrong = ~(np.isnan(ours_there) & np.isnan(theirs_there))
     if not exact and is_float(actual.dtype):
-        relative, overall = TOLERANCES[actual.dtype]
+        relative, overall = TOLERANCES[actual.dtype if precision is None else precision]
         sizes = np.abs(expected.astype(F64))
         absolute = overall * sizes.max(initial=0, where=np.isfinite(sizes))
-        wrong &= ~(np.isfinite(distance) & (distance <= absolute + relative * np.abs(theirs_there)))
+        allowed = np.maximum(absolute + relative * np.abs(theirs_there), slack)
+        wrong &= ~(np.isfinite(distance) & (distance <= allowed))
     elif not exact and actual.dtype.kind != "b":
         wrong &= distance > 1
     if not wrong.any():

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from qcompile.exporter.fx.effects import Bindings
 from qcompile.exporter.fx.tensors import tensor_of
 from qcompile.torch_private import buffers_of, is_wrapper_subclass, pytree
 from qcompile.validation.compare import differences
@@ -44,8 +45,15 @@ class Sandbox:
     def __init__(self, inputs: Sequence[Any], reference: Any) -> None:
         self._inputs = tuple(inputs)
         owner = getattr(reference, "__self__", reference)
-        modules = owner.named_modules() if isinstance(owner, torch.nn.Module) else ()
+        modules = list(owner.named_modules()) if isinstance(owner, torch.nn.Module) else ()
         self._tables = [(f"{name}." * bool(name), buffers_of(module)) for name, module in modules]
+        self._source = reference
+        self._attributes = {
+            f"{path}.{name}".lstrip("."): x
+            for path, module in modules
+            for name, x in vars(module).items()
+            if isinstance(x, torch.Tensor)
+        }
         self._buffers = self._named_buffers()
 
     def _named_buffers(self) -> dict[str, torch.Tensor]:
@@ -56,11 +64,19 @@ class Sandbox:
             if buffer is not None and not is_wrapper_subclass(buffer)
         }
 
+    def beside_buffers(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """What else a compiled model changes: the reference's attributes, where it has them."""
+        return {
+            name: self._attributes.get(name, x)
+            for name, x in state.items()
+            if not self._tables or name in self._attributes
+        }
+
     def run(self, model: Callable[..., Any], state: Mapping[str, Any]) -> Outcome:
         """`state` are the tensors that the model writes to, if those may not be the reference's."""
         own = {name: tensor_of(x) if isinstance(x, np.ndarray) else x for name, x in state.items()}
         inputs = pytree.tree_map(_copy, self._inputs)
-        with torch.no_grad(), self._restored([*own.values(), *self._buffers.values()]):
+        with torch.no_grad(), self._restored([*own.values(), *self._buffers.values()]) as bindings:
             for name, tensor in own.items():
                 twin = self._buffers.get(name)
                 if twin is not None and (twin.dtype, twin.shape) == (tensor.dtype, tensor.shape):
@@ -70,7 +86,10 @@ class Sandbox:
             output = pytree.tree_map_only(
                 torch.Tensor, lambda x: x if x.is_quantized else x.clone(), model(*inputs)
             )
-            after = self._record(inputs, own)
+            rebound = {
+                id(x.old): x.new for x in bindings.changes() if isinstance(x.new, torch.Tensor)
+            }
+            after = self._record(inputs, {name: rebound.get(id(x), x) for name, x in own.items()})
         return Outcome(
             output, after, frozenset(x for x in after if _differ(after[x], before.get(x)))
         )
@@ -83,17 +102,12 @@ class Sandbox:
         return {name: _copy(x) for name, x in named.items()}
 
     @contextmanager
-    def _restored(self, tensors: list[torch.Tensor]) -> Iterator[None]:
-        saved, bindings = (
-            [(x, _copy(x)) for x in tensors],
-            [dict(table) for _, table in self._tables],
-        )
+    def _restored(self, tensors: list[torch.Tensor]) -> Iterator[Bindings]:
+        saved, bindings = [(x, _copy(x)) for x in tensors], Bindings({"": self._source})
         try:
-            yield
+            yield bindings
         finally:
-            for (_, table), bound in zip(self._tables, bindings, strict=True):
-                table.clear()
-                table.update(bound)
+            bindings.restore()
             for tensor, value in saved:
                 _assign(tensor, value)
 

@@ -8,6 +8,7 @@ the reference as written, evaluated from the probe's own earlier results.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,12 @@ from qcompile import api
 from qcompile.exporter.captured import Captured
 from qcompile.ir import ops
 from qcompile.ir.graph import Node, topological
-from qcompile.ir.types import F32, F64, Array, is_float
+from qcompile.ir.types import Array, is_float
 from qcompile.runtime.device import runner_for
 from qcompile.runtime.program import CallSizes
 from qcompile.runtime.tensors import NumpyTensors
 from qcompile.targets import Target
-from qcompile.validation.compare import array_difference
+from qcompile.validation.judging import judged
 from qcompile.validation.reference import Evaluation
 from qcompile.validation.results import Results, is_inexact
 
@@ -113,11 +114,14 @@ def _difference(
     layers = {x for step in steps for x in step.inputs if is_float(x.dtype)} & set(results.layers)
     rounds = any(isinstance(step.op, ops.Quantize) for step in steps)
     exact = not any(map(is_inexact, steps)) and not (rounds and layers)
-    if not exact and node.dtype == F64 and any(step.dtype == F32 for step in steps):
-        actual, expected = actual.astype(F32), expected.astype(F32)  # as precise as its operands
-    if array_difference(actual, expected, exact=exact) is None:
-        return None
-    return array_difference(actual, expected, exact=exact, step=_step(node, results, evaluation))
+    return judged(
+        node,
+        actual,
+        expected,
+        evaluation,
+        exact=exact,
+        step=partial(_step, node, results, evaluation),
+    )
 
 
 def _step(node: Node, results: Results, evaluation: Evaluation) -> float | None:

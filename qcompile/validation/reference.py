@@ -12,7 +12,7 @@ import torch
 from qcompile.exporter.captured import Captured
 from qcompile.exporter.fx.tensors import TORCH_DTYPES, array_of, tensor_of
 from qcompile.ir import build, ops
-from qcompile.ir.evaluate import evaluate_nodes, sizes_of_call
+from qcompile.ir.evaluate import Interceptor, evaluate_nodes, sizes_of_call
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Substitution
 from qcompile.ir.regions import on_operands
@@ -46,8 +46,8 @@ class Evaluation:
             graph, self.known, self.arguments.given_sizes, captured.functions
         )
 
-    def values(self, nodes: Sequence[Node]) -> list[Array]:
-        return evaluate_nodes(nodes, self.known, self.sizes, self._captured.functions)
+    def values(self, nodes: Sequence[Node], intercept: Interceptor | None = None) -> list[Array]:
+        return evaluate_nodes(nodes, self.known, self.sizes, self._captured.functions, intercept)
 
     def result(self, outputs: Sequence[Array]) -> Any:
         """What the call returns, given the values of the graph's outputs."""

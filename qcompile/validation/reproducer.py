@@ -14,7 +14,7 @@ from qcompile import api
 from qcompile.exporter.captured import Captured
 from qcompile.files import replacing
 from qcompile.ir import ops
-from qcompile.ir.graph import Graph, Node, substituted, topological
+from qcompile.ir.graph import Graph, Node, SizeSource, substituted, topological
 from qcompile.ir.printer import graph_text
 from qcompile.ir.types import Array
 from qcompile.signature import Signature, SizeSpec, Structure, TensorSpec
@@ -42,7 +42,7 @@ def _alone(probe: Probe, node: Node) -> tuple[Captured, dict[str, Array]]:
         dict.fromkeys(x for step in topological([node], known) for x in step.inputs if x in known)
     )
     inputs = {x: ops.Input(position, x.type)() for position, x in enumerate(operands)}
-    given = tuple((symbol.value, f"the size {symbol}") for symbol in sizes)
+    given = tuple((symbol.value, SizeSource(f"size_{at}")) for at, symbol in enumerate(sizes))
     graph = Graph(
         tuple(inputs.values()),
         (substituted(node, inputs) if inputs else node,),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
 
 from qcompile.exporter.captured import Captured
@@ -12,6 +13,7 @@ from qcompile.ir.types import is_float
 from qcompile.passes.pipeline import optimize
 
 Key = tuple[str, str, int]
+_ROUNDING = {"add", "sub", "mul", "div", "fma", "sqrt"}
 
 
 def is_inexact(node: Node) -> bool:
@@ -73,3 +75,25 @@ class Results:
                 return None
             node = next((x for x in users if isinstance(x.op, ops.Quantize)), users[0])
         return node
+
+
+def is_formula(steps: Sequence[Node]) -> bool:
+    """Whether one source op rounds several times, so that its bits depend on how it is written."""
+    rounding = [
+        x
+        for x in steps
+        if isinstance(x.op, ops.Math) and is_float(x.dtype) and x.op.function in _ROUNDING
+    ]
+    requantizes = {ops.Quantize, ops.Dequantize} <= {type(x.op) for x in steps}
+    return len(rounding) + requantizes > 1
+
+
+def has_formulas(graph: Graph) -> bool:
+    by_origin: dict[Origin, list[Node]] = {}
+    for node in graph.all_nodes():
+        by_origin.setdefault(node.origin, []).append(node)
+    return any(
+        is_formula(steps)
+        for origin, steps in by_origin.items()
+        if not origin.op.startswith("choose_qparams")
+    )

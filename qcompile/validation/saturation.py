@@ -13,6 +13,14 @@ from torch.overrides import TorchFunctionMode
 from qcompile.exporter.fx.tracing import native_name
 
 _WATCHED = {f"{op}{relu}" for op in ("linear", "conv1d", "conv2d") for relu in ("", "_relu")}
+_UNWATCHED = {
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv2d_add",
+    "conv2d_add_relu",
+    "linear_dynamic",
+    "linear_relu_dynamic",
+}
 _PAIR_LIMIT = 2**15 - 1
 
 
@@ -22,12 +30,24 @@ class Watch(TorchFunctionMode):
     def __init__(self, module_names: Mapping[int, str]) -> None:
         super().__init__()
         self._module_names, self.notes = module_names, list[str]()
+        self._unwatched = False
+
+    @property
+    def may_be_wrong(self) -> bool:
+        return self._unwatched or bool(self.notes)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **kwargs or {})
         name = native_name(func)
+        # These pass unwatched through the same saturating instruction.
+        is_narrowed = (
+            name
+            and "dynamic" in name
+            and (args[2:3] == (True,) or (kwargs or {}).get("reduce_range"))
+        )
+        self._unwatched |= name in _UNWATCHED and not is_narrowed
         if (
             name in _WATCHED
             and result.numel()

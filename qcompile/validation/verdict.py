@@ -19,7 +19,7 @@ class Validation:
 
     differences: tuple[str, ...]
     method: str
-    notes: tuple[str, ...] = ()  # faults of the reference, and of the calibration
+    notes: tuple[str, ...] = ()  # faults of the reference or the calibration, and overflows
     layers: tuple[Layer, ...] = ()
     _reproduce: Callable[[str | os.PathLike[str]], None] | None = field(
         default=None, repr=False, compare=False

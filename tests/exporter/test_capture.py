@@ -39,7 +39,9 @@ def test_exported_programs_keep_their_symbolic_sizes(form, tmp_path):
     for count in (0, 1, 9):
         index = torch.randint(0, 5, (count,))
         assert_same(compiled(index, times=3), model(index, times=3))
-    with pytest.raises(qcompile.InputError, match="<= 9"):
+    with pytest.raises(
+        qcompile.InputError, match="index has 10 on axis 0; the model takes at most 9"
+    ):
         compiled(torch.zeros(10, dtype=torch.int64), times=3)
     with pytest.raises(qcompile.InputError, match="'times' was compiled in as 3"):
         compiled(INDEX, times=2)
@@ -86,18 +88,22 @@ def test_related_sizes_are_checked():
     )
     inputs = codes(33, 3), codes(66, 3)
     assert_same(compiled(*inputs), model(*inputs))
-    with pytest.raises(qcompile.InputError, match=r"dimension 0 of input 'y' must be 2\*s0, not 7"):
+    with pytest.raises(
+        qcompile.InputError, match=r"y has 7 on axis 0; the model takes 2\*s0, where x has 4"
+    ):
         compiled(codes(4, 3), codes(7, 3))
 
 
-def test_a_python_branch_on_a_size_is_guarded():
+def test_a_python_branch_on_a_size_is_guarded(tmp_path):
     def model(x):
         return x.flip(0) if x.shape[0] % 2 == 0 else x
 
     compiled = matches_eager(model, codes(4), dynamic_shapes=({0: Dim.AUTO},))
     assert compiled(torch.arange(6).byte()).tolist() == [5, 4, 3, 2, 1, 0]
-    with pytest.raises(qcompile.InputError, match="% 2"):
-        compiled(codes(5))
+    assert compiled(torch.arange(3).byte()).tolist() == [0, 1, 2]
+    compiled.save(tmp_path / "even.qcm")
+    with pytest.raises(qcompile.InputError, match=r"x has 5 on axis 0; .* only multiples of 2"):
+        qcompile.load(tmp_path / "even.qcm")(codes(5))
 
 
 def test_an_integer_input_may_be_symbolic():

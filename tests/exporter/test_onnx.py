@@ -163,8 +163,8 @@ def test_dimensions_can_be_pinned_and_bounded(limits):
     assert compiled(np.zeros((2, 9, 12), "f")).shape == (2, 3, 9, 4)
     for shape, cause in (
         ((1, 5, 12), r"shape \(2, length"),
-        ((2, 10, 12), "length <= 9"),
-        ((2, 2, 12), "3 <= length"),
+        ((2, 10, 12), "at most 9"),
+        ((2, 2, 12), "at least 3"),
     ):
         with pytest.raises(qcompile.InputError, match=cause):
             compiled(np.zeros(shape, "f"))

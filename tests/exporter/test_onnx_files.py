@@ -77,7 +77,10 @@ def test_a_file_that_is_cut_anywhere(tmp_path):
 def test_files_that_are_no_model(tmp_path):
     path = tmp_path / "model.onnx"
     refused(path, "there is no file")
-    refused(tmp_path, "there is no file")
+    refused(tmp_path, "is a folder")
+    refused(tmp_path / "absent.onnx", "there is no file")
+    (tmp_path / "model.ort").write_bytes(b"\x14\0\0\0ORTM" + bytes(99))
+    refused(tmp_path / "model.ort", "ONNX Runtime's own .ort format")
     path.write_text("version https://git-lfs.github.com/spec/v1\n")
     refused(path, "Git LFS pointer")
     path.write_text("<!DOCTYPE html><html>Sign in</html>")

@@ -11,6 +11,8 @@ import torch
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.captured import MOST_AXES, Captured, unsupported
 from qcompile.exporter.fx.aliasing import Storage
+from qcompile.exporter.fx.dimensions import Request
+from qcompile.exporter.fx.guards import Assumptions
 from qcompile.exporter.fx.markers import codes_dtype
 from qcompile.exporter.fx.native import Native, Value, codes_of, native_from
 from qcompile.exporter.fx.subclasses import stored_constant
@@ -19,7 +21,7 @@ from qcompile.exporter.fx.tracing import Quantization
 from qcompile.exporter.fx.translate import Translation
 from qcompile.ir import build, ops
 from qcompile.ir.evaluate import solve_sizes
-from qcompile.ir.graph import Graph, Node
+from qcompile.ir.graph import Graph, Node, SizeSource
 from qcompile.ir.polynomial import Dim, Shape, symbols_of
 from qcompile.ir.types import F32, F64, I64, DType, TensorType
 from qcompile.signature import FixedSpec, Leaf, Signature, SizeSpec, Structure, TensorSpec
@@ -40,17 +42,20 @@ class Boundary:
     ranges: Mapping[Any, Any] = field(default_factory=dict)
     guards: Sequence[str] = ()
     guard_names: Sequence[str] = ()  # what the guards call each leaf
+    # For a model that qcompile traced, these take the place of the guards.
+    assumptions: Assumptions | None = None
+    request: Request | None = None
 
 
 class Inputs:
     def __init__(self, translation: Translation) -> None:
         self._sizes = translation.sizes
         self.nodes: list[Node] = []
-        self.given_sizes: list[tuple[Dim, str]] = []
+        self.given_sizes: list[tuple[Dim, SizeSource]] = []
 
     def add(self, name: str, example: Any, native: Quantization | None = None) -> tuple[Any, Leaf]:
         if isinstance(example, torch.SymInt):
-            self.given_sizes.append((self._sizes.declare(example, signed=True), f"input {name!r}"))
+            self.given_sizes.append((self._sizes.declare(example, signed=True), SizeSource(name)))
             return example, SizeSpec(name)
         if not isinstance(example, torch.Tensor):
             return example, FixedSpec(name, example)
@@ -64,7 +69,7 @@ class Inputs:
         shape, order = tuple(map(self._sizes.declare, example.shape)), memory_order(example)
         for axis, dim in enumerate(shape):
             if not isinstance(dim, int):
-                self.given_sizes.append((dim, f"dimension {axis} of input {name!r}"))
+                self.given_sizes.append((dim, SizeSource(name, axis)))
         stored = self._buffer(dtype, tuple(shape[axis] for axis in order))
         value: Value = build.permute(stored, ops.Permute(order).inverse.order)
         if native is not None:
@@ -115,6 +120,7 @@ def translate(
         operands.setdefault(key, stored_constant(tensor))
     initial = {key: x.read() for key, x in operands.items() if isinstance(x, Storage)}
 
+    translation.given = {x for x in operands.values() if isinstance(x, Storage)}
     results = translation.run(module, [operands[key] for key in placeholders])
     if translation.problems:
         raise unsupported(list(translation.problems.values()))
@@ -153,12 +159,11 @@ def translate(
             (list(specs).index(key), _spec(specs[key].name, operands[key].read(), specs[key].order))
         )
 
-    sizes.require_ranges(boundary.ranges)
     _add_guards(translation, boundary, [placeholders[key].meta.get("val") for key in given])
     solvable = solve_sizes((formula, 0) for formula, _ in inputs.given_sizes)
-    for formula, phrase in inputs.given_sizes:
+    for formula, source in inputs.given_sizes:
         if not symbols_of(formula) <= solvable.keys():
-            raise UnsupportedError(f"{phrase} is {formula}, whose symbols no other size gives")
+            raise UnsupportedError(f"{source} is {formula}, whose symbols no other size gives")
     graph = Graph(
         tuple(inputs.nodes),
         tuple(outputs),
@@ -180,7 +185,13 @@ def translate(
     )
     state = tuple(boundary.weights[key] for key in shared)
     return Captured(
-        graph, signature, state, FUNCTIONS, tuple(dict.fromkeys(translation.eager_faults))
+        graph,
+        signature,
+        state,
+        FUNCTIONS,
+        tuple(dict.fromkeys(translation.eager_faults)),
+        calls=tuple(translation.calls),
+        joined=tuple(translation.joined),
     )
 
 
@@ -192,6 +203,14 @@ def _refuse_aliases(weights: Mapping[str, torch.Tensor], mutated: Sequence[str])
 
 
 def _add_guards(translation: Translation, boundary: Boundary, examples: Sequence[Any]) -> None:
+    sizes = translation.sizes
+    if boundary.assumptions and boundary.request:
+        boundary.assumptions.require(sizes, layout_matters=translation.layout_matters)
+        asked = ((dim, sizes.dim(size)) for dim, size in boundary.request.sizes_in(examples))
+        for condition in boundary.request.conditions(asked):
+            sizes.require(condition.margin, condition.text)
+        return
+    sizes.require_ranges(boundary.ranges)
     known: dict[str, Dim] = {}
     for name, example in zip(boundary.guard_names, examples, strict=False):
         if isinstance(example, torch.SymInt):

@@ -79,3 +79,8 @@ sum_bags = _define(
     "sum_bags(Tensor rows, Tensor offsets, bool has_end) -> Tensor",
     lambda rows, offsets, has_end: rows.new_empty(offsets.shape[0] - has_end, rows.shape[1]),
 )
+
+
+# For validation: marks the operands of a numbered call, and then its results.
+record = _define("record(Tensor[] tensors, int number) -> ()", lambda *_: None, lambda *_: None)
+torch.fx.has_side_effect(record)

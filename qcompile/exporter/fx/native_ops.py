@@ -204,9 +204,15 @@ def _group_norm(
 
 def _fixed(function: Callable[[Tensor], Tensor], scale: float, zero: int) -> Callable[..., Tensor]:
     """An activation whose result has parameters of its own. `zero` is that for unsigned codes."""
-    return lambda x, inplace=False: _like(
-        x, function(x.dequantize()), scale, zero + torch.iinfo(markers.codes_dtype(x.dtype)).min
-    )
+
+    def apply(x: Tensor, inplace: bool = False) -> Tensor:
+        codes = markers.codes_dtype(x.dtype)
+        if codes == torch.int32:
+            raise UnsupportedError(f"{function.__name__} is not supported on qint32 tensors")
+        result = _like(x, function(x.dequantize()), scale, zero + torch.iinfo(codes).min)
+        return x.copy_(result) if inplace else result
+
+    return apply
 
 
 def _same(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

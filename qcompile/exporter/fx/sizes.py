@@ -51,10 +51,14 @@ class TorchSizes(SizeRecord):
     def __init__(self) -> None:
         super().__init__()
         self._dims: dict[sympy.Symbol, Dim] = {}
+        self._environment: Any = None
+        # Symbols whose bounds torch gets wrong.
+        self.misjudged: set[sympy.Symbol] = set()
 
     def declare(self, size: int | torch.SymInt, *, signed: bool = False) -> Dim:
         """A size that the caller supplies. Its symbols are named in the order of appearance."""
         if isinstance(size, torch.SymInt):
+            self._environment = size.node.shape_env
             values = size.node.shape_env.backed_var_to_val
             for symbol in sorted(size.node.expr.free_symbols - self._dims.keys(), key=str):
                 negative = signed and size.node.shape_env.var_to_range[symbol].lower < 0
@@ -76,13 +80,25 @@ class TorchSizes(SizeRecord):
         return theirs
 
     def require_true(self, truth: bool | torch.SymBool) -> None:
-        if not isinstance(truth, bool):
-            names = {symbol: sympy.Symbol(f"{dim}") for symbol, dim in self._dims.items()}
-            self.require(self.dim(truth), str(truth.node.expr.xreplace(names)))
+        if not isinstance(truth, bool) and self.misjudged.isdisjoint(truth.node.expr.free_symbols):
+            self.require(self.dim(truth), self._text(truth.node.expr))
+
+    def require_fact(self, fact: Any, *, from_two: bool = False) -> None:
+        """A SymPy relation. With `from_two`, it need hold only where its sizes are at least 2."""
+        fact = self._environment.replace(fact) if self._environment else fact
+        # Any other symbol is a stride, and the runtime lays every input out as its example was.
+        if fact.free_symbols and fact.free_symbols <= self._dims.keys() - self.misjudged:
+            excuses = (1 - self._dims[x] for x in fact.free_symbols if from_two)
+            self.require(reduce(maximum, excuses, self._convert(fact)), self._text(fact))
+
+    def _text(self, fact: Any) -> str:
+        return str(
+            fact.xreplace({symbol: sympy.Symbol(f"{dim}") for symbol, dim in self._dims.items()})
+        )
 
     def require_ranges(self, ranges: Mapping[Any, Any]) -> None:
         for expression, limits in ranges.items():
-            if expression.free_symbols <= self._dims.keys():
+            if expression.free_symbols <= self._dims.keys() - self.misjudged:
                 dim = self._convert(expression)
                 # Torch reasons as if sizes were at least 2, yet lets 0 and 1 through, as we do.
                 if limits.lower.is_Integer and limits.lower > 2:
@@ -111,6 +127,8 @@ class TorchSizes(SizeRecord):
             return reduce(_FUNCTIONS[kind], map(self._convert, args))
         if kind in ("Pow", "PowByNatural") and args[1].is_Integer and 0 < args[1] < 64:
             return reduce(operator.mul, [self._convert(args[0])] * int(args[1]))
+        if kind == "Identity":
+            return self._convert(args[0])
         if kind == "Not":
             return -1 - self._convert(args[0])
         if kind == "Abs":

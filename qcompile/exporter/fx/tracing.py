@@ -5,11 +5,9 @@ lines.
 from __future__ import annotations
 
 import inspect
-import os
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from types import FrameType
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,23 +17,27 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx import markers, native_ops
+from qcompile.exporter.fx.guards import Assumptions
+from qcompile.exporter.fx.places import place_in
+from qcompile.exporter.fx.recording import Recording
+from qcompile.exporter.fx.symbolic_forms import symbolic_form
 from qcompile.signature import Scheme
 from qcompile.torch_private import (
     FakeTensor,
     is_fake,
     is_wrapper_subclass,
-    line_map,
     pytree,
     qualified_name,
     untraced,
     version_of,
+    without_dispatch_modes,
 )
 
-_LIBRARY_FOLDERS = tuple(
-    os.path.dirname(path) + os.sep
-    for path in (torch.__file__, os.path.dirname(os.path.dirname(__file__)))
-)
 _READS = {"item", "tolist", "__float__", "__int__", "__bool__", "__index__"}
+_RESHAPES_IN_PLACE = {
+    *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_"),
+    *("resize_", "resize_as_", "as_strided_", "set_"),
+}
 _KEEPS_AXES = {"clone", "contiguous", "detach", "empty_like", "empty_quantized", "relu"}
 _QSCHEMES = {
     "per_tensor": "per_tensor_affine",
@@ -84,8 +86,14 @@ def _scalars(scale: Any, zero: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 class Tracing(TorchFunctionMode):
-    def __init__(self, module_names: Mapping[int, str]) -> None:
+    def __init__(self, module_names: Mapping[int, str], *, records: bool = False) -> None:
+        """With `records`, each call is marked in the graph, for validation to run it again."""
         super().__init__()
+        self.assumptions, self.recording = Assumptions(), Recording() if records else None
+        self.read: dict[int, torch.Tensor] = {}  # the real tensors that ops computed from
+        self._from_inputs = WeakIdKeyDictionary()
+        self._inputs: Sequence[Any] = ()
+        self._depth = 0
         self.natives = WeakIdKeyDictionary()
         self.read_into_python: list[torch.Tensor] = []
         self.subclasses: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # stand-in and original
@@ -108,11 +116,83 @@ class Tracing(TorchFunctionMode):
             self.read_into_python.append(args[0])
             with untraced():
                 return func(*args)
-        args, kwargs = pytree.tree_map_only(torch.Tensor, self._traceable, (args, kwargs or {}))
+        if name == "__set__" and func.__self__.__name__ == "data":  # type: ignore[attr-defined]
+            raise UnsupportedError(
+                "the model assigns to a tensor's .data; write into it with copy_"
+            )
+        given, name = (args, kwargs or {}), name.removesuffix(".default")
+        self._refuse_new_shape(name.partition(".")[0], *given)
+        args, kwargs = pytree.tree_map_only(torch.Tensor, self._traceable, given)
         self._save_if_written(name.partition(".")[0], args)
-        result = self._call(name.removesuffix(".default"), func, args, kwargs)
+        call = partial(self._nested, name, func, args, kwargs)
+        if self.recording and not self._depth:
+            result = self.recording.call(name, func, given, call)
+        else:
+            result = call()
+        self._note_flow(given, args[0] if name == "__setitem__" else result)
         self._note_source()
         return result
+
+    def _nested(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._depth += 1
+        try:
+            with self.assumptions.within(name.partition(".")[0]):
+                return self._as_subclass_would(
+                    self._call(name, func, args, kwargs), func, args, kwargs
+                )
+        finally:
+            self._depth -= 1
+
+    def _as_subclass_would(
+        self, result: Any, func: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        """Autocast applies to the ops that a subclass runs, and not to the op that it was given."""
+        originals = {id(stand_in): x for stand_in, x in self.subclasses.values()}
+        if (
+            not any(id(x) in originals for x in args)
+            or not isinstance(result, FakeTensor)
+            or not torch.is_autocast_enabled(result.device.type)
+        ):
+            return result
+        with without_dispatch_modes(), result.fake_mode:
+            fakes = (
+                result.fake_mode.from_tensor(originals.get(id(x), x), static_shapes=True)
+                if isinstance(x, torch.Tensor) and not is_fake(x)
+                else x
+                for x in args
+            )
+            dtype = func(*fakes, **kwargs).dtype
+        return result.to(dtype)
+
+    def _note_flow(self, given: Any, result: Any) -> None:
+        made = [x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)]
+        operands = (
+            [x for x in pytree.tree_leaves(given) if isinstance(x, torch.Tensor)] if made else []
+        )
+        self.read |= {id(x): x for x in operands if not isinstance(x, FakeTensor)}
+        if any(x in self._from_inputs for x in operands):
+            self._note_dependents(made)
+
+    def _refuse_new_shape(self, name: str, args: Any, kwargs: Any) -> None:
+        if name not in _RESHAPES_IN_PLACE:
+            return
+        x = args[0]
+        is_given = not is_fake(x) or any(x is each for each in self._inputs)
+        if is_given and (name != "squeeze_" or x.squeeze(*args[1:], **kwargs).dim() != x.dim()):
+            raise UnsupportedError(
+                f"{name} would change the shape or the strides of an input or a buffer"
+            )
+
+    def note_inputs(self, inputs: Sequence[Any]) -> None:
+        self._inputs = inputs
+        self._note_dependents(inputs)
+
+    def _note_dependents(self, tensors: Sequence[Any]) -> None:
+        self._from_inputs.update((x, True) for x in tensors if isinstance(x, FakeTensor))
+
+    def depends_on_inputs(self, value: Any) -> bool:
+        is_tensor = isinstance(value, torch.Tensor)
+        return value in self._from_inputs if is_tensor else isinstance(value, torch.SymInt)
 
     def _save_if_written(self, name: str, args: Any) -> None:
         """Fake tensor mode really runs arithmetic between a real tensor and a number."""
@@ -157,10 +237,8 @@ class Tracing(TorchFunctionMode):
         if (native := native_name(func)) is not None:
             name = native
             if name not in native_ops.MODULE_OPS:
-                raise UnsupportedError(
-                    f"the native op quantized::{name} ({self._place(inspect.currentframe())[0]}) "
-                    "is not supported"
-                )
+                line, _ = place_in(inspect.currentframe(), self._module_names)
+                raise UnsupportedError(f"the native op quantized::{name} ({line}) is not supported")
             with self:
                 return native_ops.MODULE_OPS[name](*args, **kwargs)
         constructor = getattr(self, f"_new_{name.lstrip('_')}", None)
@@ -172,6 +250,7 @@ class Tracing(TorchFunctionMode):
         info: Quantization | None = next(
             (self.natives[x] for x in tensors if x in self.natives), None
         )
+        func = symbolic_form(name, func, tensors)
         if info is None:
             return func(*args, **kwargs)
         if (answer := _answer(name, tensors[0], info)) is not None:
@@ -254,48 +333,14 @@ class Tracing(TorchFunctionMode):
         for node in reversed(proxy_mode.tracer.graph.nodes) if proxy_mode else ():
             if "qcompile" in node.meta.get("custom", {}):
                 break
-            place = place or self._place(inspect.currentframe())
+            place = place or place_in(inspect.currentframe(), self._module_names)
             node.meta["custom"] = {**node.meta.get("custom", {}), "qcompile": place}
-
-    def _place(self, frame: FrameType | None) -> tuple[str, str]:
-        """The innermost line of the user's code, and the innermost module."""
-        location, module = "", None
-        while frame is not None and frame.f_code.co_name != "_run_source":
-            owner = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
-            if (
-                isinstance(owner, torch.fx.GraphModule)
-                and (node := _node_at(owner, frame)) is not None
-            ):
-                line, path = place_of(node)
-                return line, module or path
-            if module is None:
-                module = self._module_names.get(id(owner))
-            if not location and not frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
-                location = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-            frame = frame.f_back
-        return location, module or ""
 
 
 def native_name(func: Callable[..., Any]) -> str | None:
     """Its name in `torch.ops.quantized`, if it is there."""
     namespace, _, name = qualified_name(func).partition("::")
     return name.partition(".")[0] if namespace == "quantized" else None
-
-
-def _node_at(module: torch.fx.GraphModule, frame: FrameType) -> torch.fx.Node | None:
-    position = line_map(module).get(frame.f_lineno - frame.f_code.co_firstlineno)
-    nodes = module.graph.nodes
-    return next((node for at, node in enumerate(nodes) if at == position), None)
-
-
-def place_of(node: torch.fx.Node) -> tuple[str, str]:
-    """The source line and the module path of an FX node."""
-    if noted := node.meta.get("custom", {}).get("qcompile"):
-        return str(noted[0]), str(noted[1])
-    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(_LIBRARY_FOLDERS)] or frames
-    modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    return ":".join(own[-1]) if own else "", modules[-1] if modules else ""
 
 
 def _answer(name: str, x: torch.Tensor, info: Quantization) -> Any:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Container, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from qcompile import torch_private
 from qcompile.errors import UnsupportedError
-from qcompile.exporter.captured import MOST_AXES, MOST_NODES
-from qcompile.exporter.fx import aten, registry  # noqa: F401  (aten registers the translators)
+from qcompile.exporter.captured import MOST_AXES, MOST_NODES, SourceCall
+from qcompile.exporter.fx import aten, markers, registry  # noqa: F401  (aten registers the translators)
 from qcompile.exporter.fx.aliasing import Storage, View
+from qcompile.exporter.fx.decompositions import Arguments, Recorder, decompositions, op_name
+from qcompile.exporter.fx.guards import guards_of_sizes, is_from_decomposition
 from qcompile.exporter.fx.native import Native, Value, codes_of, moved
+from qcompile.exporter.fx.places import place_of
 from qcompile.exporter.fx.sizes import TorchSizes
 from qcompile.exporter.fx.subclasses import (
     PUBLIC_FORMS,
@@ -24,33 +26,29 @@ from qcompile.exporter.fx.subclasses import (
     stored_constant,
     wrapped,
 )
-from qcompile.exporter.fx.tensors import array_of, dtype_of, require_plain
-from qcompile.exporter.fx.tracing import place_of
+from qcompile.exporter.fx.tensors import dtype_of, require_plain
 from qcompile.exporter.layers.control_flow import conditional
 from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import choose
-from qcompile.ir.graph import Node, Origin, coming_from
+from qcompile.ir.graph import Node, Origin, coming_from, current_origin
 from qcompile.ir.types import I32, I64, GraphError, TensorType
 from qcompile.torch_private import (
     OpOverload,
-    TorchDispatchMode,
     can_decompose,
     detect_fake_mode,
     enable_python_dispatcher,
-    is_wrapper_subclass,
     overload_name,
     pytree,
     schema_of,
     storage_identity,
-    without_dispatch_modes,
 )
 
 _MOST_NESTED_DECOMPOSITIONS = 16
 _SYMBOLIC = (torch.SymInt, torch.SymBool, torch.SymFloat)
 # Wrappers around a subgraph, with the position of the subgraph among their arguments.
 _WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+_VIEWS_IF_THEY_CAN = {"reshape", "reshape_as", "flatten", "ravel", "contiguous", "to"}
 _MAY_RETURN_OPERAND = {"dropout", "feature_dropout", "type_as"}
-Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 
 class Unknown(Storage):
@@ -73,9 +71,15 @@ class Translation:
     def __init__(self) -> None:
         self.sizes = TorchSizes()
         self.eager_faults: list[str] = []
+        self.joined: list[tuple[Node, Node]] = []
+        self.calls: list[SourceCall] = []
+        # The model's own inputs and weights, whose shapes and strides a call cannot change.
+        self.given: Container[Any] = ()
+        self.layout_matters = False  # whether a write went through what may or may not be a view
         self.values: dict[torch.fx.Node, Any] = {}
         self.problems: dict[torch.fx.Node, tuple[Origin, str]] = {}
         self.skipped: set[torch.fx.Node] = set()
+        self._recorded: dict[int, tuple[tuple[Value, ...], int]] = {}
         self._depth = 0
 
     def run(self, module: torch.fx.GraphModule, operands: Sequence[Any]) -> list[Any]:
@@ -86,8 +90,14 @@ class Translation:
         for node in module.graph.nodes:
             if node.op in ("placeholder", "output"):
                 continue
+            location, layer = place_of(node)
+            # Within a branch, PyTorch keeps no source lines.
+            outer = current_origin()
             origin = Origin(
-                f"{len(self.values)}:{node.name}", _op_name(node.target), *place_of(node)
+                f"{len(self.values)}:{node.name}",
+                op_name(node.target),
+                location or outer.location,
+                layer or outer.module,
             )
             try:
                 with coming_from(origin):
@@ -104,13 +114,13 @@ class Translation:
     def _placeholder_for(self, node: torch.fx.Node) -> Any:
         """Lets the walk go on, so that one error can list every unsupported op."""
         operands = pytree.tree_leaves([self.values[x] for x in node.all_input_nodes])
-        may_be_native = _op_name(node.target) != "dequantize" and any(
+        may_be_native = op_name(node.target) != "dequantize" and any(
             isinstance(x, Unknown) or (isinstance(x, Storage) and isinstance(x.read(), Native))
             for x in operands
         )
 
         def stand_in(example: torch.Tensor) -> Storage:
-            makes_native = may_be_native or "quantize_" in _op_name(node.target)
+            makes_native = may_be_native or "quantize_" in op_name(node.target)
             if makes_native and example.dtype == torch.float32:
                 return Unknown()
             try:
@@ -133,14 +143,16 @@ class Translation:
         args: Any
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
         result = node.meta.get("val")
+        if node.target is markers.record:
+            return self._record(*args)
         if node.target is operator.getitem:
             return args[0] if isinstance(args[0], Unknown) else args[0][args[1]]
-        if isinstance(result, (*_SYMBOLIC, int, float)) and _op_name(node.target) not in (
+        if isinstance(result, (*_SYMBOLIC, int, float)) and op_name(node.target) not in (
             "item",
             "_local_scalar_dense",
         ):
             return result
-        position = _WRAPPERS.get(_op_name(node.target))
+        position = _WRAPPERS.get(op_name(node.target))
         if position is not None and not (position == 4 and args[2]):
             return self.run(args[position], args[position + 1 :])
         if node.target is torch.ops.higher_order.cond:
@@ -149,6 +161,16 @@ class Translation:
             raise UnsupportedError("loops and calls outside ATen are not supported")
         examples = torch.fx.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
         return self.apply(node.target, (args, kwargs), examples, result)
+
+    def _record(self, tensors: Sequence[Storage], number: int) -> None:
+        """The first mark of a call has its operands, and the second its results."""
+        values, faults = tuple(x.read() for x in tensors), len(self.eager_faults)
+        if number not in self._recorded:
+            self._recorded[number] = values, faults
+        elif self._recorded[number][1] == faults:  # otherwise eager is no reference for it
+            self.calls.append(
+                SourceCall(current_origin(), number, self._recorded[number][0], values)
+            )
 
     def _cond(
         self,
@@ -199,11 +221,13 @@ class Translation:
                 require_plain(example)
                 if example.dim() > MOST_AXES:
                     raise UnsupportedError(f"a tensor may have at most {MOST_AXES} axes")
-        call = registry.Call(op, tuple(examples[0]), result, self.sizes, self.eager_faults)
+        call = registry.Call(
+            op, tuple(examples[0]), result, self.sizes, self.eager_faults, self.joined
+        )
 
         def translated() -> Any:
             if call.name == "_assert_scalar":
-                return translator(call)
+                return translator.run(call)
             args, kwargs = _by_position(op, *pytree.tree_map(self._operand, given))
             values = translator(call, *args, **kwargs)
             if isinstance(values, list | tuple):
@@ -221,11 +245,15 @@ class Translation:
                 return value
             if not may_alias:
                 return Storage(value)
-            return View(value, given[0][0], replay, lambda: _shares_memory(op, examples))
+            return View(value, given[0][0], replay, partial(self._is_view, op, examples))
 
         if isinstance(values, list):
             return [stored(v, lambda at=at: translated()[at]) for at, v in enumerate(values)]  # type: ignore[misc]
         return stored(values, translated)
+
+    def _is_view(self, op: OpOverload, examples: Arguments) -> bool:
+        self.layout_matters |= op_name(op) in _VIEWS_IF_THEY_CAN
+        return _shares_memory(op, examples)
 
     def _operand(self, value: Any) -> Any:
         if isinstance(value, Storage):
@@ -263,6 +291,14 @@ class Translation:
         target: Storage = given[0][0]
         outcome: Storage = self.apply(pure, given, examples, result)
         if torch.Tag.inplace_view in op.tags:
+            is_idle = name == "detach" or (
+                name == "squeeze"
+                and codes_of(outcome.read()).shape == codes_of(target.read()).shape
+            )
+            if target in self.given and not is_idle:
+                raise UnsupportedError(
+                    "it would change the shape or the strides of an input or a buffer"
+                )
             return outcome
         old, new = target.read(), outcome.read()
         if isinstance(old, Native) != isinstance(new, Native):
@@ -281,7 +317,7 @@ class Translation:
         *,
         native: bool,
     ) -> Any:
-        decomposition = _decompositions().get(op)
+        decomposition = decompositions().get(op)
         if can_decompose(op):
             decomposition = op.decompose
         elif native and registry.find(op, native=False) is not None:
@@ -301,23 +337,28 @@ class Translation:
         assert fake_mode is not None
         (leaves, spec), values = pytree.tree_flatten(examples), pytree.tree_leaves(given)
         leaves = [example_of(*pair, fake_mode) for pair in zip(leaves, values, strict=True)]
-        examples = pytree.tree_unflatten(leaves, spec)
-        recorder = _Recorder(
-            self, [x for pair in zip(leaves, values, strict=True) for x in plain_pairs(*pair)]
+        args, kwargs = pytree.tree_unflatten(leaves, spec)
+        args = [list(x) if isinstance(x, list) else x for x in args]  # FX's lists are immutable
+        guards = guards_of_sizes(leaves)
+        known = len(guards)
+        recorder = Recorder(
+            self.apply, [x for pair in zip(leaves, values, strict=True) for x in plain_pairs(*pair)]
         )
         self._depth += 1
         try:
             with torch.no_grad(), fake_mode, enable_python_dispatcher(), recorder:
-                outputs = decomposition(*examples[0], **examples[1])
+                outputs = decomposition(*args, **kwargs)
         except UnsupportedError as error:
             raise UnsupportedError(
                 str(error).split(" (it uses ")[0] + f" (it uses {recorder.last})"
             ) from None
-        except (RuntimeError, AssertionError, NotImplementedError) as error:
+        except (RuntimeError, AssertionError, TypeError, ValueError, IndexError) as error:
             cause = str(error).partition("\n")[0] or type(error).__name__
             raise UnsupportedError(f"not supported ({cause})") from None
         finally:
             self._depth -= 1
+        for guard in filter(is_from_decomposition, guards[known:]):
+            self.sizes.require_fact(guard.expr)
         if outputs is NotImplemented:
             raise UnsupportedError("not supported with these arguments")
         values = pytree.tree_map_only(
@@ -329,52 +370,6 @@ class Translation:
             if isinstance(storage, Storage) and isinstance(example, torch.Tensor):
                 list(map(self.sizes.settled, example.shape, codes_of(storage.read()).shape))
         return values
-
-
-class _Recorder(TorchDispatchMode):
-    """Translates the ops that a decomposition runs on fake tensors."""
-
-    def __init__(self, translation: Translation, known: list[tuple[torch.Tensor, Storage]]) -> None:
-        super().__init__()
-        self._translation = translation
-        self._known = {id(tensor): (tensor, storage) for tensor, storage in known}
-        self.last = ""
-
-    def storage_of(self, tensor: torch.Tensor) -> Storage:
-        if id(tensor) in self._known:
-            return self._known[id(tensor)][1]
-        real = getattr(tensor, "constant", tensor)
-        if real is None:
-            raise UnsupportedError("not supported")
-        return Storage(build.constant(array_of(real)))
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        examples = (args, kwargs or {})
-        if pytree.tree_any(is_wrapper_subclass, examples):
-            return NotImplemented  # the subclass goes first, and its plain ops come here
-        result = func(*args, **examples[1])
-        if func.namespace == "prim" or func.overloadpacket.__name__.startswith(("sym_", "is_")):
-            return result
-        self.last = _op_name(func)
-        given = pytree.tree_map_only(torch.Tensor, self.storage_of, examples)
-        with without_dispatch_modes():
-            values = self._translation.apply(func, given, examples, result)
-        for tensor, storage in zip(
-            pytree.tree_leaves(result), pytree.tree_leaves(values), strict=False
-        ):
-            self._known[id(tensor)] = tensor, storage
-        return result
-
-
-@cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-
-    pointwise = {
-        op: f
-        for op, f in torch_private.decomposition_table.items()
-        if torch.Tag.pointwise in getattr(op, "tags", ())
-    }
-    return {**pointwise, **torch_private.core_decompositions()}
 
 
 def _by_position(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
@@ -392,7 +387,3 @@ def _shares_memory(op: OpOverload, examples: Arguments) -> bool:
     with operand.fake_mode:
         first = pytree.tree_leaves(op(*examples[0], **examples[1]))[0]
     return bool(storage_identity(first) == storage_identity(operand))
-
-
-def _op_name(target: Any) -> str:
-    return str(getattr(getattr(target, "overloadpacket", target), "__name__", target))

@@ -30,7 +30,7 @@ def conditional(
     outside, bodies = MadeBefore(next_serial()), []
     for side, translate in enumerate(branches):
         first = len(sizes.measured)
-        with sizes.in_branch() as conditions:
+        with sizes.in_branch(choice, not side) as conditions:
             outputs = tuple(translate())
         bodies.append(Graph((), outputs, conditions=tuple(conditions)))
         # A measured size ends a stage, which no branch can. So the branch runs once as far as each

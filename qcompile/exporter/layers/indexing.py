@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from qcompile.errors import UnsupportedError
+from qcompile.exporter.layers.precision import widened
 from qcompile.exporter.sizes import SizeRecord
 from qcompile.ir import build, ops
 from qcompile.ir.graph import Node
@@ -66,7 +67,8 @@ def written_through(base: Node, view: Node, values: Node, *, accumulate: bool = 
         elif isinstance(op, ops.Permute):
             values = op.inverse(values)
         elif isinstance(op, ops.Gather):
-            values = ops.Scatter(op.axis, accumulate)(data, values, *indices)
+            operands = (widened(x) if accumulate else x for x in (data, values))
+            values = build.cast(ops.Scatter(op.axis, accumulate)(*operands, *indices), data.dtype)
         elif isinstance(op, ops.Slice) and op.step == 1:
             stop = op.start + op.count
             head = build.take_slice(data, op.axis, 0, op.start)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 
 from qcompile.exporter.layers.precision import single
 from qcompile.exporter.sizes import static
 from qcompile.ir import build, ops
+from qcompile.ir.arithmetic import floor_divide
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, product
 
@@ -49,7 +52,7 @@ def transposed_convolution(
     inserted zeros.
     """
     inputs, outputs, *kernel = (static(dim, "a weight's size") for dim in weight.shape)
-    taps = []
+    taps, is_codes = [], _is_dequantized(image)
     for axis, (length, stride, dilation) in enumerate(
         zip(kernel, strides, dilations, strict=True), 2
     ):
@@ -77,9 +80,15 @@ def transposed_convolution(
         count - 1 + -(-max(stride, dilation) // stride)
         for count, stride, dilation in zip(taps, strides, dilations, strict=True)
     ]
-    phases = ops.Convolution((1, 1), (1, 1), groups)(
-        zero_padded(image, [count - 1 for count in taps], after), weight
-    )
+    image = zero_padded(image, [count - 1 for count in taps], after)
+    real = list(map(_real_taps, kernel, strides, dilations, taps))
+    # A zero that pads the kernel would turn an infinite or NaN pixel into NaN for its neighbours.
+    if is_codes or all(
+        len(x) == count for each, count in zip(real, taps, strict=True) for x in each
+    ):
+        phases = ops.Convolution((1, 1), (1, 1), groups)(image, weight)
+    else:
+        phases = _phase_by_phase(image, weight, real, groups)
     if bias is not None:  # before the phases are woven, so that it joins the epilogue
         spread = ops.Tile(1, strides[0] * strides[1])(
             build.reshape(single(bias), (groups, outputs))
@@ -96,3 +105,42 @@ def transposed_convolution(
     return build.take_slice(
         build.take_slice(result, 1, padding[0], size[0]), 2, padding[1], size[1]
     )
+
+
+def _is_dequantized(x: Node) -> bool:
+    while isinstance(x.op, ops.Move | ops.Cast):
+        x = x.inputs[0]
+    return isinstance(x.op, ops.Dequantize)
+
+
+def _real_taps(length: int, stride: int, dilation: int, count: int) -> list[range]:
+    """For each phase, the taps of the flipped kernel that hold a weight."""
+    found = []
+    for phase in range(stride):
+        places = {(count - 1 - tap) * stride + phase: tap for tap in range(count)}
+        taps = [tap for at, tap in places.items() if at % dilation == 0 and at // dilation < length]
+        step = dilation // math.gcd(stride, dilation)
+        found.append(range(taps[0], taps[-1] + 1, step) if taps else range(0))
+    return found
+
+
+def _phase_by_phase(
+    image: Node, weight: Node, real: Sequence[Sequence[range]], groups: int
+) -> Node:
+    shape = ops.Convolution((1, 1), (1, 1), groups).infer(image.type, weight.type).shape
+    count = len(real[0]) * len(real[1])
+    outputs = floor_divide(shape[3], groups * count)
+    by_phase, parts = build.reshape(weight, (*weight.shape[:3], groups, count, outputs)), []
+    for phase, taps in enumerate(itertools.product(*real)):
+        sums = build.full((*shape[:3], groups * outputs), 0, image.dtype)
+        if all(taps):
+            pixels, factors = image, build.take_slice(by_phase, 4, phase, 1)
+            for axis, each in enumerate(taps):
+                pixels = build.take_slice(
+                    pixels, axis + 1, each[0], shape[axis + 1] + each[-1] - each[0]
+                )
+                factors = build.take_slice(factors, axis, each[0], len(each), each.step)
+            factors = build.reshape(factors, (*factors.shape[:3], groups * outputs))
+            sums = ops.Convolution((1, 1), (taps[0].step, taps[1].step), groups)(pixels, factors)
+        parts.append(build.reshape(sums, (*shape[:3], groups, 1, outputs)))
+    return build.reshape(build.concat(parts, 4), shape)

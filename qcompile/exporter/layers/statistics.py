@@ -88,3 +88,10 @@ def standardised(x: Node, axes: Sequence[int], epsilon: float) -> tuple[Node, No
 def over_root_mean_square(x: Node, axes: Sequence[int], epsilon: float) -> Node:
     x = widened(x)
     return build.math("mul", x, inverse_root(mean_of(build.math("mul", x, x), axes), epsilon))
+
+
+def log_softmax_of(x: Node, axis: int) -> Node:
+    """The largest value comes off first, since the log of the sum would be lost beside it."""
+    shifted = build.math("sub", x, build.reduce("max", x, [axis]))
+    sums = build.reduce("add", build.math("exp", shifted), [axis])
+    return build.math("sub", shifted, build.math("log", sums))

@@ -14,10 +14,11 @@ from qcompile.exporter.captured import Captured, unsupported
 from qcompile.exporter.onnx import values
 from qcompile.exporter.onnx.dimensions import declared_shape, input_shapes
 from qcompile.exporter.onnx.files import read_model
+from qcompile.exporter.onnx.half import without_inner_rounding
 from qcompile.exporter.onnx.normalise import normalise
 from qcompile.exporter.onnx.translate import Scope, Translation, require_moderate
 from qcompile.ir import ops
-from qcompile.ir.graph import Graph
+from qcompile.ir.graph import Graph, SizeSource
 from qcompile.ir.types import TensorType
 from qcompile.signature import Signature, Structure, TensorSpec
 
@@ -55,7 +56,7 @@ def capture(
     if translation.problems:
         raise unsupported(translation.problems)
     given_sizes = tuple(
-        (dim, f"dimension {axis} of input {name!r}")
+        (dim, SizeSource(name, axis))
         for name, shape in shapes.items()
         for axis, dim in enumerate(shape)
         if not isinstance(dim, int)
@@ -70,9 +71,8 @@ def capture(
         source="onnx",
     )
     measured, conditions = tuple(sizes.measured), tuple(sizes.conditions)
-    return Captured(
-        Graph(tuple(nodes), outputs, given_sizes, measured, (), conditions, sizes.hints), signature
-    )
+    written = Graph(tuple(nodes), outputs, given_sizes, measured, (), conditions, sizes.hints)
+    return Captured(without_inner_rounding(written), signature, calls=tuple(translation.calls))
 
 
 def _spec(name: str, value: values.Value) -> TensorSpec:

@@ -24,7 +24,13 @@ def read_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
     if file.stat().st_size > _MOST_PROTOBUF_BYTES:
         raise InputError(f"{str(file)!r} is over 2 GiB; save its weights as external data")
     try:
-        model = onnx.load_model_from_string(file.read_bytes())
+        data = file.read_bytes()
+        if data[4:8] == b"ORTM":
+            raise InputError(
+                f"{str(file)!r} is in ONNX Runtime's own .ort format; "
+                "give the .onnx file that it was made from"
+            )
+        model = onnx.load_model_from_string(data)
     except DecodeError:
         model = None
     except OSError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 import onnx
 
 from qcompile.errors import UnsupportedError
+from qcompile.exporter.arguments import unread_parameters
 from qcompile.exporter.onnx.sizes import OnnxSizes
 from qcompile.exporter.onnx.values import Narrow, Value, moved
 from qcompile.ir.types import expect
@@ -36,10 +38,21 @@ def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def translates(names: str, domain: str = "", *, narrow: bool = False) -> Callable[[_T], _T]:
-    """With `narrow`, the translator also takes sub-byte and float8 operands."""
+def translates(
+    names: str, domain: str = "", *, narrow: bool = False, ignores: str = ""
+) -> Callable[[_T], _T]:
+    """With `narrow`, the translator also takes sub-byte and float8 operands.
+
+    An attribute that it has no parameter for is refused. `ignores` must name each parameter that it
+    does not read, since that has no effect in the modes that compile.
+    """
 
     def register(translator: _T) -> _T:
+        if unread := unread_parameters(inspect.unwrap(translator)) ^ set(ignores.split()):
+            raise TypeError(
+                f"the translator of {names} must either read or ignore {sorted(unread)}"
+            )
+
         @wraps(translator)
         def on_plain(call: Call, *operands: Any, **attributes: Any) -> Any:
             for operand in operands:

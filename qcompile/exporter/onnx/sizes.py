@@ -53,9 +53,9 @@ class OnnxSizes(SizeRecord):
         self._measures: dict[Node, list[Dim]] = {}
 
     @contextmanager
-    def in_branch(self) -> Iterator[list[Condition]]:
+    def in_branch(self, choice: Node, holds: bool) -> Iterator[list[Condition]]:
         outer = dict(self._measures)  # what a branch measures is unknown where it did not run
-        with super().in_branch() as conditions:
+        with super().in_branch(choice, holds) as conditions:
             yield conditions
         self._measures = outer
 

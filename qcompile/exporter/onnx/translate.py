@@ -15,9 +15,9 @@ import onnx
 from onnx import helper
 
 from qcompile.errors import UnsupportedError
-from qcompile.exporter.captured import MOST_AXES, MOST_ELEMENTS
+from qcompile.exporter.captured import MOST_AXES, MOST_ELEMENTS, SourceCall
 from qcompile.exporter.onnx import operators  # noqa: F401  (registers the translators)
-from qcompile.exporter.onnx.files import array_of
+from qcompile.exporter.onnx.files import array_of, subgraphs
 from qcompile.exporter.onnx.registry import TRANSLATORS, Call, domain_of
 from qcompile.exporter.onnx.sizes import OnnxSizes
 from qcompile.exporter.onnx.values import Value, constant, moved, node_of
@@ -45,6 +45,7 @@ class _ReportedError(Exception):
 class Translation:
     def __init__(self, opset: int) -> None:
         self.sizes = OnnxSizes()
+        self.calls: list[SourceCall] = []
         self.problems: list[tuple[Origin, str]] = []
         self._opset, self._serial = opset, count()
 
@@ -57,7 +58,7 @@ class Translation:
             results: list[Value] = []
             try:
                 with coming_from(origin):
-                    results = self._node(node, scope)
+                    results = self._node(node, scope, origin)
             except (UnsupportedError, GraphError) as error:
                 self.problems.append((origin, str(error)))
             except _ReportedError:
@@ -75,7 +76,7 @@ class Translation:
             raise _ReportedError
         return results
 
-    def _node(self, node: onnx.NodeProto, scope: Scope) -> list[Value]:
+    def _node(self, node: onnx.NodeProto, scope: Scope, origin: Origin) -> list[Value]:
         domain = domain_of(node.domain)
         translator = TRANSLATORS.get((domain, node.op_type))
         if translator is None:
@@ -96,7 +97,18 @@ class Translation:
             raise UnsupportedError(f"its output {node.output[wanted - 1]!r} is not supported")
         for result in results:
             require_moderate(node_of(result))
-        return [moved(result, self.sizes.settled) for result in results]
+        results = [moved(result, self.sizes.settled) for result in results]
+        if not any(subgraphs([node])):
+            self.calls.append(
+                SourceCall(
+                    origin,
+                    (node, self._opset),
+                    tuple(operands),
+                    tuple(results[:wanted]),
+                    self.sizes.path,
+                )
+            )
+        return results
 
 
 def _misfit(error: Exception) -> str:

@@ -2,7 +2,15 @@
 
 from qcompile.ir.ops.contraction import Contraction, Convolution, MatMul
 from qcompile.ir.ops.control import Control, If, Result
-from qcompile.ir.ops.elementwise import Bitcast, Cast, CheckIndex, Elementwise, Math, Where
+from qcompile.ir.ops.elementwise import (
+    Bitcast,
+    Cast,
+    CheckIndex,
+    CheckZeroPoint,
+    Elementwise,
+    Math,
+    Where,
+)
 from qcompile.ir.ops.movement import (
     AxisMove,
     Broadcast,

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from qcompile.errors import InputError
 from qcompile.ir.graph import Accuracy, Op
 from qcompile.ir.polynomial import Dim, Substitution
 from qcompile.ir.types import (
@@ -227,3 +228,19 @@ class CheckIndex(Elementwise):
         if bad.size:
             raise IndexError(f"index {bad[0]} is out of range for an axis of size {size}")
         return np.where(index < 0, index + size, index)
+
+
+@dataclass(frozen=True)
+class CheckZeroPoint(CheckIndex):
+    """Takes a zero point less the lowest code, which is `low`. It must be one of the codes."""
+
+    low: int
+
+    @property
+    def problem(self) -> str:
+        return f"the zero point of an integer product must lie in [{self.low}, {self.low + 255}]"
+
+    def evaluate(self, sizes: Substitution, *operands: Array) -> Array:
+        if ((operands[0] < 0) | (operands[0] > 255)).any():
+            raise InputError(self.problem)
+        return operands[0]

@@ -13,6 +13,8 @@ from qcompile.ir.graph import Condition, Fusion, Op, at_most, same_size
 from qcompile.ir.polynomial import Dim, Shape, Substitution, product, total
 from qcompile.ir.types import (
     BOOL,
+    F32,
+    F64,
     I64,
     Array,
     TensorType,
@@ -282,6 +284,8 @@ class Scatter(Op):
         data, values, *indices = operands
         expected = TensorType(data.dtype, indexed_shape(data, self.axis, tuple(indices)))
         expect(values == expected, f"scatter needs values of type {expected}, not {values}")
+        adds = is_integer(data.dtype) or data.dtype in (F32, F64)
+        expect(adds or not self.accumulate, f"cannot accumulate {data.dtype.name}")
         return data
 
     def evaluate(self, sizes: Substitution, *operands: Array) -> Array:

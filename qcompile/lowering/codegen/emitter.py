@@ -20,6 +20,7 @@ from qcompile.lowering.codegen.indices import emit_atom, emit_polynomial
 from qcompile.lowering.codegen.kernel_function import KernelFunction
 from qcompile.lowering.codegen.memory import Variable
 from qcompile.lowering.codegen.operations import emit_apply
+from qcompile.lowering.codegen.summation import REDUCTION_BLOCK, BlockedSums
 from qcompile.lowering.codegen.values import U64, Index, Value, joined, register_dtype, shuffle
 from qcompile.lowering.loops.nests import stride
 from qcompile.lowering.loops.scalar import (
@@ -165,7 +166,8 @@ class Emitter(ABC):
         if isinstance(scalar, Reduction):
             return self._reduction(scalar)
         if isinstance(scalar, Segment):
-            return self._segment(scalar)
+            has_bounds_by_lane = any(map(self._vector_loop, scalar.children[:2]))
+            return self.lane_by_lane(scalar) if has_bounds_by_lane else self._segment(scalar)
         vector = self._vector_loop(scalar)
         step = stride(scalar.dims[0], vector[0]) if vector else 0
         lanes = vector[2] if vector else 1
@@ -258,9 +260,12 @@ class Emitter(ABC):
             if isinstance(x, Load)
             and any(isinstance(a, Fetched) and loop in a.symbols for a in atoms_of(x.offset))
         ]
-        first = self.value(start)
+        first, sums = (
+            self.value(start),
+            BlockedSums(self.code, [result], loop.extent, REDUCTION_BLOCK),
+        )
         with (
-            self.code.loop(self.value(stop) - first, first) as row,
+            sums.loop(self.value(stop) - first, first) as row,
             self.at(loop, row),
             self.guarded(),
         ):
@@ -270,4 +275,9 @@ class Emitter(ABC):
                 for line in range(0, size, _LINE_BYTES):
                     self.function.memory(load.buffer).prefetch(ahead + line)
             result.set(result.get() + self.value(body))
+        sums.finish()
         return result.get()
+
+    def _sums_of(self, reduction: Reduction, variable: Variable, steps: Dim) -> BlockedSums:
+        adding = [variable] if reduction.function == "add" else []
+        return BlockedSums(self.code, adding, steps, REDUCTION_BLOCK)

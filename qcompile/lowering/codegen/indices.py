@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from qcompile.ir.arithmetic import Choice, Quotient, Remainder, Scaled, is_nonnegative
 from qcompile.ir.polynomial import Atom, Dim, terms_of
-from qcompile.ir.types import F64, I64
+from qcompile.ir.types import F32, F64, I64
 from qcompile.lowering.codegen.code import Code
 from qcompile.lowering.codegen.values import Index, Value, floor_divided, unsigned_divided
 
@@ -25,7 +25,7 @@ def emit_atom(code: Code, atom: Atom, index: Callable[[Dim], Index]) -> Value:
     """Any atom that is a function of other polynomials."""
     first = code.value(index(atom.operands[0]))
     if isinstance(atom, Scaled):
-        return (first.to(F64) * atom.factor).to(I64)
+        return (first.to(F32 if atom.single else F64) * atom.factor).to(I64)
     if isinstance(atom, Choice):
         return (first >= 0).select(*map(index, atom.operands[1:]))
     assert isinstance(atom, Quotient | Remainder)

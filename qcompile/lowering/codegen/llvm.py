@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import resource
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +12,15 @@ import tvm
 from tvm import tirx
 from tvm.ir import PointerType
 
+from qcompile.errors import Error
+from qcompile.files import memory_file
 from qcompile.ir.types import BOOL, F16, F32, I32, I64, U8, U16, DType
 from qcompile.lowering.codegen.code import Code
 from qcompile.lowering.codegen.memory import BufferWords, Memory
 from qcompile.lowering.codegen.values import U64, Index, Value, immediate, register_dtype, tir_type
 
 _ENDLESS = 2**62
+_LARGEST_OBJECT_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -131,4 +135,19 @@ def generate(name: str, function: Any, processor: Processor) -> Any:
 
 
 def write_object(name: str, function: Any, processor: Processor, folder: Path) -> None:
-    generate(name, function, processor).write_to_file(str(folder / f"{name}.o"), "o")
+    """LLVM ends the process if a write fails, so it writes to memory, and Python to the folder."""
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    if 0 <= limit < _LARGEST_OBJECT_BYTES:
+        raise Error(
+            f"compiling needs a limit on file sizes (ulimit -f) of at least "
+            f"{_LARGEST_OBJECT_BYTES:,} bytes"
+        )
+    module, path = generate(name, function, processor), folder / f"{name}.o"
+    try:
+        descriptor = memory_file()
+    except OSError:
+        module.write_to_file(str(path), "o")
+        return
+    with open(descriptor, "rb") as memory:
+        module.write_to_file(f"/proc/self/fd/{descriptor}", "o")
+        path.write_bytes(memory.read())

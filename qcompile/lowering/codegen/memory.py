@@ -65,21 +65,21 @@ class Variable:
     """A value that may change. It lives in a register."""
 
     def __init__(self, code: ValueBuilder, initial: Value) -> None:
-        self._code, self._dtype, self._lanes = code, initial.dtype, initial.lanes
+        self._code, self.dtype, self.lanes = code, initial.dtype, initial.lanes
         self._stored = U8 if initial.dtype == BOOL else initial.dtype
-        self._buffer = local_buffer(1, tir_type(self._stored, self._lanes))
+        self._buffer = local_buffer(1, tir_type(self._stored, self.lanes))
         code.add(tirx.AllocBuffer(self._buffer))
         self.set(initial)
 
     def get(self) -> Value:
         load = tirx.BufferLoad(self._buffer, [immediate(0, I32)])
-        value = self._code.bind(load, self._stored, self._lanes)
-        return value > 0 if self._dtype == BOOL else value
+        value = self._code.bind(load, self._stored, self.lanes)
+        return value > 0 if self.dtype == BOOL else value
 
     def is_set(self) -> Any:
         """An expression that reads the variable anew each time that it is evaluated."""
         return tirx.NE(tirx.BufferLoad(self._buffer, [immediate(0, I32)]), immediate(0, U8))
 
     def set(self, value: Value) -> None:
-        stored = value.to(self._stored).spread(self._lanes)
+        stored = value.to(self._stored).spread(self.lanes)
         self._code.add(tirx.BufferStore(self._buffer, stored.expr, [immediate(0, I32)]))

@@ -8,7 +8,7 @@ import numpy as np
 
 from qcompile.ir import build, ops
 from qcompile.ir.ops.elementwise import APPROXIMATE
-from qcompile.ir.types import BOOL, F32, U8
+from qcompile.ir.types import BOOL, F32, I64, U8
 from qcompile.lowering.codegen import functions, quantize, tables
 from qcompile.lowering.codegen.kernel_function import KernelFunction
 from qcompile.lowering.codegen.values import Value, register_dtype
@@ -40,6 +40,14 @@ def emit_apply(
     if isinstance(op, ops.Dequantize):
         codes, scale, zero = apply.children
         difference = quantize.cheapest_difference(op, codes, zero, scale.dtype)
+        if (
+            difference == F32
+            and op.difference == zero.dtype == I64
+            and not _is_moderate(zero, most=quantize.SMALL_ZERO)
+        ):
+            low = Apply(ops.Math("and"), zero, Literal(np.array(quantize.SMALL_ZERO - 1)))
+            codes = Apply(ops.Math("sub"), *(Apply(ops.Cast(F32), x) for x in (codes, low)))
+            zero = Apply(ops.Math("sub"), zero, low)
         steps, offset = (value_of(Apply(ops.Cast(difference), x)) for x in (codes, zero))
         return quantize.emit_dequantize(op, difference, steps, offset, value_of(scale))
     values = [value_of(child) for child in apply.children]
@@ -61,14 +69,14 @@ def _as(scalar: Scalar, model: Scalar) -> Scalar:
     return scalar if scalar.dtype == model.dtype else Apply(ops.Cast(model.dtype), scalar)
 
 
-def _is_moderate(scalar: Scalar, *, nonzero: bool = False) -> bool:
+def _is_moderate(scalar: Scalar, *, nonzero: bool = False, most: float = _MODERATE) -> bool:
     known = scalar.value if isinstance(scalar, Literal) else None
     if isinstance(scalar, Load):
         known = build.value_of(scalar.buffer)
     if known is None:
         return False
     sizes = abs(known.astype(float))
-    return bool((sizes < _MODERATE).all() and (not nonzero or (sizes > 1 / _MODERATE).all()))
+    return bool((sizes < most).all() and (not nonzero or (sizes > 1 / _MODERATE).all()))
 
 
 def _is_finite(scalar: Scalar, depth: int = 6) -> bool:

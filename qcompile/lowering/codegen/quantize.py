@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
-from qcompile.ir import build, ops
-from qcompile.ir.types import F32, I32, I64, DType, is_float, is_integer
+from qcompile.ir import ops
+from qcompile.ir.polynomial import UNBOUNDED
+from qcompile.ir.ranges import value_range
+from qcompile.ir.types import F32, I32, I64, DType, is_float, is_integer, limits
 from qcompile.lowering.codegen import functions
 from qcompile.lowering.codegen.intrinsics import Intrinsics
 from qcompile.lowering.codegen.values import Value, matched
 from qcompile.lowering.loops.scalar import Literal, Load, Scalar
 
 # Zero points up to this size keep every difference with an 8- or 16-bit code exact in float32.
-_SMALL_ZERO = 1 << 22
+SMALL_ZERO = 1 << 22
 
 
 def cheapest_difference(op: ops.Dequantize, codes: Scalar, zero: Scalar, scale: DType) -> DType:
-    """Vectors convert int64 slowly, so use the scale's dtype where that gives the same
-    difference.
-    """
-    known = zero.value if isinstance(zero, Literal) else None
-    if isinstance(zero, Load):
-        known = build.value_of(zero.buffer)
+    """Vectors convert int64 slowly, so use a float where that gives the same difference."""
     if not is_integer(op.difference) or op.difference.itemsize < 4:
         return op.difference
-    if known is not None and not known.any():
+    least, most = limits(zero.dtype) if is_integer(zero.dtype) else UNBOUNDED
+    if isinstance(zero, Literal):
+        least = most = zero.value.item()
+    elif isinstance(zero, Load):
+        least, most = value_range(zero.buffer)
+    if least == most == 0:
         return scale
-    small = known is None or bool((abs(known) < _SMALL_ZERO).all())
-    return scale if small and codes.dtype.itemsize <= 2 else op.difference
+    if codes.dtype.itemsize > 2:
+        return op.difference
+    # Larger zero points are taken off in two parts, of which the first is exact.
+    return scale if max(-least, most) < SMALL_ZERO or op.difference == I64 else op.difference
 
 
 def emit_dequantize(

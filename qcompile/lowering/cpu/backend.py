@@ -36,9 +36,6 @@ class CpuBackend(Backend):
         self.isa = instruction_set_for(target)
         self.routes = routes_for(self.isa)
 
-    def compiler(self) -> list[str]:
-        return toolchain.find_compiler(self.target)
-
     def prepare(self, graph: Graph) -> tuple[Graph, set[Node]]:
         return prepare_products(graph, self.routes)
 
@@ -79,7 +76,7 @@ class CpuBackend(Backend):
         return code.words_at(address).load(0)
 
     def link(self, entries: Mapping[str, Any], kernels: Sequence[Launch]) -> bytes:
-        return toolchain.link(self.compiler(), entries, kernels, self.isa.processor)
+        return toolchain.link(self.compiler, entries, kernels, self.isa.processor)
 
     def listing(self, number: int, kernel: Launch) -> tuple[str, str]:
         name = f"{toolchain.KERNEL_PREFIX}{number}"

@@ -1,13 +1,14 @@
-"""Emits a CPU kernel: `function(arguments, piece, pieces)`, in explicit vectors."""
+"""Emits a CPU kernel: `function(arguments, piece, pieces, thread)`, in explicit vectors."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
 
-from qcompile.ir.arithmetic import Loop
+from qcompile.ir.arithmetic import Loop, floor_divide, minimum
 from qcompile.ir.ops.reduction import identity
 from qcompile.ir.polynomial import Dim, product
 from qcompile.ir.types import I32
@@ -16,15 +17,18 @@ from qcompile.lowering.codegen.emitter import Emitter, is_vectorizable
 from qcompile.lowering.codegen.intrinsics import Intrinsics
 from qcompile.lowering.codegen.kernel_function import KernelFunction
 from qcompile.lowering.codegen.llvm import LlvmCode
-from qcompile.lowering.codegen.memory import Variable
+from qcompile.lowering.codegen.memory import Memory, Variable
+from qcompile.lowering.codegen.summation import BlockedSums
 from qcompile.lowering.codegen.values import Value, unsigned_divided
 from qcompile.lowering.cpu.isa.record import InstructionSet
 from qcompile.lowering.loops.scalar import Reduction
-from qcompile.lowering.planning.kernel import Launch
+from qcompile.lowering.planning.arena import aligned
+from qcompile.lowering.planning.kernel import Launch, ThreadScratch
 
 # The same on every target and for symbolic sizes, so that a float sum always has one order.
 _REDUCTION_LANES = 32
 _UNROLLED_STEPS = 25
+_MOST_STACK_BYTES = 4096
 
 
 class CpuFunction(KernelFunction):
@@ -35,12 +39,28 @@ class CpuFunction(KernelFunction):
         self._table = self.code.words_at(self.code.integer_parameter())
         self.piece = self.code.integer_parameter()
         self.pieces = self.code.integer_parameter()
+        self._thread = self.code.integer_parameter()
+        self._scratch_bytes = self._stack_bytes = 0
+
+    def scratch(self, size: int) -> Memory:
+        """Memory of this thread's own. A caller's stack may be small, so most is in the arena."""
+        if self._stack_bytes + size <= _MOST_STACK_BYTES:
+            self._stack_bytes += size
+            return self.code.stack(size)
+        first, stride = (
+            self.argument(ThreadScratch("address")),
+            self.argument(ThreadScratch("stride")),
+        )
+        offset, self._scratch_bytes = self._scratch_bytes, aligned(self._scratch_bytes + size)
+        return self.code.memory_at(first + self._thread * stride + offset)
 
     def _next_argument(self) -> Value:
         return self._table.load(len(self._arguments))
 
     def launch(self, pieces: Dim, work: Dim) -> Launch:
-        return Launch(self.code.function(), tuple(self._arguments), pieces, work)
+        return Launch(
+            self.code.function(), tuple(self._arguments), pieces, work, self._scratch_bytes
+        )
 
 
 class CpuEmitter(Emitter):
@@ -88,56 +108,70 @@ class CpuEmitter(Emitter):
         vector = self._vector_loop(reduction)
         start = self.code.constant(identity(reduction.function, reduction.dtype), reduction.dtype)
         result = Variable(self.code, start.spread(vector[2] if vector else 1))
-        self._reduce_over(reduction, reduction.loops, result, start, across_lanes=vector is None)
+        last = reduction.loops[-1]
+        in_lanes = vector is None and is_vectorizable(reduction.body, last)
+        is_one_step = in_lanes and isinstance(last.extent, int) and last.extent >= _REDUCTION_LANES
+        steps = [*(loop.extent for loop in reduction.loops[:-1]), 1 if is_one_step else last.extent]
+        if in_lanes and not is_one_step:
+            steps[-1] = minimum(last.extent, _REDUCTION_LANES)
+        sums = self._sums_of(reduction, result, product(steps))
+        self._reduce_over(reduction, steps, result, sums, in_lanes)
+        sums.finish()
         return result.get()
 
     def _reduce_over(
         self,
         reduction: Reduction,
-        loops: tuple[Loop, ...],
+        steps: Sequence[Dim],
         result: Variable,
-        start: Value,
-        across_lanes: bool,
+        sums: BlockedSums,
+        in_lanes: bool,
     ) -> None:
-        combine = functions.REDUCERS[reduction.function]
-        if not loops:
-            result.set(combine(result.get(), self.value(reduction.body)))
+        """Runs the last `len(steps)` loops. Each adds that many terms to the result."""
+        if not steps:
+            result.set(
+                functions.REDUCERS[reduction.function](result.get(), self.value(reduction.body))
+            )
             return
-        loop, code = loops[0], self.code
-        count = self.index(loop.extent)
+        loops = reduction.loops[-len(steps) :]
+        loop, count = loops[0], self.index(loops[0].extent)
 
         def one_by_one() -> None:
-            steps = product([each.extent for each in loops])
-            for at in (
-                range(count)
-                if isinstance(steps, int) and steps <= _UNROLLED_STEPS and isinstance(count, int)
-                else [None]
-            ):
+            whole = product([each.extent for each in loops])
+            is_unrolled = isinstance(whole, int) and whole <= _UNROLLED_STEPS
+            inner = product(list(steps[1:]))
+            for at in range(count) if is_unrolled and isinstance(count, int) else [None]:
                 with (
-                    code.loop(count) if at is None else nullcontext(at) as step,
+                    sums.loop(count, inner=inner) if at is None else nullcontext(at) as step,
                     self.at(loop, step),
                 ):
-                    self._reduce_over(reduction, loops[1:], result, start, across_lanes)
+                    self._reduce_over(reduction, steps[1:], result, sums, in_lanes)
 
-        def by_vectors() -> None:
-            partial = Variable(code, start.spread(lanes))
-            whole = count // lanes if isinstance(count, int) else count / lanes
-            with code.loop(whole, step=lanes) as first, self.at(loop, first, lanes):
-                partial.set(combine(partial.get(), self.value(reduction.body)))
-            sums = partial.get()
-            if not isinstance(count, int) or count % lanes:
-                with self.at(loop, count - lanes, lanes):
-                    seen = (whole * lanes + lanes) - count
-                    unseen = code.vector(np.arange(lanes, dtype=I32)) >= code.value(seen).to(I32)
-                    sums = combine(sums, unseen.select(self.value(reduction.body), start))
-            while sums.lanes > 1:
-                sums = combine(*sums.parts(sums.lanes // 2))
-            result.set(combine(result.get(), sums))
-
-        lanes = _REDUCTION_LANES
-        if len(loops) > 1 or not across_lanes or not is_vectorizable(reduction.body, loop):
+        by_vectors = partial(self._by_vectors, reduction, result)
+        if len(steps) > 1 or not in_lanes:
             one_by_one()
         elif isinstance(count, int):
-            by_vectors() if count >= lanes else one_by_one()
+            by_vectors() if count >= _REDUCTION_LANES else one_by_one()
         else:
-            code.either(count >= lanes, by_vectors, one_by_one)
+            self.code.either(count >= _REDUCTION_LANES, by_vectors, one_by_one)
+
+    def _by_vectors(self, reduction: Reduction, result: Variable) -> None:
+        """The innermost loop, of at least one vector."""
+        code, lanes, loop = self.code, _REDUCTION_LANES, reduction.loops[-1]
+        combine, count = functions.REDUCERS[reduction.function], self.index(loop.extent)
+        start = code.constant(identity(reduction.function, reduction.dtype), reduction.dtype)
+        running = Variable(code, start.spread(lanes))
+        blocked = self._sums_of(reduction, running, floor_divide(loop.extent, lanes))
+        whole = count // lanes if isinstance(count, int) else count / lanes
+        with blocked.loop(whole, step=lanes) as first, self.at(loop, first, lanes):
+            running.set(combine(running.get(), self.value(reduction.body)))
+        blocked.finish()
+        sums = running.get()
+        if not isinstance(count, int) or count % lanes:
+            with self.at(loop, count - lanes, lanes):
+                seen = (whole * lanes + lanes) - count
+                unseen = code.vector(np.arange(lanes, dtype=I32)) >= code.value(seen).to(I32)
+                sums = combine(sums, unseen.select(self.value(reduction.body), start))
+        while sums.lanes > 1:
+            sums = combine(*sums.parts(sums.lanes // 2))
+        result.set(combine(result.get(), sums))

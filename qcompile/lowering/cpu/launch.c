@@ -3,18 +3,32 @@
 #include <stdatomic.h>
 #include <stdint.h>
 #include <time.h>
+#include <unistd.h>
 
 typedef void Parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 typedef int ThreadNumber(void);
 
-extern int32_t qcompile_kernel(int64_t number, int64_t arguments, int64_t piece, int64_t pieces);
+extern int32_t qcompile_kernel(int64_t number, int64_t arguments, int64_t piece, int64_t pieces, int64_t thread);
 
-enum { MOST_THREADS = 256 };
+enum { FEWEST_BLOCKS = 8, MOST_THREADS = 256 };
+
+// The arena has this many blocks of scratch memory, so no more threads take part.
+__attribute__((visibility("hidden"))) int64_t qcompile_scratch_blocks(void) {
+  static atomic_int known;
+  int count = atomic_load_explicit(&known, memory_order_relaxed);
+  if (!count) {
+    const long cpus = sysconf(_SC_NPROCESSORS_CONF);
+    known = count = cpus < FEWEST_BLOCKS ? FEWEST_BLOCKS : cpus > MOST_THREADS ? MOST_THREADS : cpus;
+  }
+  return count;
+}
+
+typedef struct { _Alignas(64) atomic_int_fast64_t next; } Share;
 
 typedef struct {
   int64_t number, arguments, pieces, threads;
   ThreadNumber* thread_number;
-  struct { _Alignas(64) atomic_int_fast64_t next; } shares[MOST_THREADS];
+  Share* shares;
 } Launch;
 
 // A thread starts on its own share, which is still in its cache from the last kernel, and then
@@ -22,6 +36,7 @@ typedef struct {
 static void work(void* data) {
   Launch* launch = data;
   const int64_t own = launch->thread_number();
+  if (own >= qcompile_scratch_blocks()) return;
   for (int64_t turn = 0; turn < launch->threads; turn++) {
     const int64_t share = (own + turn) % launch->threads;
     const int64_t end = (share + 1) * launch->pieces / launch->threads;
@@ -32,7 +47,7 @@ static void work(void* data) {
       const int64_t claimed = (left + 1) / 2;
       const int64_t first = atomic_fetch_add_explicit(next, claimed, memory_order_relaxed);
       for (int64_t piece = first; piece < first + claimed && piece < end; piece++)
-        qcompile_kernel(launch->number, launch->arguments, piece, launch->pieces);
+        qcompile_kernel(launch->number, launch->arguments, piece, launch->pieces, own);
     }
   }
 }
@@ -40,12 +55,14 @@ static void work(void* data) {
 static void run(const int64_t* call, int64_t number, int64_t arguments, int64_t pieces) {
   int64_t threads = call[PARALLEL] ? call[THREADS] : 1;
   if (threads > pieces) threads = pieces;
-  if (threads > MOST_THREADS) threads = MOST_THREADS;
+  if (threads > qcompile_scratch_blocks()) threads = qcompile_scratch_blocks();
   if (threads <= 1) {
-    for (int64_t piece = 0; piece < pieces; piece++) qcompile_kernel(number, arguments, piece, pieces);
+    for (int64_t piece = 0; piece < pieces; piece++) qcompile_kernel(number, arguments, piece, pieces, 0);
     return;
   }
+  Share shares[threads];
   Launch launch;
+  launch.shares = shares;
   launch.number = number;
   launch.arguments = arguments;
   launch.pieces = pieces;

@@ -3,49 +3,25 @@
 from __future__ import annotations
 
 import os
-import platform
-import shlex
-import shutil
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
-from qcompile.errors import Error
 from qcompile.lowering.codegen.llvm import LlvmCode, Processor, write_object
 from qcompile.lowering.commands import build_folder, run
 from qcompile.lowering.planning.kernel import Launch
 from qcompile.lowering.progress import with_progress
 from qcompile.runtime import frame
-from qcompile.targets import Target
 
 KERNEL_PREFIX = "qcompile_kernel_"
 _LINK_FLAGS = ("-shared", "-s", "-Wl,-Bsymbolic")
 
 
-def find_compiler(target: Target) -> list[str]:
-    if chosen := shlex.split(os.environ.get("CC", "")):
-        if shutil.which(chosen[0]) is None:
-            raise Error(
-                f"qcompile needs a C compiler, but CC is {chosen[0]!r}, which does not exist"
-            )
-        return chosen
-    is_native = target.machine == platform.machine()
-    names = ["cc", "gcc", "clang"] if is_native else [f"{target.machine}-linux-gnu-gcc"]
-    found = next(filter(None, map(shutil.which, names)), None)
-    if found is None:
-        raise Error(
-            "qcompile needs a C compiler to link its kernels, and found none of "
-            f"{', '.join(names)}. "
-            "Install one (on Debian or Ubuntu: apt-get install gcc), or name it in CC."
-        )
-    return [found]
-
-
 def _dispatcher(count: int) -> Any:
     """Calls a kernel by its number, so that the C around it is the same for every model."""
     code = LlvmCode()
-    number, *arguments = (code.integer_parameter() for _ in range(4))
+    number, *arguments = (code.integer_parameter() for _ in range(5))
 
     def among(low: int, high: int) -> None:
         middle = (low + high) // 2

@@ -36,9 +36,6 @@ class CudaBackend(Backend):
     lowerings = LOWERINGS
     routes = ROUTES
 
-    def compiler(self) -> list[str]:
-        return toolchain.find_compiler(self.target)
-
     def prepare(self, graph: Graph) -> tuple[Graph, set[Node]]:
         return prepare_products(graph, self.routes)
 
@@ -71,7 +68,7 @@ class CudaBackend(Backend):
         return code.extern("qcompile_measure", call, address, dtype=I64)
 
     def link(self, entries: Mapping[str, Any], kernels: Sequence[Launch]) -> bytes:
-        return toolchain.link(entries, kernels, self.target)
+        return toolchain.link(self.compiler, entries, kernels, self.target)
 
     def listing(self, number: int, kernel: Launch) -> tuple[str, str]:
         return "cu", toolchain.kernel_source(number, kernel)

@@ -17,6 +17,7 @@ from qcompile.lowering.codegen.code import Code
 from qcompile.lowering.codegen.intrinsics import Intrinsics
 from qcompile.lowering.codegen.kernel_function import KernelFunction
 from qcompile.lowering.codegen.memory import BufferWords, Memory, Words
+from qcompile.lowering.codegen.summation import BlockedSums
 from qcompile.lowering.codegen.values import HasExpr, Index, Value, register_dtype, unsigned_divided
 from qcompile.lowering.planning.kernel import Launch
 
@@ -85,9 +86,13 @@ class DeviceCode(Code):
         return self.stack_words(count, I32)
 
     @contextmanager
-    def strided(self, count: Index, first: Value, step: Index) -> Iterator[Value]:
+    def strided(
+        self, count: Index, first: Value, step: Index, sums: BlockedSums | None = None
+    ) -> Iterator[Value]:
         """`first`, `first + step`, ... below `count`."""
-        with self.loop(unsigned_divided((count + step - 1 - first).at_least(0), step)) as turn:
+        with (sums or self).loop(
+            unsigned_divided((count + step - 1 - first).at_least(0), step)
+        ) as turn:
             yield turn * step + first
 
 
@@ -149,7 +154,7 @@ class DeviceWords(Words):
 class DeviceLaunch(Launch):
     """`function(*arguments)` runs on `pieces` blocks."""
 
-    shared_bytes: int
+    shared_bytes: int = 0
 
 
 class DeviceFunction(KernelFunction):
@@ -174,5 +179,5 @@ class DeviceFunction(KernelFunction):
             tuple(self._arguments),
             pieces,
             work,
-            self.shared_bytes,
+            shared_bytes=self.shared_bytes,
         )

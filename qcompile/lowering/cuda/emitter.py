@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
-from qcompile.ir.arithmetic import Loop
+from qcompile.ir.arithmetic import Loop, ceil_divide
 from qcompile.ir.ops.reduction import identity
 from qcompile.ir.polynomial import product
 from qcompile.lowering.codegen import functions
 from qcompile.lowering.codegen.emitter import Emitter
-from qcompile.lowering.codegen.iteration import serially
 from qcompile.lowering.codegen.memory import Variable
+from qcompile.lowering.codegen.summation import BlockedSums
 from qcompile.lowering.codegen.values import Index, Value, unsigned_divided
 from qcompile.lowering.cuda.code import BLOCK_THREADS, WARP, DeviceFunction
 from qcompile.lowering.loops.scalar import Reduction
@@ -39,8 +39,18 @@ class DeviceEmitter(Emitter):
             code, code.constant(identity(reduction.function, reduction.dtype), reduction.dtype)
         )
         is_shared = self._is_uniform()
-        with self.across_warp(reduction.loops) if is_shared else serially(self, reduction.loops):
+        extents = [loop.extent for loop in reduction.loops]
+        sums = self._sums_of(
+            reduction, result, ceil_divide(product(extents), WARP if is_shared else 1)
+        )
+        with ExitStack() as stack:
+            if is_shared:
+                stack.enter_context(self.across_warp(reduction.loops, sums))
+            for depth, loop in enumerate(() if is_shared else reduction.loops, 1):
+                steps = sums.loop(self.index(loop.extent), inner=product(extents[depth:]))
+                stack.enter_context(self.at(loop, stack.enter_context(steps)))
             result.set(combine(result.get(), self.value(reduction.body)))
+        sums.finish()
         total = result.get()
         for mask in (16, 8, 4, 2, 1) if is_shared else ():
             other = code.exchange(total, mask)
@@ -50,7 +60,7 @@ class DeviceEmitter(Emitter):
         return total
 
     @contextmanager
-    def across_warp(self, loops: Sequence[Loop]) -> Iterator[None]:
+    def across_warp(self, loops: Sequence[Loop], sums: BlockedSums | None = None) -> Iterator[None]:
         assert self.divergent is not None
         self.divergent.update(loops)
         # What the lanes share is hoisted to here, where the whole warp still runs together.
@@ -58,18 +68,23 @@ class DeviceEmitter(Emitter):
         with (
             self.function.code.when(steps > 0),
             self.guarded(),
-            self._spread(loops, self.function.thread & WARP - 1, WARP, nullcontext()),
+            self._spread(loops, self.function.thread & WARP - 1, WARP, nullcontext(), sums),
         ):
             yield
 
     @contextmanager
     def _spread(
-        self, loops: Sequence[Loop], first: Value, step: Index, guard: AbstractContextManager[None]
+        self,
+        loops: Sequence[Loop],
+        first: Value,
+        step: Index,
+        guard: AbstractContextManager[None],
+        sums: BlockedSums | None = None,
     ) -> Iterator[None]:
         """Runs every `step`th step of the loops, taken as one long loop."""
         steps = self.index(product([loop.extent for loop in loops]))
         with (
-            self.function.code.strided(steps, first, step) as flat,
+            self.function.code.strided(steps, first, step, sums) as flat,
             guard,
             ExitStack() as stack,
         ):

@@ -5,7 +5,7 @@ A convolution is a product whose rows are windows, read in place.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from qcompile.ir.arithmetic import ceil_divide, minimum, split_index
 from qcompile.ir.graph import Node
@@ -14,6 +14,7 @@ from qcompile.ir.types import F32, I32, DType
 from qcompile.ir.views import without_reshapes
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.codegen.memory import Variable
+from qcompile.lowering.codegen.summation import PRODUCT_BLOCK, BlockedSums
 from qcompile.lowering.codegen.values import Value, unsigned_divided
 from qcompile.lowering.cuda.code import BLOCK_THREADS, WARP, DeviceFunction, DeviceMemory
 from qcompile.lowering.cuda.emitter import DeviceEmitter
@@ -36,6 +37,7 @@ class _TensorCores:
     """Eight warps, two down and four across, take turns in tiles of 16 x 8."""
 
     slab_rows, sizes = 32, (128, 64, 32)
+    variables: Sequence[Variable] = ()  # integer sums cannot drift
 
     def __init__(self, function: DeviceFunction, data: DType, rows: int, columns: int) -> None:
         self._code, self._shared, self._name = (
@@ -95,6 +97,7 @@ class _Threads:
         self._sums = [
             [Variable(self._code, zero) for _ in range(columns // 16)] for _ in range(rows // 16)
         ]
+        self.variables = [x for each in self._sums for x in each]
 
     def multiply(self) -> None:
         dtype = self._dtype
@@ -209,7 +212,9 @@ class TileSchedule:
                         (is_column, line + self._rows * is_column, emitter.index_value(start))
                     )
         word = self._expander.loop(geometry.words)
-        with code.loop(emitter.index(ceil_divide(geometry.words, each)), place, each) as number:
+        blocked = BlockedSums(code, sums.variables, geometry.words, PRODUCT_BLOCK)
+        turns = emitter.index(ceil_divide(geometry.words, each))
+        with blocked.loop(turns, place, each, inner=each) as number:
             is_inside = number < emitter.index(geometry.words)
             with emitter.at(word, number.at_most(emitter.index(geometry.words - 1))):
                 offsets = (
@@ -226,6 +231,7 @@ class TileSchedule:
             code.barrier()
             sums.multiply()
             code.barrier()
+        blocked.finish()
 
     def _tap_offset(self, word: Dim) -> Dim:
         geometry = self._geometry

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from typing import Any
 
 import tvm
 
-from qcompile.errors import Error, UnsupportedError
+from qcompile.errors import UnsupportedError
 from qcompile.lowering.codegen.llvm import BASELINES, write_object
 from qcompile.lowering.commands import build_folder, run
 from qcompile.lowering.cuda.code import BLOCK_THREADS, DeviceLaunch
@@ -40,21 +39,6 @@ _SIMULATOR_FLAGS = (
     ),
     *("-Wl,-Bsymbolic,-s", "-pthread", "-include", "simulator.h", "-x", "c++"),
 )
-
-
-def find_compiler(target: Target) -> list[str]:
-    if target.is_simulated:
-        found = shutil.which(os.environ.get("CXX") or "g++") or shutil.which("clang++")
-        if found is None:
-            raise Error("cuda-sim needs a C++ compiler; install g++, or name one in CXX")
-        return [found, *_SIMULATOR_FLAGS]
-    home = os.environ.get("CUDA_HOME")
-    found = shutil.which(f"{home}/bin/nvcc" if home else "nvcc")
-    if found is None:
-        raise Error(
-            "compiling for CUDA needs nvcc, which is missing; put it on PATH, or set CUDA_HOME"
-        )
-    return [found, *_NVCC_FLAGS]
 
 
 @contextmanager
@@ -102,7 +86,12 @@ def source_of(launches: Sequence[Launch]) -> str:
     )
 
 
-def link(host_functions: Mapping[str, Any], launches: Sequence[Launch], target: Target) -> bytes:
+def link(
+    compiler: list[str],
+    host_functions: Mapping[str, Any],
+    launches: Sequence[Launch],
+    target: Target,
+) -> bytes:
     numbers = {name: getattr(frame, name) for name in ("STATUS", "STREAM", "TIMERS")}
     numbers |= {"BLOCK_THREADS": BLOCK_THREADS, "MOST_ARGUMENTS": _MOST_ARGUMENTS}
     with build_folder(__package__, "device.cuh", "launch.cuh", "simulator.h") as folder:
@@ -115,5 +104,6 @@ def link(host_functions: Mapping[str, Any], launches: Sequence[Launch], target: 
             *(f"{name}.o" for name in host_functions),
         ]
         defines = [f"-D{name}={value}" for name, value in numbers.items()]
-        run([*find_compiler(target), *defines, "-shared", "-o", "model.so", *sources], folder)
+        flags = _SIMULATOR_FLAGS if target.is_simulated else _NVCC_FLAGS
+        run([*compiler, *flags, *defines, "-shared", "-o", "model.so", *sources], folder)
         return (folder / "model.so").read_bytes()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim
@@ -22,8 +22,15 @@ class CallFrame:
     """The address of the call's frame, where failures are reported."""
 
 
+@dataclass(frozen=True)
+class ThreadScratch:
+    """The address of the first thread's scratch memory, or the distance to the next thread's."""
+
+    part: Literal["address", "stride"]
+
+
 # A node stands for the address of its memory.
-Argument = Node | Dim | CheckNumber | CallFrame
+Argument = Node | Dim | CheckNumber | CallFrame | ThreadScratch
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,7 @@ class Launch:
     arguments: tuple[Argument, ...]
     pieces: Dim
     work: Dim  # nothing is launched where this is zero
+    scratch_bytes: int = 0  # for each thread
 
 
 @dataclass(eq=False)

@@ -51,6 +51,12 @@ class Stage:
     arena: Arena
     measures: tuple[Symbol, Node] | None
 
+    @property
+    def scratch_bytes(self) -> int:
+        """For each thread. The arena starts with these blocks."""
+        launches = (x for kernel in kernels_of(self.steps) for x in kernel.launches)
+        return max((launch.scratch_bytes for launch in launches), default=0)
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -13,7 +13,7 @@ from qcompile.ir.types import F32, I8, U8, Array, is_float
 
 OCTET = 8  # a word holds this many 4-bit codes
 LARGEST_GROUP = 256
-MOST_TERMS = 1 << 16  # a row of data must fit on the stack
+MOST_TERMS = 1 << 16  # past this, the sums of the pieces of a row could drift
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,12 @@ from qcompile.ir import build, ops, parameters
 from qcompile.ir.evaluate import known_value
 from qcompile.ir.graph import Node
 from qcompile.ir.parameters import varying_axes
-from qcompile.ir.types import F32, I8, I16, I32, U8, is_integer, limits
+from qcompile.ir.ranges import value_range
+from qcompile.ir.types import F32, I8, I16, I32, I64, U8, DType, is_integer, limits
 
 
-def integer_contraction(node: Node) -> Node | None:
+def integer_contraction(node: Node, *, checked: bool) -> Node | None:
+    """With `checked`, a call fails if a zero point that could not be proved a code is none."""
     if not isinstance(node.op, ops.Contraction) or not all(map(_is_eight_bit, node.inputs)):
         return None
     (x, x_scale, x_zero), (w, w_scale, w_zero) = (operand.inputs for operand in node.inputs)
@@ -21,6 +23,8 @@ def integer_contraction(node: Node) -> Node | None:
         varying_axes(w_scale)
     ):
         return None
+    if checked:
+        x_zero, w_zero = _as_code(x_zero, x.dtype), _as_code(w_zero, w.dtype)
     sums = node.op(_centred(x, x_zero), _centred(w, w_zero))
     scale = build.math("mul", build.cast(x_scale, F32), build.cast(w_scale, F32))
     return ops.Dequantize(F32, I32)(sums, scale, build.scalar(0, I32))
@@ -82,3 +86,11 @@ def _is_unshifted(operand: Node) -> bool:
 
 def _centred(codes: Node, zero: Node) -> Node:
     return build.math("sub", build.cast(codes, I16), build.cast(zero, I16))
+
+
+def _as_code(zero: Node, dtype: DType) -> Node:
+    (low, high), (least, most) = limits(dtype), value_range(zero)
+    if low <= least and most <= high:
+        return zero
+    above = ops.CheckZeroPoint(256, False, low)(build.math("sub", build.cast(zero, I64), low))
+    return build.math("add", above, low)

@@ -29,7 +29,10 @@ def sum_bags(call: Call, rows: Node, offsets: Node, has_end: bool) -> Node:
     return ops.SumSegments()(rows, *_spans(offsets, rows.shape[0], has_end))
 
 
-@translates("embedding_bag _embedding_bag.default _embedding_bag_forward_only.default")
+@translates(
+    "embedding_bag _embedding_bag.default _embedding_bag_forward_only.default",
+    ignores="scale_grad_by_freq sparse",
+)
 def embedding_bag(
     call: Call,
     table: Node,
@@ -42,13 +45,20 @@ def embedding_bag(
     has_end: bool = False,
     padding: int | None = None,
 ) -> list[Any]:
-    if mode not in (_SUM, _MEAN) or padding not in (None, -1):
-        raise UnsupportedError("only sums and means are supported, with no padding index")
+    if mode not in (_SUM, _MEAN):
+        raise UnsupportedError("only sums and means are supported")
     rows = widened(build.gather(table, 0, [build.checked(indices, table.shape[0], wrap=False)]))
     rows = rows if weights is None else build.math("mul", rows, widened(build.along(weights, 0, 2)))
     starts, stops = _spans(offsets, indices.shape[0], has_end)
+    counts = build.math("sub", stops, starts)
+    # The private forms take -1 for no padding, and the public one for the last row.
+    if padding is not None and (padding >= 0 or call.name == "embedding_bag"):
+        row = padding if padding >= 0 else table.shape[0] + padding
+        is_kept = build.along(build.math("ne", indices, row), 0, 2)
+        rows = build.where(is_kept, rows, build.scalar(0, rows.dtype))
+        counts = build.flatten(ops.SumSegments()(build.cast(is_kept, rows.dtype), starts, stops))
     sums = ops.SumSegments()(rows, starts, stops)
     if mode == _MEAN:
-        counts = build.math("max", build.math("sub", stops, starts), 1)
+        counts = build.math("max", counts, 1)
         sums = build.math("average", sums, build.cast(build.along(counts, 0, 2), sums.dtype))
     return [build.cast(sums, table.dtype), None, None, None]

@@ -56,7 +56,10 @@ def as_pair(values: Sequence[Dim], spatial: int, unit: int) -> tuple[int, int]:
     return (unit if spatial == 1 else first), last
 
 
-@translates("convolution.default _convolution.default")
+@translates(
+    "convolution.default _convolution.default",
+    ignores="output_padding benchmark deterministic cudnn_enabled allow_tf32",
+)
 def convolution(
     call: Call,
     x: Node,
@@ -115,7 +118,7 @@ def conv(
     return convolution(call, x, weight, bias, stride, padding, dilation, False, None, groups)
 
 
-@translates("conv_transpose1d conv_transpose2d")
+@translates("conv_transpose1d conv_transpose2d", ignores="output_padding")
 def conv_transpose(
     call: Call,
     x: Node,

@@ -13,23 +13,25 @@ from qcompile.ir.polynomial import Dim
 from qcompile.ir.types import F64, I64, is_float, is_integer
 
 
-@translates("zeros zeros_like new_zeros zero")
+@translates("zeros zeros_like new_zeros zero", ignores="self size dtype")
 def zeros(call: Call, *_: Any, **__: Any) -> Node:
     return build.full(call.shape, 0, call.dtype)
 
 
-@translates("ones ones_like new_ones")
+@translates("ones ones_like new_ones", ignores="self size dtype")
 def ones(call: Call, *_: Any, **__: Any) -> Node:
     return build.full(call.shape, 1, call.dtype)
 
 
-@translates("full full_like new_full scalar_tensor")
+@translates("full full_like new_full scalar_tensor", ignores="dtype")
 def full(call: Call, *args: Any, **_: Any) -> Node:
     return build.full(call.shape, args[-1], call.dtype)
 
 
 @translates(
-    "empty empty_like new_empty empty_strided new_empty_strided empty_permuted", native=True
+    "empty empty_like new_empty empty_strided new_empty_strided empty_permuted",
+    native=True,
+    ignores="size stride dtype physical_layout",
 )
 def empty(call: Call, model: Any = None, *_: Any, **__: Any) -> Value:
     """Zeros, so that no result ever shows stale memory."""
@@ -46,7 +48,7 @@ def empty(call: Call, model: Any = None, *_: Any, **__: Any) -> Value:
     return Native(codes, scale, zero, model.axis)
 
 
-@translates("arange")
+@translates("arange", ignores="dtype")
 def arange(call: Call, *bounds: build.Number, **_: Any) -> Node:
     start = bounds[0] if len(bounds) > 1 else 0
     step = bounds[2] if len(bounds) > 2 else 1
@@ -65,11 +67,15 @@ def item(call: Call, x: Node) -> Dim:
     return call.sizes.measure(build.cast(build.reshape(x, ()), I64), signed=True)
 
 
-@translates("_assert_tensor_metadata sym_constrain_range_for_size", native=True)
+@translates(
+    "_assert_tensor_metadata sym_constrain_range_for_size",
+    native=True,
+    ignores="a size stride dtype min max",
+)
 def ignored(call: Call, *_: Any, **__: Any) -> None:
     """These hold by construction."""
 
 
-@translates("_assert_scalar")
+@translates("_assert_scalar", ignores="self assert_msg")
 def assert_scalar(call: Call, *_: Any) -> None:
     call.sizes.require_true(call.examples[0])

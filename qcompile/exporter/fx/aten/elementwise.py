@@ -171,7 +171,8 @@ def clamp(call: Call, x: Value, *given: Operand | None) -> Value:
 
 
 @translates(
-    "_to_copy to type_as prims::convert_element_type quantized_decomposed::convert_element_type"
+    "_to_copy to type_as prims::convert_element_type quantized_decomposed::convert_element_type",
+    ignores="dtype other copy",
 )
 def convert(call: Call, x: Node, *_: Any, **__: Any) -> Node:
     if call.result.is_cpu and not call.examples[0].is_cpu:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx.aten.shapes import selected, sliced
 from qcompile.exporter.fx.native import Native, Value, codes_of, moved
@@ -55,7 +57,7 @@ def index_select(call: Call, x: Node, dim: int, index: Node, *, wrap: bool = Fal
     return result if x.rank or index.type.size != 1 else build.reshape(result, ())
 
 
-@moves("embedding")
+@moves("embedding", ignores="padding_idx scale_grad_by_freq sparse")
 def embedding(call: Call, weight: Node, indices: Node, *_: Any) -> Node:
     return build.gather(weight, 0, [build.checked(indices, weight.shape[0], wrap=False)])
 
@@ -65,7 +67,7 @@ def take(call: Call, x: Node, index: Node) -> Node:
     return build.gather(build.flatten(x), 0, [build.checked(index, x.type.size, wrap=True)])
 
 
-@moves("gather.default")
+@moves("gather.default", ignores="sparse_grad")
 def gather(call: Call, x: Node, dim: int, index: Node, **_: Any) -> Node:
     x, picks = (node if node.rank else build.flatten(node) for node in (x, index))
     axis = axis_of(dim, x.rank)
@@ -76,7 +78,9 @@ def gather(call: Call, x: Node, dim: int, index: Node, **_: Any) -> Node:
 
 @moves("masked_select")
 def masked_select(call: Call, x: Node, mask: Node) -> Node:
-    shape = build.common_shape([x, mask])
+    shape, count = build.common_shape([x, mask]), call.result.shape[0]
+    if product(shape) != x.type.size and isinstance(count, torch.SymInt):
+        call.sizes.misjudged |= count.node.expr.free_symbols  # it is bounded by the size of x
     picked = positions(call.sizes, build.broadcast(mask, shape))
     return build.gather(build.flatten(build.broadcast(x, shape)), 0, [picked])
 
@@ -86,12 +90,12 @@ def nonzero(call: Call, x: Node) -> Node:
     return nonzero_coordinates(call.sizes, x)
 
 
-@translates("repeat_interleave.Tensor")
+@translates("repeat_interleave.Tensor", ignores="output_size")
 def repeated_positions(call: Call, repeats: Node, **_: Any) -> Node:
     return build.cast(positions(call.sizes, repeats), call.dtype)
 
 
-@moves("repeat_interleave.self_Tensor")
+@moves("repeat_interleave.self_Tensor", ignores="output_size")
 def repeat_by_tensor(call: Call, x: Node, repeats: Node, dim: int | None = None, **_: Any) -> Node:
     x = build.flatten(x) if dim is None or not x.rank else x
     axis = axis_of(dim or 0, x.rank)
@@ -121,7 +125,7 @@ def like(model: Value, codes: Node) -> Value:
 def _assigned(
     x: Value, read: Callable[[Node], Node], values: Operand, *, accumulate: bool = False
 ) -> Value:
-    if accumulate and (isinstance(x, Native) or x.dtype == BOOL or x.dtype.kind not in "iuf"):
+    if accumulate and (isinstance(x, Native) or x.dtype == BOOL):
         raise UnsupportedError("this tensor's dtype cannot accumulate")
     view = moved(x, read)
     stored = as_element_of(view, values)
@@ -133,7 +137,7 @@ def masked_fill(call: Call, x: Value, mask: Node, value: Operand) -> Value:
     return like(x, build.where(build.cast(mask, BOOL), as_element_of(x, value), codes_of(x)))
 
 
-@translates("index_put _unsafe_index_put _index_put_impl", native=True)
+@translates("index_put _unsafe_index_put _index_put_impl", native=True, ignores="unsafe")
 def index_put(
     call: Call,
     x: Value,

@@ -37,6 +37,13 @@ def cat(call: Call, tensors: Sequence[Value], dim: int = 0) -> Value:
         call.eager_faults.append("eager concatenates qint32 tensors through float32")
     elif rank == 4 and not call.result.is_contiguous() and len({x.scale for x in natives}) > 1:
         call.eager_faults.append("eager's cat rounds differently for channels-last tensors")
+    if first.axis is None:
+        call.joined.extend(
+            (x, y)
+            for part in natives
+            for x, y in ((first.scale, part.scale), (first.zero, part.zero))
+            if x is not y
+        )
     if first.axis != axis:
         return first.with_codes(build.concat([first.recode(x) for x in natives], axis))
     if any((x.axis, x.scheme) != (axis, first.scheme) for x in natives):

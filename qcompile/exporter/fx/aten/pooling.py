@@ -16,7 +16,7 @@ from qcompile.ir.arithmetic import ceil_divide, maximum
 from qcompile.ir.graph import Node
 from qcompile.ir.ops.reduction import identity
 from qcompile.ir.polynomial import Dim, exact_quotient
-from qcompile.ir.types import F32, I64
+from qcompile.ir.types import F32, F64, I64
 
 
 class _Image:
@@ -64,10 +64,10 @@ def _largest(call: Call, image: _Image, windows: Node, positions: Node) -> Any:
     best = build.reduce("max", windows, WITHIN)
     if not isinstance(call.result, list | tuple):
         return image.restored(best)
-    return [
-        image.restored(best),
-        image.restored(first_position(windows, best, positions, WITHIN), cast=False),
-    ]
+    # Eager takes the first of equal numbers, but the last NaN.
+    sign = build.where(build.math("ne", best, best), build.scalar(-1, I64), build.scalar(1, I64))
+    found = first_position(windows, best, build.math("mul", positions, sign), WITHIN)
+    return [image.restored(best), image.restored(build.math("mul", found, sign), cast=False)]
 
 
 def _positions(image: _Image) -> Node:
@@ -75,7 +75,9 @@ def _positions(image: _Image) -> Node:
     return build.reshape(build.iota(height * width), (1, height, width, 1))
 
 
-@translates("max_pool1d max_pool2d max_pool2d_with_indices.default", native="on codes")
+@translates(
+    "max_pool1d max_pool2d max_pool2d_with_indices.default", native="on codes", ignores="ceil_mode"
+)
 def max_pool(
     call: Call,
     x: Node,
@@ -91,7 +93,7 @@ def max_pool(
     return _largest(call, image, values, windows.for_choosing(_positions(image), 2**62))
 
 
-@translates("avg_pool1d avg_pool2d.default", native="through float")
+@translates("avg_pool1d avg_pool2d.default", native="through float", ignores="ceil_mode")
 def avg_pool(
     call: Call,
     x: Node,
@@ -136,6 +138,7 @@ def _adaptive_windows(x: Node, size: Sequence[Dim]) -> tuple[Node, list[Node], l
 @translates(
     "adaptive_avg_pool1d adaptive_avg_pool2d.default _adaptive_avg_pool2d.default",
     native="through float",
+    ignores="output_size",
 )
 def adaptive_avg_pool(call: Call, x: Node, size: Any) -> Node:
     image = _Image(call, x)
@@ -146,7 +149,7 @@ def adaptive_avg_pool(call: Call, x: Node, size: Any) -> Node:
     return image.restored(build.math("average", build.reduce("add", windows, WITHIN), count))
 
 
-@translates("adaptive_max_pool1d adaptive_max_pool2d.default")
+@translates("adaptive_max_pool1d adaptive_max_pool2d.default", ignores="output_size")
 def adaptive_max_pool(call: Call, x: Node, size: Any) -> list[Node]:
     image = _Image(call, x)
     windows, positions = (
@@ -155,7 +158,7 @@ def adaptive_max_pool(call: Call, x: Node, size: Any) -> list[Node]:
     return _largest(call, image, windows, positions)
 
 
-@translates("upsample_bilinear2d upsample_linear1d", native="through float")
+@translates("upsample_bilinear2d upsample_linear1d", native="through float", ignores="output_size")
 def upsample_linear(call: Call, x: Node, size: Any, align_corners: bool, *given: Any) -> Node:
     image = _Image(call, x)
     factors = [None] * (2 - image.spatial) + scale_factors(call, image.spatial, given)
@@ -164,12 +167,17 @@ def upsample_linear(call: Call, x: Node, size: Any, align_corners: bool, *given:
         old, new = pixels.shape[axis], image.size[axis - 1]
         if old == new:
             continue
-        steps = build.cast(build.iota(new), F32)
+        precision = F64 if pixels.dtype == F64 else F32
+        steps = build.cast(build.iota(new), precision)
         if align_corners:
-            real = build.math("mul", steps, source_step(old - 1, maximum(new - 1, 1), None))
+            real = build.math(
+                "mul", steps, source_step(old - 1, maximum(new - 1, 1), None, precision)
+            )
         else:
             centres = build.math(
-                "mul", build.math("add", steps, 0.5), source_step(old, new, factors[axis - 1])
+                "mul",
+                build.math("add", steps, 0.5),
+                source_step(old, new, factors[axis - 1], precision),
             )
             real = build.math("max", build.math("sub", centres, 0.5), 0)
         pixels = interpolated(pixels, axis, real)

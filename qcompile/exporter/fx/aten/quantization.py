@@ -42,7 +42,7 @@ def _quantize(
     return build.math("min", build.math("max", codes, _scalar(low, dtype)), _scalar(high, dtype))
 
 
-@translates("quantized_decomposed::quantize_per_tensor")
+@translates("quantized_decomposed::quantize_per_tensor", ignores="dtype")
 def quantize_per_tensor(
     call: Call,
     x: Node,
@@ -58,7 +58,9 @@ def quantize_per_tensor(
     )
 
 
-@translates("quantized_decomposed::dequantize_per_tensor")
+@translates(
+    "quantized_decomposed::dequantize_per_tensor", ignores="quant_min quant_max dtype out_dtype"
+)
 def dequantize_per_tensor(
     call: Call, x: Node, scale: Parameter, zero: Parameter, *_: Any, **__: Any
 ) -> Node:
@@ -76,7 +78,7 @@ def _require_wide(scales: Node) -> None:
         raise UnsupportedError(f"scales must be float32 or float64, not {scales.dtype.name}")
 
 
-@translates("quantized_decomposed::quantize_per_channel")
+@translates("quantized_decomposed::quantize_per_channel", ignores="dtype")
 def quantize_per_channel(
     call: Call, x: Node, scales: Node, zeros: Node, axis: int, low: int, high: int, dtype: Any
 ) -> Node:
@@ -85,7 +87,9 @@ def quantize_per_channel(
     return _quantize(call, build.cast(x, scales.dtype), scales, zeros, low, high)
 
 
-@translates("quantized_decomposed::dequantize_per_channel")
+@translates(
+    "quantized_decomposed::dequantize_per_channel", ignores="quant_min quant_max dtype out_dtype"
+)
 def dequantize_per_channel(
     call: Call, x: Node, scales: Node, zeros: Node | None, axis: int, *_: Any, **__: Any
 ) -> Node:
@@ -135,12 +139,12 @@ def dequantize_native(call: Call, x: Value) -> Node:
     return x.dequantized() if isinstance(x, Native) else build.cast(x, call.dtype)
 
 
-@translates("int_repr qcompile::codes", plain=False, native=True)
+@translates("int_repr qcompile::codes", plain=False, native=True, ignores="dtype")
 def codes(call: Call, x: Native, *_: Any) -> Node:
     return x.codes
 
 
-@translates("qcompile::parameters", plain=False, native=True)
+@translates("qcompile::parameters", plain=False, native=True, ignores="floats")
 def parameters(call: Call, x: Native, axis: int | None, *_: Any) -> tuple[Node, Node]:
     if x.axis != axis:
         raise UnsupportedError(f"the tensor's parameters are {x.scheme.replace('_', '-')}")
@@ -151,17 +155,20 @@ def parameters(call: Call, x: Native, axis: int | None, *_: Any) -> tuple[Node, 
 def choose_parameters(
     call: Call, x: Node, low: int, high: int, epsilon: float, dtype: torch.dtype
 ) -> list[Node]:
-    """Dynamic quantization. The arithmetic is the observers', in float32."""
+    """Dynamic quantization. As in eager, the scale is worked out in the precision of `x`."""
+
+    def rounded(value: Node) -> Node:
+        return build.cast(build.cast(value, x.dtype), F32)
+
     flat = build.flatten(build.cast(x, F32))
     least = build.math("min", extreme(call, "min", flat, [0]), 0)
     most = build.math("max", extreme(call, "max", flat, [0]), 0)
     if call.name.endswith("symmetric"):
         reach = build.math("max", build.math("neg", least), most)
-        scale = build.math("max", build.math("div", reach, (high - low) / 2), epsilon)
+        scale = build.math("max", rounded(build.math("div", reach, (high - low) / 2)), epsilon)
         return results(call, scale, build.scalar(128 if dtype == torch.uint8 else 0, I64))
-    scale = build.math(
-        "max", build.math("div", build.math("sub", most, least), high - low), epsilon
-    )
+    span = rounded(build.math("sub", most, least))
+    scale = build.math("max", rounded(build.math("div", span, high - low)), epsilon)
     zero = build.math(
         "sub", low, build.cast(build.math("round", build.math("div", least, scale)), I64)
     )

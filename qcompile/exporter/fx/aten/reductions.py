@@ -17,6 +17,7 @@ from qcompile.exporter.layers.statistics import (
     batch_normalised,
     first_position,
     inverse_root,
+    log_softmax_of,
     mean_of,
     moments,
     over_root_mean_square,
@@ -51,12 +52,12 @@ def results(call: Call, *values: Node) -> Any:
     return made if several else made[0]
 
 
-@translates("sum.default sum.dim_IntList")
+@translates("sum.default sum.dim_IntList", ignores="dtype")
 def sum_(call: Call, x: Node, dim: Axes = None, *_: Any, **__: Any) -> Node:
     return results(call, build.reduce("add", operand_as(x, call.dtype), _axes(x, dim)))
 
 
-@translates("mean.default mean.dim", native="through float")
+@translates("mean.default mean.dim", native="through float", ignores="dtype")
 def mean(call: Call, x: Node, dim: Axes = None, *_: Any, **__: Any) -> Node:
     return results(call, mean_of(operand_as(x, call.dtype), _axes(x, dim)))
 
@@ -97,7 +98,7 @@ def any_(call: Call, x: Node, dim: Axes = None, *_: Any) -> Node:
     )
 
 
-@translates("cumsum.default")
+@translates("cumsum.default", ignores="dtype")
 def cumsum(call: Call, x: Node, dim: int, **_: Any) -> Node:
     x = operand_as(x if x.rank else build.flatten(x), call.dtype)
     return results(call, running_sums(x, axis_of(dim, x.rank)))
@@ -113,7 +114,7 @@ def var(
     return results(call, build.math("sqrt", variance) if call.name == "std" else variance, centre)
 
 
-@translates("linalg_vector_norm.default")
+@translates("linalg_vector_norm.default", ignores="dtype")
 def vector_norm(
     call: Call, x: Node, order: float = 2, dim: Axes = None, *_: Any, **__: Any
 ) -> Node:
@@ -127,7 +128,7 @@ def vector_norm(
     return results(call, build.reduce("add" if order == 1 else "max", size, axes))
 
 
-@translates("layer_norm native_layer_norm.default")
+@translates("layer_norm native_layer_norm.default", ignores="cudnn_enable")
 def layer_norm(
     call: Call,
     x: Node,
@@ -155,7 +156,7 @@ def rms_norm(
     return results(call, affine(normal, weight, None))
 
 
-@translates("group_norm")
+@translates("group_norm", ignores="cudnn_enabled")
 def group_norm(
     call: Call,
     x: Node,
@@ -198,14 +199,18 @@ def batch_norm(
     )
 
 
-@translates("softmax.int _softmax.default _safe_softmax log_softmax.int _log_softmax.default")
+@translates(
+    "softmax.int _softmax.default _safe_softmax log_softmax.int _log_softmax.default",
+    ignores="dtype half_to_float",
+)
 def softmax(call: Call, x: Node, dim: int, *_: Any) -> Node:
     x = operand_as(x if x.rank else build.flatten(x), call.dtype)
-    weights, log_sum = softmax_of(x, axis_of(dim, x.rank), safe="safe" in call.name)
-    return results(call, build.math("sub", x, log_sum) if "log" in call.name else weights)
+    if "log" in call.name:
+        return results(call, log_softmax_of(x, axis_of(dim, x.rank)))
+    return results(call, softmax_of(x, axis_of(dim, x.rank), safe="safe" in call.name)[0])
 
 
-@translates("scaled_dot_product_attention")
+@translates("scaled_dot_product_attention", ignores="enable_gqa")
 def attention(
     call: Call,
     query: Node,
@@ -269,7 +274,10 @@ def flash_attention(
     return attention(call, query, key, value, attn_mask, dropout, is_causal, scale=scale)
 
 
-@translates("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
+@translates(
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention",
+    ignores="compute_log_sumexp return_debug_mask",
+)
 def gpu_attention(
     call: Call,
     query: Node,
@@ -296,8 +304,19 @@ def gpu_attention(
     return [result, *[None] * (len(call.result) - 1)]
 
 
-@translates("_scaled_dot_product_flash_attention.default")
+@translates("_scaled_dot_product_flash_attention.default", ignores="return_debug_mask")
 def gpu_flash_attention(
-    call: Call, query: Node, key: Node, value: Node, *rest: Any, scale: float | None = None
+    call: Call,
+    query: Node,
+    key: Node,
+    value: Node,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    *_: Any,
+    scale: float | None = None,
 ) -> list[Node | None]:
-    return gpu_attention(call, query, key, value, None, False, *rest, scale=scale)
+    """Alone among the attention ops, this one ends its causal mask at the last key."""
+    rows, columns = query.shape[-2], key.shape[-2]
+    last_seen = build.math("add", build.iota(rows, 0, 2), columns - rows)
+    mask = build.math("le", build.iota(columns, 1, 2), last_seen) if is_causal else None
+    return gpu_attention(call, query, key, value, mask, False, dropout, scale=scale)

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from qcompile.exporter.fx.native import Native, Value, codes_of, moved
 from qcompile.exporter.fx.registry import Call, translates
 from qcompile.exporter.fx.tensors import hint_of, memory_order
@@ -15,7 +13,7 @@ from qcompile.ir.arithmetic import choose, maximum, minimum
 from qcompile.ir.evaluate import precomputed
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, exact_quotient, total
-from qcompile.ir.types import F32, F64, I64
+from qcompile.ir.types import F32, F64, I64, DType
 from qcompile.torch_private import overload_name
 
 # Up to this height plus width, torch resizes 2-d images with its channels-last kernel.
@@ -33,12 +31,13 @@ def scale_factors(call: Call, spatial: int, given: Sequence[Any]) -> list[float 
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d "
     "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
     native=True,
+    ignores="output_size",
 )
 def upsample_nearest(call: Call, x: Value, size: Any, *given: Any) -> Value:
     return nearest(call, x, scale_factors(call, codes_of(x).rank - 2, given), "exact" in call.name)
 
 
-@translates("qcompile::nearest", native=True)
+@translates("qcompile::nearest", native=True, ignores="size")
 def nearest_marker(call: Call, x: Value, size: Any, factors: Sequence[float], exact: bool) -> Value:
     return nearest(call, x, factors, exact)
 
@@ -91,11 +90,11 @@ def _either(margin: Dim, then: Node, otherwise: Node) -> Node:
     return build.where(build.math("eq", build.scalar(holds, I64), 1), then, otherwise)
 
 
-def source_step(old: Dim, new: Dim, factor: float | None) -> Node:
+def source_step(old: Dim, new: Dim, factor: float | None, dtype: DType = F32) -> Node:
     """How far apart in the input two neighbouring outputs lie."""
     if factor:
-        return build.scalar(float(np.float32(1 / factor)), F32)
-    return build.math("div", build.scalar(old, F32), build.scalar(new, F32))
+        return build.scalar(1 / factor, dtype)
+    return build.math("div", build.scalar(old, dtype), build.scalar(new, dtype))
 
 
 def _nearest_index(steps: Node, old: Dim, new: Dim, factor: float | None, exact: bool) -> Node:

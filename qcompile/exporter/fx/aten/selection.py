@@ -11,7 +11,7 @@ from qcompile.ir import build
 from qcompile.ir.polynomial import Dim
 
 
-@translates("topk.default", native=True)
+@translates("topk.default", native=True, ignores="sorted")
 def topk(
     call: Call, x: Value, count: Dim, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> list[Value]:

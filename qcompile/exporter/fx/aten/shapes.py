@@ -23,7 +23,9 @@ def identity(call: Call, x: Node, *_: Any, **__: Any) -> Node:
 
 
 @moves(
-    "view.default view_copy.default _unsafe_view reshape flatten.using_ints unflatten.int unsqueeze"
+    "view.default view_copy.default _unsafe_view reshape "
+    "flatten.using_ints unflatten.int unsqueeze",
+    ignores="size shape sizes dim start_dim end_dim",
 )
 def reshape(call: Call, x: Node, *_: Any) -> Node:
     return build.reshape(x, call.shape)
@@ -49,7 +51,7 @@ def transpose(call: Call, x: Node, dim0: int = 0, dim1: int = -1) -> Node:
     return build.permute(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.rank)])
 
 
-@moves("expand")
+@moves("expand", ignores="size implicit")
 def expand(call: Call, x: Node, *_: Any, **__: Any) -> Node:
     return build.broadcast(x, call.shape)
 
@@ -105,7 +107,11 @@ def select(call: Call, x: Value, dim: int, index: Dim) -> Value:
     return result
 
 
-@translates("split split_with_sizes chunk unsafe_split unsafe_split_with_sizes", native=True)
+@translates(
+    "split split_with_sizes chunk unsafe_split unsafe_split_with_sizes",
+    native=True,
+    ignores="split_size split_sizes chunks",
+)
 def split(call: Call, x: Value, sections: Any, dim: int = 0) -> list[Value]:
     axis = axis_of(dim, codes_of(x).rank)
     parts = []
@@ -154,7 +160,7 @@ def repeat(call: Call, x: Node, repeats: Sequence[Dim]) -> Node:
     return x
 
 
-@moves("repeat_interleave.self_int")
+@moves("repeat_interleave.self_int", ignores="output_size")
 def repeat_interleave(call: Call, x: Node, repeats: Dim, dim: int | None = None, **_: Any) -> Node:
     x = build.flatten(x) if dim is None or not x.rank else x
     return ops.Repeat(axis_of(dim or 0, x.rank), repeats)(x)

@@ -179,7 +179,7 @@ def where(call: Call, mask: Node, then: Node, otherwise: Node) -> Node:
     return build.where(mask, then, otherwise)
 
 
-@translates("Dropout")
+@translates("Dropout", ignores="share seed ratio")
 def dropout(
     call: Call,
     x: Node,
@@ -209,12 +209,12 @@ def _converted(x: Value, dtype: DType, saturate: int) -> Value:
     return build.cast(real, dtype)
 
 
-@translates("Cast", narrow=True)
+@translates("Cast", narrow=True, ignores="round_mode")
 def cast(call: Call, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     return _converted(x, values.dtype_of(to), saturate)
 
 
-@translates("CastLike", narrow=True)
+@translates("CastLike", narrow=True, ignores="round_mode")
 def cast_like(
     call: Call, x: Value, model: Value, *, saturate: int = 1, round_mode: str = "up"
 ) -> Value:

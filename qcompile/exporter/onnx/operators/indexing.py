@@ -40,7 +40,7 @@ def gather_by_coordinates(call: Call, x: Node, indices: Node, *, batch_dims: int
 
 
 def _written(x: Node, view: Node, updates: Node, reduction: str) -> Node:
-    adds = reduction == "add" and x.dtype.kind in "iuf" and x.dtype.name != "float16"
+    adds = reduction == "add" and x.dtype != BOOL
     if reduction != "none" and not adds:
         raise UnsupportedError(f"the reduction {reduction!r} is not supported on {x.dtype.name}")
     return written_through(x, view, updates, accumulate=adds)

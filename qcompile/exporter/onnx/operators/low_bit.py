@@ -38,7 +38,7 @@ def _rows(x: Node, count: int) -> Node:
     return build.reshape(x, shape) if known is None else build.constant(known.reshape(count, -1))
 
 
-@translates("MatMulNBits", MICROSOFT)
+@translates("MatMulNBits", MICROSOFT, ignores="accuracy_level")
 def matmul(
     call: Call,
     a: Node,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,7 +74,10 @@ def average_pool(
     image = as_image(widened(x), channels_last)
     windows, after = _windows(call, image, Geometry(**geometry), ceil_mode)
     counted = (windows.before, after) if count_include_pad else ((0, 0), (0, 0))
-    return _restored(build.cast(windows.averages(image, *counted), x.dtype), x, channels_last)
+    # ONNX Runtime's kernel for codes counts even what a last window reaches past the padding.
+    is_whole = count_include_pad and ceil_mode and call.name == "QLinearAveragePool"
+    averages = windows.averages(image, *counted, math.prod(windows.kernel) if is_whole else None)
+    return _restored(build.cast(averages, x.dtype), x, channels_last)
 
 
 @translates("GlobalAveragePool GlobalMaxPool")

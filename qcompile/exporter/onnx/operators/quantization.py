@@ -84,7 +84,7 @@ def quantize_linear(
 ) -> Value:
     step, zero = _parameters(x, scale, zero, axis, block_size)
     working = values.dtype_of(precision) if precision else step.dtype
-    if working.itemsize == 2:  # the quotient is rounded to that precision first
+    if working.itemsize == 2:  # the quotient is taken in that precision
         x = build.cast(
             build.math("div", operand_as(x, working), operand_as(step, working)), working
         )

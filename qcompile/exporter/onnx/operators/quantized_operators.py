@@ -87,6 +87,9 @@ def matmul_to_float(
     b_zero: Zero = None,
     bias: Node | None = None,
 ) -> Node:
+    is_by_column = a_scale.type.size != 1 and (a_scale.rank == 1 or a_scale.shape[-1] != 1)
+    if is_by_column and b_scale.type.size == 1:  # ONNX Runtime's fusion may swap them
+        a_scale, b_scale = b_scale, a_scale
     sums = products.matrix_product(_rows(a, a_scale, a_zero), real_of(b, b_scale, b_zero))
     return build.cast(products.with_bias(sums, bias), a_scale.dtype)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import onnx
+
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.layers import statistics
 from qcompile.exporter.layers.precision import operand_as, widened
@@ -77,7 +79,7 @@ def position_of_extreme(
     return without(found, [axis], keepdims)
 
 
-@translates("TopK")
+@translates("TopK", ignores="sorted")
 def best(
     call: Call, x: Node, count: Node, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Node]:
@@ -143,12 +145,14 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Node]:
+    if stash_type != onnx.TensorProto.FLOAT and call.outputs > 1:
+        raise UnsupportedError("the mean and the deviation can be given only in float32")
     normal, *saved = statistics.standardised(x, range(axis_of(axis, x.rank), x.rank), epsilon)
     result = build.cast(statistics.affine(normal, scale, bias), x.dtype)
     return [result, *(build.cast(each, F32) for each in saved)]
 
 
-@translates("RMSNormalization")
+@translates("RMSNormalization", ignores="stash_type")
 def rms_norm(
     call: Call, x: Node, scale: Node, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Node:
@@ -162,7 +166,7 @@ def instance_norm(call: Call, x: Node, scale: Node, bias: Node, *, epsilon: floa
     return build.cast(statistics.affine(normal, scale, bias, 1), x.dtype)
 
 
-@translates("BatchNormalization")
+@translates("BatchNormalization", ignores="momentum")
 def batch_norm(
     call: Call,
     x: Node,

@@ -24,7 +24,7 @@ _REPEATING = {
 }
 
 
-@translates("Resize")
+@translates("Resize", ignores="region cubic_coeff_a exclude_outside extrapolation_value")
 def resize(
     call: Call,
     x: Node,
@@ -57,7 +57,9 @@ def resize(
         assert scales is not None
         factors = call.sizes.constant(scales, "the scales").tolist()
         expect(all(0 < factor < math.inf for factor in factors), f"cannot resize by {factors}")
-        targets = [(scaled(x.shape[a], f), f) for a, f in zip(chosen, factors, strict=True)]
+        targets = [
+            (scaled(x.shape[a], f, single=True), f) for a, f in zip(chosen, factors, strict=True)
+        ]
 
     # Images are resized channels-last, as they are convolved.
     order = (0, 2, 3, 1) if x.rank == 4 else tuple(range(x.rank))

@@ -55,7 +55,7 @@ def constant_of_shape(call: Call, shape: Node, *, value: Array | None = None) ->
     return moved(element, lambda node: build.broadcast(node, call.sizes.dims(shape)))
 
 
-@translates("Range")
+@translates("Range", ignores="stash_type")
 def range_(call: Call, start: Node, limit: Node, delta: Node, *, stash_type: int = 1) -> Node:
     start, limit, delta = (build.reshape(x, ()) for x in (start, limit, delta))
     step = build.value_of(delta)

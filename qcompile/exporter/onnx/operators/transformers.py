@@ -38,7 +38,7 @@ def skip_layer_norm(
     ]
 
 
-@translates("EmbedLayerNormalization", MICROSOFT)
+@translates("EmbedLayerNormalization", MICROSOFT, ignores="mask_index_type")
 def embed(
     call: Call,
     tokens: Node,

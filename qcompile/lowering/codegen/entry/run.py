@@ -21,6 +21,7 @@ from qcompile.lowering.planning.kernel import (
     CheckNumber,
     Launch,
     LoweredKernel,
+    ThreadScratch,
 )
 from qcompile.lowering.planning.plan import Arm, Conditional, Plan, Step, kernels_of
 from qcompile.runtime import frame
@@ -57,6 +58,7 @@ class RunFunction:
         self._arguments = code.stack_words(max(counts, default=1))
         for number, stage in enumerate(plan.stages):
             with code.when(stage_number.equals(number)):
+                self._stage = number
                 self._steps(stage.steps, SizeReader(code, self._sizes, tables.slots))
                 if stage.measures is not None:
                     self._sizes.store(
@@ -110,10 +112,17 @@ class RunFunction:
             return self._address(argument)
         if isinstance(argument, CallFrame):
             return self._device.failure_address(self._call, self._call_address)
+        if isinstance(argument, ThreadScratch):
+            if argument.part == "stride":
+                return self._code.constant(self._plan.stages[self._stage].scratch_bytes)
+            return self._call.load(self._tables.layout.arenas_slot + self._stage)
         if not isinstance(argument, CheckNumber):
             return size(argument)
         if (check := argument.check) not in self._check_numbers:
-            self._check_numbers[check] = self._tables.number(Failure("index", str(check.origin)))
+            failure = Failure("index", str(check.origin))
+            if isinstance(check.op, ops.CheckZeroPoint):
+                failure = Failure("value", f"{check.origin}: {check.op.problem}")
+            self._check_numbers[check] = self._tables.number(failure)
         return self._code.constant(self._check_numbers[check])
 
     def _refuse_empty_axes(self, checks: Sequence[Node], size: SizeReader) -> None:

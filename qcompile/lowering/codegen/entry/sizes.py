@@ -6,7 +6,7 @@ from typing import Any
 
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Atom, symbols_of
-from qcompile.ir.types import F64
+from qcompile.ir.types import F64, I64
 from qcompile.ir.verify import size_conditions
 from qcompile.lowering.codegen.code import Code
 from qcompile.lowering.codegen.entry.tables import SizeReader, Tables
@@ -15,7 +15,6 @@ from qcompile.lowering.codegen.memory import Words
 from qcompile.lowering.codegen.values import Value
 from qcompile.lowering.planning.arena import ALIGNMENT
 from qcompile.lowering.planning.plan import Plan
-from qcompile.runtime import frame
 from qcompile.runtime.frame import Failure
 
 MOST_BYTES = 2**48
@@ -48,9 +47,13 @@ def sizes_function(plan: Plan, tables: Tables) -> Any:
                     elements = elements * size(dim).to(F64)
                 tables.fail_if(code, elements > float(MOST_BYTES), table, too_large)
             ends: dict[Node, Value] = {}
-            top = code.constant(0)
+            top = bottom = code.constant(0)
+            if stage.scratch_bytes:
+                top = bottom = (
+                    code.extern("qcompile_scratch_blocks", dtype=I64) * stage.scratch_bytes
+                )
             for node, below in stage.arena.below.items():
-                offset = code.constant(0)
+                offset = bottom
                 for other in below:
                     offset = offset.at_least(ends[other])
                 table.store(tables.offset_slots[node], offset)
@@ -71,7 +74,7 @@ def sizes_function(plan: Plan, tables: Tables) -> Any:
 def _bind_symbols(plan: Plan, tables: Tables, code: Code, table: Words, size: SizeReader) -> None:
     for symbol, value in tables.solved.items():
         table.store(tables.slots[symbol], size(value))
-    for at, (formula, phrase) in enumerate(plan.graph.given_sizes):
+    for at, (formula, _) in enumerate(plan.graph.given_sizes):
         fits = size(formula).equals(size(tables.given[at].value))
         for symbol in symbols_of(formula):
             fits = (
@@ -79,5 +82,5 @@ def _bind_symbols(plan: Plan, tables: Tables, code: Code, table: Words, size: Si
                 & (size(symbol.value) >= max(symbol.interval[0], -MOST_BYTES))
                 & (size(symbol.value) <= MOST_BYTES)
             )
-        failure = Failure("input", f"{phrase} must be {formula}", frame.GIVEN_SIZES + at)
+        failure = Failure("size", tables.wording.mismatch(at))
         tables.fail_if(code, ~fits, table, tables.number(failure))

@@ -6,6 +6,7 @@ from qcompile.ir.evaluate import solve_sizes
 from qcompile.ir.graph import Condition
 from qcompile.ir.polynomial import Atom, Dim, Symbol
 from qcompile.lowering.codegen.code import Code
+from qcompile.lowering.codegen.entry.wording import Wording
 from qcompile.lowering.codegen.indices import emit_atom, emit_polynomial
 from qcompile.lowering.codegen.memory import Words
 from qcompile.lowering.codegen.values import Index, Value
@@ -70,6 +71,7 @@ class Tables:
         self.slots = {
             atom: slot for slot, atom in enumerate([*self.given, *symbols], frame.GIVEN_SIZES)
         }
+        self.wording = Wording(graph, self.slots)
         self.offset_slots = {
             node: slot for slot, node in enumerate(scratch, self.layout.scratch_slot)
         }
@@ -85,5 +87,5 @@ class Tables:
             code.leave()
 
     def require(self, code: Code, condition: Condition, size: SizeReader, table: Words) -> None:
-        failure = Failure("input", f"the model was compiled for sizes with {condition.text}")
+        failure = Failure("size", self.wording.condition(condition))
         self.fail_if(code, size(condition.margin) < 0, table, self.number(failure))

@@ -1,8 +1,8 @@
 """Exact byte products on AVX2, at the speed of seven-bit data.
 
-Most codes of a tensor lie in a window of 128 values. Rows are copied to the stack and clipped to
-that window, so that several steps add up in 16 bits; see `clipping`. What was clipped off is added
-afterwards: element by element if there is little of it, else in a second pass.
+Most codes of a tensor lie in a window of 128 values. Rows are copied to scratch memory and clipped
+to that window, so that several steps add up in 16 bits; see `clipping`. What was clipped off is
+added afterwards: element by element if there is little of it, else in a second pass.
 """
 
 from __future__ import annotations
@@ -75,8 +75,8 @@ class ClippedLoop(TileLoop):
         self.rows *= max(min(room // (self.rows * self._pitch), _MOST_TILES), 1)
         self._size = self.rows * self._pitch
         # The clipped rows, what was clipped off them, and the rows as they were.
-        self._staged = self.code.stack(3 * self._size)
-        self._outliers = self.code.stack(self._size // CHUNK * 2 * WORD)
+        self._staged = emitter.function.scratch(3 * self._size)
+        self._outliers = emitter.function.scratch(self._size // CHUNK * 2 * WORD)
 
     def multiply(self, block: Block) -> None:
         code = self.code

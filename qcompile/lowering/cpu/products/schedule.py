@@ -78,7 +78,7 @@ class ProductSchedule:
             new_loop(ceil_divide(tiles, row_blocks)),
         )
         row, column = new_loop(self._row_count), new_loop(geometry.columns)
-        sums = code.stack(self._rows * width * WORD)
+        sums = emitter.function.scratch(self._rows * width * WORD)
 
         order = (row, batch, column) if geometry.interleaved else (batch, row, column)
         epilogue = Epilogue(emitter, self._builder.expander, self._loop.node, result, order)

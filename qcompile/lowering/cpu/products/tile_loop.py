@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from qcompile.ir.arithmetic import ceil_divide
 from qcompile.ir.graph import Node
-from qcompile.ir.polynomial import Dim
+from qcompile.ir.polynomial import Dim, product
 from qcompile.ir.types import I32, I64
 from qcompile.ir.views import without_reshapes
 from qcompile.lowering.codegen.memory import Memory, Variable
+from qcompile.lowering.codegen.summation import PRODUCT_BLOCK, BlockedSums
 from qcompile.lowering.codegen.values import Index, Value, joined, unsigned_divided
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa.record import Microkernel
@@ -99,7 +101,10 @@ class TileLoop:
             )
         prefetch = block.prefetcher(self.weights, first, size)
         run = ceil_divide(geometry.run, geometry.depth), geometry.depth
-        with self.walk((*geometry.taps, run)) as (number, offset):
+        sums = BlockedSums(
+            self.code, [x for row in tile for x in row], geometry.words, PRODUCT_BLOCK
+        )
+        with self.walk((*geometry.taps, run), sums) as (number, offset):
             if self._in_panels:
                 prefetch(number * self.step_bytes)
             self.step(
@@ -108,16 +113,21 @@ class TileLoop:
                 [start + offset for start in starts],
                 self.vectors(self.weights, first + number * pitch),
             )
+        sums.finish()
 
     @contextmanager
-    def walk(self, axes: Sequence[Axis]) -> Iterator[tuple[Value, Value]]:
+    def walk(
+        self, axes: Sequence[Axis], sums: BlockedSums | None = None
+    ) -> Iterator[tuple[Value, Value]]:
         """Gives the number of each step, and its offset in the data."""
         index = self.emitter.index
         with ExitStack() as loops:
             offset, number = self.code.constant(0), self.code.constant(0)
-            for extent, stride in axes:
+            for axis, (extent, stride) in enumerate(axes, 1):
                 if extent != 1:
-                    at = loops.enter_context(self.code.loop(index(extent)))
+                    inner = product([length for length, _ in axes[axis:]])
+                    loop = partial(sums.loop, inner=inner) if sums else self.code.loop
+                    at = loops.enter_context(loop(index(extent)))
                     offset += at * index(stride * self.kernel.data.itemsize)
                     number = number * index(extent) + at
             yield number, offset

@@ -19,6 +19,7 @@ from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.codegen.emitter import is_vectorizable
 from qcompile.lowering.codegen.iteration import in_vectors
 from qcompile.lowering.codegen.memory import Variable
+from qcompile.lowering.codegen.summation import PRODUCT_BLOCK, BlockedSums
 from qcompile.lowering.codegen.values import Value, shuffle
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa.record import InstructionSet
@@ -146,8 +147,10 @@ class UnpackedSchedule:
     def _sums(self, rows: list[Value], lanes: int, step: int) -> list[Value]:
         code, emitter = self._code, self._emitter
         sums = [Variable(code, code.constant(0, F32).spread(lanes)) for _ in rows]
+        steps = floor_divide(self._term.extent, step)
+        blocked = BlockedSums(code, sums, steps, PRODUCT_BLOCK)
         with (
-            code.loop(emitter.index(floor_divide(self._term.extent, step)), step=step) as term,
+            blocked.loop(emitter.index(steps), step=step) as term,
             emitter.at(self._term, term, step),
         ):
             weight = emitter.value(self._weight)
@@ -156,6 +159,7 @@ class UnpackedSchedule:
                     variable.set(
                         emitter.value(self._data).call("llvm.fmuladd", weight, variable.get())
                     )
+        blocked.finish()
         return [variable.get() for variable in sums]
 
     def _by_columns(self, rows: list[Value], lanes: int) -> list[Value]:
@@ -170,7 +174,7 @@ class UnpackedSchedule:
             else _LANES
         )
         size = _LANES * F32.itemsize
-        partial = code.stack(len(rows) * lanes * size)
+        partial = emitter.function.scratch(len(rows) * lanes * size)
         first = emitter.index(self._column.value)
         with (
             code.loop(self._function.argument(lanes)) as lane,

@@ -16,6 +16,7 @@ from qcompile.ir import build
 from qcompile.ir.graph import Node
 from qcompile.ir.types import F32, I8, I32, Array
 from qcompile.lowering.codegen.memory import Memory, Variable
+from qcompile.lowering.codegen.summation import PRODUCT_BLOCK, BlockedSums
 from qcompile.lowering.codegen.values import U32, Value
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa.record import InstructionSet, Microkernel
@@ -113,10 +114,10 @@ class WeightOnlyLoop(TileLoop):
     def _scaled_row(self, start: Value) -> tuple[Memory, Value, Memory]:
         """The row to multiply by, and its sum over each group."""
         code, form = self.code, self._form
-        sums = code.stack(self._groups * WORD)
+        sums = self.emitter.function.scratch(self._groups * WORD)
         if form.bits == 8 and form.zero == 0:
             return self.data, start, sums
-        scaled = code.stack(self._groups * form.group * WORD)
+        scaled = self.emitter.function.scratch(self._groups * form.group * WORD)
         factors = code.vector(_NIBBLE_WEIGHTS if form.bits == 4 else np.ones(OCTET, F32))
         with code.loop(self._groups) as group:
             total = Variable(code, code.constant(0, F32).spread(OCTET))
@@ -137,7 +138,8 @@ class WeightOnlyLoop(TileLoop):
         chains = max((8 if form.group > 64 else 4) // kernel.vectors, 1)
         with code.loop(block.panels) as panel:
             totals = [Variable(code, zero) for _ in range(kernel.vectors)]
-            with code.loop(self.emitter.function.argument(self._groups)) as group:
+            blocked = BlockedSums(code, totals, self._groups, PRODUCT_BLOCK)
+            with blocked.loop(self.emitter.function.argument(self._groups)) as group:
                 start = self._group_start(block, panel, group)
                 self.weights.prefetch(start + _PREFETCH_BYTES)
                 partial = [[Variable(code, zero) for _ in range(chains)] for _ in totals]
@@ -162,12 +164,13 @@ class WeightOnlyLoop(TileLoop):
                     if form.zero != 0:
                         sums = sums - offset * group_sums.load(group * WORD, F32)
                     total.set(kernel.step(total.get(), sums, scale))
+            blocked.finish()
             self.keep([totals], block, row, panel)
 
     def _tiles(self, block: Block) -> None:
         code, form = self.code, self._form
         together = LARGEST_GROUP // form.group
-        decoded = code.stack(together * form.group * self.step_bytes)
+        decoded = self.emitter.function.scratch(together * form.group * self.step_bytes)
         tiles = (block.rows + (self.tile_rows - 1)) / self.tile_rows
         with (
             code.loop(-(-self._groups // together), step=together) as first,
@@ -180,19 +183,20 @@ class WeightOnlyLoop(TileLoop):
                     block.start_of(row + at) + first * (form.group * WORD)
                     for at in range(self.tile_rows)
                 ]
-                earlier = (
-                    self.vectors(block.sums, self.place(block, row + at, panel, 0))
-                    for at in range(self.tile_rows)
-                )
-                tile = [
-                    [Variable(code, (first > 0).select(x, 0.0)) for x in each] for each in earlier
-                ]
+                zero = code.constant(0, F32).spread(self.kernel.n)
+                tile = [[Variable(code, zero) for _ in range(self.kernel.vectors)] for _ in starts]
                 with code.loop(count * (form.group // 2), step=2) as pair:
                     for term in (pair, pair + 1):
                         vectors = self.vectors(decoded, term * self.step_bytes)
                         self.step(
                             tile, self.data, [start + term * WORD for start in starts], vectors
                         )
+                # Added last, so that no running total is longer than one piece of weights.
+                with code.when(first > 0):
+                    for at, variables in enumerate(tile):
+                        earlier = self.vectors(block.sums, self.place(block, row + at, panel, 0))
+                        for variable, sums in zip(variables, earlier, strict=True):
+                            variable.set(variable.get() + sums)
                 self.keep(tile, block, row, panel)
 
     def _decode(self, first: Value, groups: Value, decoded: Memory) -> None:

@@ -35,7 +35,7 @@ from qcompile.lowering.products.route import Route, RoutedOp
 TILE, WINDOW = 4, 6
 POINTS = WINDOW * WINDOW
 CHANNEL_STEP = 16
-MOST_OUTPUTS = 2048  # a tile of sums must fit on the stack
+MOST_OUTPUTS = 2048  # a tile of sums should stay in cache
 _WEIGHT_TRANSFORM = np.array(
     [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 3]]
 )
@@ -214,7 +214,10 @@ def _output_launch(emitter: CpuEmitter, expander: Expander, node: Node, result: 
     image, row, column, channel = (expander.loop(extent) for extent in node.shape)
     down, across = (expander.loop(extent) for extent in grid[1:])
     epilogue = Epilogue(emitter, expander, node, result, (image, row, column, channel))
-    products, sums = function.memory(node.inputs[0]), code.stack(TILE * TILE * channels * 4)
+    products, sums = (
+        function.memory(node.inputs[0]),
+        emitter.function.scratch(TILE * TILE * channels * 4),
+    )
     lanes = function.intrinsics.vector_bytes // 4
     with emitter.shared_out([image, down, across]):
         tile = emitter.index(

@@ -160,7 +160,7 @@ def _gather_columns(writer: CpuNestWriter, rows: Loop, picks: Loop) -> str | Non
 
     def bands() -> None:
         code, memory = emitter.code, emitter.function.memory(load.buffer)
-        band = code.stack(
+        band = emitter.function.scratch(
             (index.size if isinstance(index.size, int) else _MOST_STAGED_COLUMNS) * lanes * size
         )
         down = writer.new_loop(ceil_divide(rows.extent, lanes))

@@ -1,0 +1,68 @@
+"""Finds the compilers that a target needs, and tells their versions."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from contextlib import suppress
+from functools import cache
+
+from qcompile.errors import Error
+from qcompile.targets import Target
+
+
+def _c_compiler(target: Target) -> list[str]:
+    if chosen := shlex.split(os.environ.get("CC", "")):
+        if shutil.which(chosen[0]) is None:
+            raise Error(
+                f"qcompile needs a C compiler, but CC is {chosen[0]!r}, which does not exist"
+            )
+        return chosen
+    is_native = target.machine == platform.machine()
+    names = ["cc", "gcc", "clang"] if is_native else [f"{target.machine}-linux-gnu-gcc"]
+    found = next(filter(None, map(shutil.which, names)), None)
+    if found is None:
+        raise Error(
+            "qcompile needs a C compiler to link its kernels, and found none of "
+            f"{', '.join(names)}. "
+            "Install one (on Debian or Ubuntu: apt-get install gcc), or name it in CC."
+        )
+    return [found]
+
+
+def _cuda_compiler(target: Target) -> list[str]:
+    if target.is_simulated:
+        found = shutil.which(os.environ.get("CXX") or "g++") or shutil.which("clang++")
+        if found is None:
+            raise Error("cuda-sim needs a C++ compiler; install g++, or name one in CXX")
+        return [found]
+    home = os.environ.get("CUDA_HOME")
+    found = shutil.which(f"{home}/bin/nvcc" if home else "nvcc")
+    if found is None:
+        raise Error(
+            "compiling for CUDA needs nvcc, which is missing; put it on PATH, or set CUDA_HOME"
+        )
+    return [found]
+
+
+def compiler_for(target: Target) -> list[str]:
+    """The start of its command line. An `Error` says what is missing."""
+    return _cuda_compiler(target) if target.is_cuda else _c_compiler(target)
+
+
+def toolchain_of(target: Target) -> tuple[str, ...]:
+    """What a built library depends on: the compilers, their versions, and the C library."""
+    commands = [compiler_for(target), *([["gcc"]] if target.name == "cuda" else [])]  # nvcc runs it
+    return *(f"{command}: {_version(*command)}" for command in commands), *platform.libc_ver()
+
+
+@cache
+def _version(*command: str) -> str:
+    with suppress(OSError):
+        return repr(
+            subprocess.run([*command, "--version"], capture_output=True, check=False).stdout
+        )
+    return ""

@@ -1,0 +1,127 @@
+"""Runs PyTorch's own op samples, as given or with extreme values, and compares with eager."""
+
+import random
+import warnings
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils import _pytree as pytree
+
+import qcompile
+
+# Their values are undefined, or eager leaves the order of equal elements open.
+_UNDEFINED = ("empty", "new_empty", "topk", "resize_", "jiterator")
+# PyTorch's own kernels, or its kernel and its definition, disagree on these.
+_UNDEFINED_IF_NOT_FINITE = {"nan": ("margin_loss",), "infinite": ("margin_loss", "attention")}
+OPS = [op for op in op_db if not op.name.startswith(_UNDEFINED) and op.supported_dtypes("cpu")]
+DTYPES = [
+    torch.float32,
+    torch.float64,
+    torch.bfloat16,
+    torch.float16,
+    torch.int64,
+    torch.int8,
+    torch.uint8,
+    torch.bool,
+]
+TOLERANCES = {
+    torch.float64: 1e-12,
+    torch.float32: 1e-5,
+    torch.float16: 2e-3,
+    torch.bfloat16: 1.6e-2,
+}
+
+
+def _with_some(x, values):
+    chosen = torch.tensor(values)[torch.randint(len(values), x.shape)].to(x.dtype)
+    return torch.where(torch.rand(x.shape) < 0.25, chosen, x)
+
+
+EXTREMES = {
+    "plain": lambda x: x,
+    "large": lambda x: x * 30,
+    "offset": lambda x: x + 1e4,
+    "tiny": lambda x: x * 1e-6,
+    "nan": lambda x: _with_some(x, [torch.nan]),
+    "infinite": lambda x: _with_some(x, [torch.inf, -torch.inf, 0.0]),
+}
+
+
+def assert_keeps_tolerance(actual, expected, precise=None, *, alike_if_not_finite=False):
+    """Close to eager, or as close to the float64 result as eager's own rounding allows."""
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if not expected.is_floating_point():
+        assert torch.equal(actual, expected), (actual, expected)
+        return
+    tolerance, actual, expected = TOLERANCES[expected.dtype], actual.double(), expected.double()
+
+    def is_near(reference, slack):
+        sizes = reference.abs().nan_to_num(0, 0, 0)
+        allowed = (tolerance * (sizes + (sizes.max() if sizes.numel() else 0))).clamp(min=slack)
+        is_same = (actual == reference) | (actual.isnan() & reference.isnan())
+        is_same |= alike_if_not_finite & ~actual.isfinite() & ~reference.isfinite()
+        return is_same | ((actual - reference).abs() <= allowed)
+
+    # Functions such as `exp` and `erf` are promised to 1e-6.
+    near = is_near(expected, tolerance / 10)
+    if precise is not None and not near.all():
+        near |= is_near(precise, 4 * float((expected - precise).abs().nan_to_num(0, 0, 0).max()))
+    assert near.all(), (actual[~near][:4], expected[~near][:4])
+
+
+def check_sample(op, dtype, extreme, seed):
+    """Gives "compiled", "refused", or "skipped" where eager has no answer."""
+    choose = random.Random(seed)
+    if op.name.endswith(_UNDEFINED_IF_NOT_FINITE.get(extreme, ())):
+        return "skipped"
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        samples = (
+            list(op.sample_inputs("cpu", dtype)) if dtype in op.supported_dtypes("cpu") else []
+        )
+        if not samples:
+            return "skipped"
+        sample = choose.choice(samples)
+        torch.manual_seed(seed)
+        first = (
+            EXTREMES[extreme](sample.input)
+            if dtype.is_floating_point and _is_dense(sample.input)
+            else sample.input
+        )
+        leaves, structure = pytree.tree_flatten((first, sample.args, sample.kwargs))
+        inputs = [x for x in leaves if isinstance(x, torch.Tensor)]
+
+        def model(*tensors):
+            given = iter(tensors)
+            filled = [next(given) if isinstance(x, torch.Tensor) else x for x in leaves]
+            x, args, kwargs = pytree.tree_unflatten(filled, structure)
+            return op.op(x, *args, **kwargs)
+
+        def run(function, convert=torch.clone):
+            return pytree.tree_leaves(function(*map(convert, inputs)))
+
+        try:
+            expected = run(model)
+        except (RuntimeError, ValueError, IndexError):
+            return "skipped"
+        try:
+            compiled = qcompile.compile(model, tuple(x.clone() for x in inputs))
+        except qcompile.UnsupportedError:
+            return "refused"
+        try:
+            precise = run(model, lambda x: x.double() if x.is_floating_point() else x.clone())
+        except (RuntimeError, ValueError):
+            precise = [None] * len(expected)
+        for ours, theirs, best in zip(run(compiled), expected, precise, strict=True):
+            if isinstance(theirs, torch.Tensor):
+                # Whether infinities cancel to NaN depends on the order of a sum.
+                assert_keeps_tolerance(
+                    ours, theirs, best, alike_if_not_finite=extreme == "infinite"
+                )
+            else:
+                assert ours == theirs
+    return "compiled"
+
+
+def _is_dense(x):
+    return isinstance(x, torch.Tensor) and x.layout == torch.strided and x.is_floating_point()

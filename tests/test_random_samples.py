@@ -1,0 +1,29 @@
+"""The quick forms. `tests/hunt.py` has the long ones."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from tests.op_samples import EXTREMES, OPS, check_sample
+from tests.random_graphs import check_graph
+
+SHARDS = 6
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_a_sample_of_every_op(shard):
+    outcomes, extremes = Counter(), list(EXTREMES)
+    for number, op in list(enumerate(OPS))[shard::SHARDS]:
+        dtype = torch.float32 if torch.float32 in op.supported_dtypes("cpu") else torch.int64
+        try:
+            outcomes[check_sample(op, dtype, extremes[number // SHARDS % len(extremes)], 0)] += 1
+        except Exception as error:
+            error.add_note(op.full_name)
+            raise
+    assert outcomes["compiled"] > outcomes.total() / 2
+
+
+@pytest.mark.parametrize(("seed", "target"), [*((x, "cpu") for x in range(8)), (8, "cuda-sim")])
+def test_a_random_graph_at_any_size(seed, target):
+    assert "right" in check_graph(seed, target)
