@@ -87,7 +87,7 @@ def test_one_star_argument():
 @pytest.mark.parametrize("axis", [0, 1, None])
 def test_take_along_dim_keeps_its_sizes_symbolic(axis):
     def model(x):
-        return torch.take_along_dim(x, x.argmax(axis, keepdim=True) - (axis == 1), axis)
+        return torch.take_along_dim(x, x.argmax(axis, keepdim=True) - int(axis == 1), axis)
 
     compiled, x = stored(matches_eager(model, rows(5), dynamic_shapes=ROWS)), rows(3)
     assert_same(compiled(x), model(x))

@@ -22,12 +22,29 @@ def identity(call: Call, x: Node, *_: Any, **__: Any) -> Node:
     return x
 
 
-@moves(
-    "view.default view_copy.default _unsafe_view reshape "
-    "flatten.using_ints unflatten.int unsqueeze",
-    ignores="size shape sizes dim start_dim end_dim",
-)
-def reshape(call: Call, x: Node, *_: Any) -> Node:
+@moves("view.default view_copy.default _unsafe_view reshape")
+def reshape(call: Call, x: Node, shape: Sequence[Dim]) -> Node:
+    # Torch may have simplified the result's shape by a guard that is not kept.
+    for asked, size in zip(shape, call.shape, strict=True):
+        if asked not in (-1, size):
+            call.sizes.require_equal(asked, size)
+    return build.reshape(x, call.shape)
+
+
+@moves("flatten.using_ints")
+def flatten(call: Call, x: Node, start: int = 0, end: int = -1) -> Node:
+    first, last = axis_of(start, x.rank), axis_of(end, x.rank)
+    return reshape(call, x, (*x.shape[:first], -1, *x.shape[last + 1 :]))
+
+
+@moves("unflatten.int")
+def unflatten(call: Call, x: Node, dim: int, sizes: Sequence[Dim]) -> Node:
+    axis = axis_of(dim, x.rank)
+    return reshape(call, x, (*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
+
+
+@moves("unsqueeze", ignores="dim")
+def unsqueeze(call: Call, x: Node, *_: Any) -> Node:
     return build.reshape(x, call.shape)
 
 
