@@ -9,8 +9,8 @@ from qcompile.errors import ArtifactError, Error, InputError, UnsupportedError, 
 from qcompile.runtime import threads as _threads
 
 if TYPE_CHECKING:
-    from qcompile.api import compile
-    from qcompile.runtime.model import load
+    from qcompile.api import compile, compile_decoder
+    from qcompile.runtime.loading import load
     from qcompile.validation.check import validate
 
 __all__ = [
@@ -20,12 +20,14 @@ __all__ = [
     "UnsupportedError",
     "ValidationError",
     "compile",
+    "compile_decoder",
     "load",
     "validate",
 ]
 _LAZY = {
     "compile": "qcompile.api",
-    "load": "qcompile.runtime.model",
+    "compile_decoder": "qcompile.api",
+    "load": "qcompile.runtime.loading",
     "validate": "qcompile.validation.check",
 }
 

@@ -21,6 +21,7 @@ from qcompile.ir.graph import Accuracy
 from qcompile.ir.types import GraphError
 from qcompile.passes.pipeline import optimize
 from qcompile.report import Report, printable
+from qcompile.runtime.decoder import Decoder
 from qcompile.runtime.model import CompiledModel
 from qcompile.runtime.program import Program
 from qcompile.targets import Target, find_target
@@ -56,6 +57,19 @@ def compile(
     return model
 
 
+def compile_decoder(causal_lm: Any, max_length: int | None = None, target: str = "cpu") -> Decoder:
+    """Compiles a causal language model from transformers, as it is, with a cache of its own.
+
+    `max_length` is the most tokens that the cache holds: 2,048, unless the model takes fewer.
+    """
+    from qcompile.exporter.fx.decoder import capture as decoder
+
+    chosen = find_target(target)
+    step = compile_captured(decoder.capture(causal_lm, max_length), chosen)
+    step._captured = None  # it would keep the source's weights alive
+    return Decoder(step)
+
+
 def is_onnx(source: Any) -> bool:
     """A path is taken for ONNX unless its name or its contents say otherwise."""
     if not isinstance(source, str | os.PathLike):
@@ -88,7 +102,7 @@ def capture(source: Any, examples: Sequence[Any] | None, dynamic_shapes: Any = N
 def compile_captured(captured: Captured, target: Target, dump: Dump | None = None) -> CompiledModel:
     # Only products take long enough to build that a cache repays its disk space.
     is_slow = any(node.accuracy is Accuracy.PRODUCT for node in captured.graph.nodes)
-    key = cache.key_of(captured, target) if is_slow else None
+    key = cache.key_of(captured, target) if is_slow and cache.is_on() else None
     built = cache.load(key, target) if key and not dump else None
     if built is None:
         built = build(captured, target, dump)
@@ -99,7 +113,7 @@ def compile_captured(captured: Captured, target: Target, dump: Dump | None = Non
         warnings.warn(printable("; ".join(diagnostics[:_MOST_WARNINGS])), stacklevel=3)
     report = replace(built[1], diagnostics=diagnostics)
     model = CompiledModel(built[0], with_facts(captured), report, captured.state, captured.unsized)
-    model._captured = captured
+    model._captured, model._source_folders = captured, captured.source_folders
     return model
 
 
@@ -112,7 +126,7 @@ def build(captured: Captured, target: Target, dump: Dump | None = None) -> tuple
     backend = backend_for(target)
     try:
         graph, chains = optimize(
-            captured.graph, captured.functions, dump.add_graph if dump else None
+            captured.graph, captured.functions, dump and dump.add_graph, lowerings=backend.lowerings
         )
         built = build_program(graph, backend, parameters)
     except GraphError as error:

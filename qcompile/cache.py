@@ -39,6 +39,10 @@ def _folder() -> Path | None:
     return Path(chosen) if chosen else None
 
 
+def is_on() -> bool:
+    return _folder() is not None
+
+
 @cache
 def _compiler_digest() -> bytes:
     state = hashlib.sha256()

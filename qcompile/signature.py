@@ -117,6 +117,15 @@ class Parameters:
 
 
 @dataclass(frozen=True)
+class Decoding:
+    """Marks a decoder's step. It takes tokens, the number before them, and its cache's buffers."""
+
+    max_length: int
+    vocabulary: int
+    piece: int  # the most tokens that one step should take
+
+
+@dataclass(frozen=True)
 class Signature:
     """Graph buffers follow `inputs` then `state`, and `outputs` then `updates`."""
 
@@ -131,6 +140,7 @@ class Signature:
     bounds: tuple[Bound, ...] = ()
     parameters: tuple[Parameters, ...] = ()
     source: Literal["torch", "onnx"] = "torch"
+    decoding: Decoding | None = None
 
     @property
     def output_buffers(self) -> list[tuple[str, int]]:

@@ -36,6 +36,7 @@ PATHS = {
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "decomposition_table": "torch._decomp:decomposition_table",
     "core_decompositions": "torch._decomp:_core_aten_decompositions_post_autograd",
+    "pack_int4_for_cpu": "torch:_convert_weight_to_int4pack_for_cpu",
     # Native quantized tensors.
     "native_from_codes": "torch:_make_per_tensor_quantized_tensor",
     "channels_from_codes": "torch:_make_per_channel_quantized_tensor",

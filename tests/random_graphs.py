@@ -43,7 +43,7 @@ def _attention(x, y):
 
 def _branch(x, y):
     """Flat, since `torch.cond` is particular about strides."""
-    operands = x.flatten().clone(), y.sum().tanh()
+    operands = x.flatten().clone(), y.square().sum().tanh()
     if not torch.compiler.is_exporting():  # in eager, `torch.cond` would run Dynamo for each size
         return (torch.mul if y.sum() > 0.5 else torch.sub)(*operands).view(x.shape)
     return torch.cond(y.sum() > 0.5, lambda a, b: a * b, lambda a, b: a - b, operands).view(x.shape)

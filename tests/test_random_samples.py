@@ -24,6 +24,8 @@ def test_a_sample_of_every_op(shard):
     assert outcomes["compiled"] > outcomes.total() / 2
 
 
-@pytest.mark.parametrize(("seed", "target"), [*((x, "cpu") for x in (0, 1, 2, 4, 5, 6, 7)), (8, "cuda-sim")])
+@pytest.mark.parametrize(
+    ("seed", "target"), [*((x, "cpu") for x in (0, 1, 2, 4, 5, 6, 7, 1004)), (8, "cuda-sim")]
+)
 def test_a_random_graph_at_any_size(seed, target):
     assert "right" in check_graph(seed, target)

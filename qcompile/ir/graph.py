@@ -164,6 +164,8 @@ class Node:
     def with_inputs(self, *inputs: Node) -> Node:
         if inputs == self.inputs:
             return self
+        if [x.type for x in inputs] == [x.type for x in self.inputs]:
+            return Node(self.op, inputs, self.type, self.origin)
         with coming_from(self.origin):
             return self.op(*inputs)
 

@@ -1,29 +1,29 @@
-"""The values that an integer node can take."""
+"""The values that a node can take."""
 
 from __future__ import annotations
+
+import math
 
 from qcompile.ir import ops
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import UNBOUNDED
-from qcompile.ir.types import is_integer, limits
+from qcompile.ir.types import F32, F64, is_integer, limits
 
 _MOST_STEPS = 12
+_KEEP_LIMITS = tuple(map(ops.Math, ("min", "max", "round")))
 
 
 def value_range(node: Node, steps: int = _MOST_STEPS) -> tuple[float, float]:
-    """Inclusive. A node that is no integer is unbounded."""
+    """Inclusive, and apart from NaN, whose cast to an integer is undefined."""
     op, whole = node.op, limits(node.dtype) if is_integer(node.dtype) else UNBOUNDED
+    if not steps or not (is_integer(node.dtype) or node.dtype in (F32, F64)):
+        return whole
     if isinstance(op, ops.Constant):
-        return (
-            (op.value.min().item(), op.value.max().item())
-            if op.value.size and is_integer(node.dtype)
-            else whole
-        )
+        low, high = (op.value.min().item(), op.value.max().item()) if op.value.size else whole
+        return (math.floor(low), math.ceil(high)) if math.isfinite(low + high) else whole
     if isinstance(op, ops.Quantize):
         return min(op.low, op.nan_code), max(op.high, op.nan_code)
-    passes_on = isinstance(op, ops.Move | ops.Cast | ops.Concat | ops.Where)
-    chooses = op in (ops.Math("min"), ops.Math("max"))
-    if not steps or not is_integer(node.dtype) or not (passes_on or chooses):
+    if not isinstance(op, ops.Move | ops.Cast | ops.Concat | ops.Where) and op not in _KEEP_LIMITS:
         return whole
     operands = (
         node.inputs[:1] if isinstance(op, ops.Move) else node.inputs[isinstance(op, ops.Where) :]

@@ -101,3 +101,11 @@ def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
 
 def replaced(shape: Shape, axis: int, dim: Dim) -> Shape:
     return (*shape[:axis], dim, *shape[axis + 1 :])
+
+
+def is_same_array(a: Array, b: Array) -> bool:
+    """Bit for bit. It is quick where they differ early."""
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
+    a, b = (x.view(f"u{x.itemsize}") for x in (a, b))
+    return all(np.array_equal(a[at : at + 256], b[at : at + 256]) for at in range(0, len(a), 256))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 
+from qcompile.ir import ops
 from qcompile.ir.evaluate import Functions
 from qcompile.ir.graph import Graph
 from qcompile.ir.verify import verify
 from qcompile.passes import control_flow, simplify
+from qcompile.passes.attention import fuse_attention
 from qcompile.passes.driver import Rule, rewrite
 from qcompile.passes.folding import (
     hoist,
@@ -30,11 +32,17 @@ Observer = Callable[[str, Graph], None]
 
 
 def optimize(
-    graph: Graph, functions: Functions, observer: Observer | None = None, *, as_stored: bool = False
+    graph: Graph,
+    functions: Functions,
+    observer: Observer | None = None,
+    *,
+    as_stored: bool = False,
+    lowerings: Container[str] = (),
 ) -> tuple[Graph, list[Chain]]:
     """`functions` fill tables and fold constants with the source framework's own last bits.
 
     `as_stored` gives the graph that snapshots hold, which has no checks of zero points.
+    Attention becomes one op only if the back end's `lowerings` include it.
     """
     observe = observer or (lambda *_: None)
     constants = partial(simplify.fold_constants, functions=functions)
@@ -57,6 +65,7 @@ def optimize(
         recognise.plain_dequantize,
         recognise.uniform_zero_point,
         recognise.widen_last,
+        partial(contractions.round_in_blocks, as_stored=as_stored),
     ]
     original = run(graph, {"recognise": recognising}, [constants])
     folding: dict[str, list[Rule]] = {
@@ -83,8 +92,13 @@ def optimize(
             partial(reductions.extreme_by_rows, both=reductions.wanting_both_extremes(folded)),
             reductions.normalise_after_product,
         ],
-        "weights": [heads.share_repeated_weights, tables.pack_table],
+        "weights": [
+            heads.share_repeated_weights,
+            partial(tables.pack_table, weights=[] if as_stored else tables.weight_codes(folded)),
+        ],
     }
+    if ops.Attention.lowering in lowerings:
+        tuning = {"attention": [fuse_attention], **tuning}
     tuned = run(folded, tuning, tidy)
     verify(tuned)
     return tuned, describe_chains(original, folded)

@@ -13,6 +13,7 @@ from qcompile.runtime.memory import Array
 from qcompile.runtime.program import Program
 from qcompile.signature import (
     Bound,
+    Decoding,
     FixedSpec,
     Leaf,
     Parameters,
@@ -93,6 +94,7 @@ def describe_signature(signature: Signature) -> Json:
         "updates": [[position, _leaf_data(spec)] for position, spec in signature.updates],
         "bounds": list(map(asdict, signature.bounds)),
         "parameters": list(map(asdict, signature.parameters)),
+        **({"decoding": asdict(signature.decoding)} if signature.decoding else {}),
     }
 
 
@@ -166,6 +168,7 @@ def restore(manifest: Json, library: bytes, weights: Array) -> Contents:
         tuple(Bound(**bound) for bound in given["bounds"]),
         tuple(Parameters(**_frozen(each)) for each in given["parameters"]),
         given["source"],
+        Decoding(**given["decoding"]) if "decoding" in given else None,
     )
     folded, unfolded = (
         [Chain(**_frozen(x)) for x in report[kind]] for kind in ("folded", "unfolded")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from qcompile.errors import InputError
@@ -40,6 +40,7 @@ class CompiledModel:
         self._loaded: Runner | None = None
         self._unsized = unsized or {}
         self._captured: Any = None  # the source's graph, by which validation locates a fault
+        self._source_folders: Collection[str] = ()  # which an artifact leaves out of its messages
         # Finds or compiles a model for sizes that this one refuses.
         self._variants: Callable[[tuple[Any, ...]], CompiledModel | None] | None = None
         self._output_dtypes = [dtype for dtype, _ in signature.output_buffers]
@@ -62,9 +63,8 @@ class CompiledModel:
 
     def _encoded(self) -> list[artifact.Bytes]:
         state = sized(self._state, self._unsized)
-        folders = self._captured.source_folders if self._captured else ()
         return artifact.encode(
-            Contents(self._program, self._signature, self.report, state), folders
+            Contents(self._program, self._signature, self.report, state), self._source_folders
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -168,13 +168,6 @@ class CompiledModel:
                 map(arguments.tensors.is_taken_as_is, (*inputs, *self._state), arguments.buffers)
             )
         )
-
-
-def load(path: str | os.PathLike[str]) -> CompiledModel:
-    """Opens a `.qcm` file. It holds native code, so trust it as you would a shared library."""
-    model = CompiledModel._of(artifact.read(path))
-    model._loaded = runner_for(model._program)
-    return model
 
 
 def _unpickle(data: bytes) -> CompiledModel:

@@ -15,9 +15,11 @@ from qcompile.exporter import facts
 from qcompile.exporter.captured import Captured
 from qcompile.exporter.fx.capture import load_program
 from qcompile.exporter.fx.tensors import tensor_of
+from qcompile.runtime.decoder import Decoder
 from qcompile.runtime.model import CompiledModel
 from qcompile.torch_private import pytree
 from qcompile.validation.comparison import Comparison
+from qcompile.validation.decoders import validate_decoder
 from qcompile.validation.verdict import Validation
 
 
@@ -33,6 +35,8 @@ def validate(
         raise InputError(
             f"inputs must be a tuple, not {type(inputs).__name__}; write (x,) for one input"
         )
+    if isinstance(compiled, Decoder):
+        return validate_decoder(compiled, reference, inputs, float_model, validate)
     eager = None
     if not api.is_onnx(reference):
         reference = (

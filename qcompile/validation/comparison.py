@@ -20,6 +20,7 @@ from qcompile import api
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.captured import Captured
 from qcompile.exporter.fx import capture as fx
+from qcompile.ir import ops
 from qcompile.ir.types import F32, F64, is_float
 from qcompile.targets import find_target
 from qcompile.validation import reproducer
@@ -260,7 +261,10 @@ class Comparison:
         if any(not is_float(x.dtype) and x.dtype.itemsize != 1 for x in graph.graph.outputs):
             return []  # positions may be far apart where the values are close
         is_coarse = any(
-            x.dtype not in (F32, F64) and x.inputs and is_float(x.inputs[0].dtype) for x in nodes
+            (x.dtype not in (F32, F64) or isinstance(x.op, ops.RoundInBlocks))
+            and x.inputs
+            and is_float(x.inputs[0].dtype)
+            for x in nodes
         )
         if self._is_within(
             graph, actual.output, reference.output, _GROSS_MARGIN, _GROSS_SHARES[is_coarse]

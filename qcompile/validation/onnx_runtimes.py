@@ -18,10 +18,12 @@ from onnx.reference import ReferenceEvaluator
 
 from qcompile.exporter.captured import Captured, SourceCall
 from qcompile.exporter.fx.tensors import contents_of
-from qcompile.exporter.onnx.registry import MICROSOFT
+from qcompile.exporter.onnx.registry import MICROSOFT, MISPLACED
 from qcompile.exporter.onnx.values import as_bytes, node_of
-from qcompile.ir.graph import Node
-from qcompile.ir.types import I8, U8, Array
+from qcompile.ir import ops
+from qcompile.ir.graph import Node, topological
+from qcompile.ir.polynomial import Substitution
+from qcompile.ir.types import F32, I8, U8, Array
 
 # For each integer product, the positions of its weights and of their zero points.
 _WEIGHTS = {
@@ -78,8 +80,10 @@ def _alone(
     """The node, with its operands as weights."""
     inputs = ["" if x is None else f"x{at}" for at, x in enumerate(operands)]
     outputs = [f"y{at}" for at in range(results)]
-    single = helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
-    # That attribute permits rounding the activations, which qcompile does not do.
+    single = helper.make_node(
+        node.op_type, inputs, outputs, domain="" if node.op_type in MISPLACED else node.domain
+    )
+    # Runtimes round the activations for it in ways of their own, so that is done beforehand.
     single.attribute.extend(x for x in node.attribute if x.name != "accuracy_level")
     weights = [
         numpy_helper.from_array(x, name)
@@ -110,6 +114,11 @@ def _unsigned(op: str, operands: list[Array | None]) -> list[Array | None] | Non
     return moved
 
 
+def _is_misread(node: onnx.NodeProto) -> bool:
+    """ONNX Runtime 1.32 drops the packed zero points of reordered groups."""
+    return node.op_type == "MatMulNBits" and len(node.input) > 4 and all(node.input[3:5])
+
+
 class OnnxRuntimes:
     """Where the two differ, qcompile follows one of them, so agreeing with either is enough."""
 
@@ -122,10 +131,19 @@ class OnnxRuntimes:
 
     def answers(self, call: SourceCall, operands: list[list[Array]]) -> Iterator[list[Array]]:
         node, opset = call.op
+        if _is_misread(node):
+            return
         given = [
             x[0].view(value.dtype) if x else None
             for x, value in zip(operands, call.operands, strict=True)
         ]
+        own = topological(map(node_of, call.results), {node_of(x) for x in call.operands if x})
+        for step in own:
+            if isinstance(step.op, ops.RoundInBlocks) and given[0] is not None:
+                with np.errstate(all="ignore"):
+                    rows = given[0].astype(F32).reshape(-1, given[0].shape[-1])
+                    rounded = step.op.evaluate(Substitution({}), rows)
+                given[0] = rounded.reshape(given[0].shape).astype(given[0].dtype)
         for run, arrays in (
             (_in_runtime, given and _unsigned(node.op_type, given)),
             (_in_evaluator, given),
@@ -143,7 +161,9 @@ class OnnxRuntimes:
         arrays = (contents_of(x) if isinstance(x, torch.Tensor) else np.asarray(x) for x in inputs)
         feeds = dict(zip(captured.signature.names, arrays, strict=True))
         if found := _in_runtime(self._source, feeds):
-            may_saturate = any(call.op[0].op_type in _WEIGHTS for call in captured.calls)
+            may_saturate = any(
+                x.op[0].op_type in _WEIGHTS or _is_misread(x.op[0]) for x in captured.calls
+            )
             return captured.signature.result.fill(iter(found)), "ONNX Runtime", may_saturate
         if found := _in_evaluator(self._source, feeds):
             return captured.signature.result.fill(iter(found)), "onnx's reference evaluator", False

@@ -16,7 +16,7 @@ from qcompile.lowering.cpu.isa import INSTRUCTION_SETS
 from qcompile.lowering.products.instruction import MatrixInstruction
 from qcompile.targets import CPU_TARGETS
 from tests import c_runner
-from tests.graphs import codes, dq, schedule_of
+from tests.graphs import codes, dq, dq_channels, schedule_of
 from tests.lowering.operands import COLUMNS, DEPTHS, ROWS, data, weights
 from tests.routes import every_choice
 
@@ -91,12 +91,40 @@ def floats(choice, draw):
     assert torch.equal(choice.compile(torch.bmm, a, b)(a, b), a @ b)
 
 
+def grouped_weights(draw, columns, depth, bits):
+    """Codes of some width, and a function that dequantizes them in groups, exactly."""
+    group, reach = draw(st.sampled_from([8, 16, 32, 64, 256])), 2 ** draw(bits) // 2
+    groups = -(-depth // group)
+    w = torch.randint(-reach, reach, (columns, groups, group), dtype=torch.int8)
+    w[0], w[-1] = -reach, reach - 1
+    scales = 2.0 ** torch.randint(-1, 2, (columns * groups,))
+    zeros = torch.randint(-reach, reach, scales.shape) * draw(st.booleans())
+    return groups * group, lambda: dq_channels(w.flatten(0, 1), scales, zeros, 0).view(columns, -1)
+
+
 def weight_only(choice, draw):
-    depth, reach = draw(DEPTHS), draw(st.sampled_from([8, 128]))
+    depth, w = grouped_weights(draw, draw(COLUMNS), draw(DEPTHS), st.integers(1, 8))
     x = whole_numbers(draw(ROWS), depth)
+    compiled = choice.compile(lambda x: F.linear(x, w()), x)
+    assert torch.equal(compiled(x), F.linear(x, w()))
+
+
+def grouped(choice, draw):
+    depth, w = grouped_weights(draw, draw(COLUMNS) + 1, draw(DEPTHS) + 256, st.integers(2, 8))
+    (x, zero), shapes = draw(data(draw(ROWS) + 1, depth)), ({0: Dim.DYNAMIC},)
+    compiled = choice.compile(lambda x: F.linear(dq(x, 1.0, zero), w()), x, shapes=shapes)
+    assert choice.route in schedule_of(compiled)
+    for rows in x, x[:1]:
+        expected = (rows.double() - zero) @ w().double().T
+        torch.testing.assert_close(compiled(rows), expected.float(), rtol=3e-7, atol=0.5)
+
+
+def narrow_integers(choice, draw):
+    depth, reach = draw(DEPTHS), 2 ** draw(st.integers(0, 5))
     w = torch.randint(-reach, reach, (draw(COLUMNS), depth), dtype=torch.int8)
-    compiled = choice.compile(lambda x: F.linear(x, dq(w, 0.5, 3)), x)
-    assert torch.equal(compiled(x), F.linear(x, dq(w, 0.5, 3)))
+    x, zero = draw(data(draw(ROWS), depth))
+    compiled = choice.compile(lambda x: F.linear(dq(x, 1.0, zero), dq(w, 1.0, 0)), x)
+    assert torch.equal(compiled(x).long(), (x.long() - zero) @ w.long().T)
 
 
 def empty(choice, draw):
@@ -113,6 +141,7 @@ KINDS = {
     "unpacked": [floats],
     "weight-only": [weight_only],
     "decoded weights": [weight_only],
+    "grouped": [grouped, narrow_integers],
     "limbs": [two_activations],
     "16-bit": [linear, convolution, two_activations],
 }
@@ -128,7 +157,7 @@ CASES = [
 def is_shared(choice):
     """Whether the route's code is that of a target which this one extends."""
     extends = choice.target.name in ("x86-avx512vnni", "x86-avxvnni", "arm-i8mm", "arm-dotprod")
-    return choice.route == "empty" or (extends and not re.search("vnni|arm ", choice.route))
+    return choice.route == "empty" or (extends and not re.search("vnni|arm |grouped", choice.route))
 
 
 @pytest.mark.parametrize(("choice", "kind"), CASES)

@@ -21,6 +21,7 @@ from qcompile.exporter.fx.dimensions import request_for
 from qcompile.exporter.fx.effects import refusal
 from qcompile.exporter.fx.interface import Boundary, translate
 from qcompile.exporter.fx.observers import Observing
+from qcompile.exporter.fx.subclasses import OpenWeights
 from qcompile.exporter.fx.trace import Trace
 from qcompile.files import existing_file
 from qcompile.ir.evaluate import known_value
@@ -56,6 +57,7 @@ def capture(
     dynamic_shapes: Any = None,
     *,
     records: bool = False,
+    weights: OpenWeights | None = None,
 ) -> Captured:
     """With `records`, the result has `calls`."""
     with _tracing_lock:
@@ -72,11 +74,13 @@ def capture(
         examples = as_tensors(examples)
         request = request_for(source, examples, dynamic_shapes)
         trace = Trace(source, examples, request, records=records)
-        captured = _translated(trace)
+        captured = _translated(trace, weights)
         if trace.caches:
             # They are mere caches if a second call computes the same, and changes nothing more.
             again = Trace(source, examples, request, calls=2)
-            if again.caches or graph_text(_translated(again).graph) != graph_text(captured.graph):
+            if again.caches or graph_text(_translated(again, weights).graph) != graph_text(
+                captured.graph
+            ):
                 raise refusal(
                     (again.caches or trace.caches)[0], "so later calls would differ from the first"
                 )
@@ -100,7 +104,7 @@ def _from_program(source: ExportedProgram, dynamic_shapes: Any) -> Captured:
     return replace(captured, signature=captured.signature.with_state_named(paths))
 
 
-def _translated(trace: Trace) -> Captured:
+def _translated(trace: Trace, weights: OpenWeights | None) -> Captured:
     boundary, tracing = _boundary(trace.program), trace.tracing
     # By storage: were a stand-in taken for a weight, its undefined elements would be compiled in.
     originals = {storage_identity(x): original for x, original in tracing.subclasses.values()}
@@ -114,7 +118,10 @@ def _translated(trace: Trace) -> Captured:
         natives=trace.natives,
         assumptions=tracing.assumptions,
         request=trace.request,
+        open_weights=weights,
     )
+    if weights and any(map(weights.owns, tracing.read_into_python)):
+        raise UnsupportedError("the model reads a weight into a Python number")
     captured = translate(trace.program.graph_module, boundary)
     if any(read is tensor for read in tracing.read_into_python for tensor in captured.state):
         raise UnsupportedError("the model reads a buffer that it mutates into a Python number")

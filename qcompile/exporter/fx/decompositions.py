@@ -11,6 +11,7 @@ import torch
 from qcompile import torch_private
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx.aliasing import Storage
+from qcompile.exporter.fx.per_token import PER_TOKEN
 from qcompile.exporter.fx.tensors import array_of
 from qcompile.ir import build
 from qcompile.torch_private import (
@@ -73,6 +74,9 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     spaced = (
         getattr(torch.ops.aten.linspace, name) for name in torch.ops.aten.linspace.overloads()
     )
+    for name, definition in PER_TOKEN.items():
+        if op := getattr(torch.ops.quantized_decomposed, name, None):
+            table[op.default] = definition
     return table | {op: partial(_linspace, table[op]) for op in spaced if op in table}
 
 

@@ -15,7 +15,7 @@ from qcompile.exporter.fx.dimensions import Request
 from qcompile.exporter.fx.guards import Assumptions
 from qcompile.exporter.fx.markers import codes_dtype
 from qcompile.exporter.fx.native import Native, Value, codes_of, native_from
-from qcompile.exporter.fx.subclasses import stored_constant
+from qcompile.exporter.fx.subclasses import OpenWeights, stored_constant
 from qcompile.exporter.fx.tensors import FUNCTIONS, dtype_of, memory_order, require_plain
 from qcompile.exporter.fx.tracing import Quantization
 from qcompile.exporter.fx.translate import Translation
@@ -24,6 +24,7 @@ from qcompile.ir.evaluate import solve_sizes
 from qcompile.ir.graph import Graph, Node, SizeSource
 from qcompile.ir.polynomial import Dim, Shape, symbols_of
 from qcompile.ir.types import F32, F64, I64, DType, TensorType
+from qcompile.report import printable
 from qcompile.signature import FixedSpec, Leaf, Signature, SizeSpec, Structure, TensorSpec
 from qcompile.torch_private import is_wrapper_subclass, pytree
 
@@ -45,6 +46,7 @@ class Boundary:
     # For a model that qcompile traced, these take the place of the guards.
     assumptions: Assumptions | None = None
     request: Request | None = None
+    open_weights: OpenWeights | None = None
 
 
 class Inputs:
@@ -117,7 +119,7 @@ def translate(
         example, first_buffers[key] = placeholders[key].meta.get("val"), len(inputs.nodes)
         operands[key], specs[key] = inputs.add(name, example, boundary.natives.get(position))
     for key, tensor in boundary.weights.items():
-        operands.setdefault(key, stored_constant(tensor))
+        operands.setdefault(key, stored_constant(tensor, boundary.open_weights))
     initial = {key: x.read() for key, x in operands.items() if isinstance(x, Storage)}
 
     translation.given = {x for x in operands.values() if isinstance(x, Storage)}
@@ -128,7 +130,12 @@ def translate(
         operands[key].write(result.read())
     mutated = [key for key, value in initial.items() if operands[key].read() is not value]
     if newly_shared := [key for key in mutated if key not in specs]:
-        _refuse_aliases(boundary.weights, newly_shared)
+        used = {
+            key: x
+            for key, x in boundary.weights.items()
+            if placeholders[key].users or key in mutated
+        }
+        _refuse_aliases(used, newly_shared)
         return translate(module, boundary, [*shared, *newly_shared])
 
     outputs: list[Node] = []
@@ -140,6 +147,9 @@ def translate(
     ):
         name = f"output_{position}"
         if isinstance(result, Storage):
+            dtype_of(
+                node.meta["val"].dtype
+            )  # float8 weights are held as floats, which they are not
             order = memory_order(node.meta["val"])
             outputs += _buffers(result.read(), order)
             leaves.append(_spec(name, result.read(), order))
@@ -196,10 +206,16 @@ def translate(
 
 
 def _refuse_aliases(weights: Mapping[str, torch.Tensor], mutated: Sequence[str]) -> None:
-    plain = (x for x in weights.values() if x.numel() and not is_wrapper_subclass(x))
-    addresses = [tensor.untyped_storage().data_ptr() for tensor in plain]
-    if any(addresses.count(weights[key].untyped_storage().data_ptr()) > 1 for key in mutated):
-        raise UnsupportedError("the model mutates a buffer that shares memory with another")
+    """`weights` are those that the graph uses."""
+    plain = {key: x for key, x in weights.items() if x.numel() and not is_wrapper_subclass(x)}
+    addresses = {key: tensor.untyped_storage().data_ptr() for key, tensor in plain.items()}
+    for key in filter(addresses.__contains__, mutated):
+        if others := [x for x, at in addresses.items() if at == addresses[key] and x != key]:
+            raise UnsupportedError(
+                printable(
+                    f"the model mutates {key!r}, a buffer that shares memory with {others[0]!r}"
+                )
+            )
 
 
 def _add_guards(translation: Translation, boundary: Boundary, examples: Sequence[Any]) -> None:

@@ -79,7 +79,13 @@ sum_bags = _define(
     "sum_bags(Tensor rows, Tensor offsets, bool has_end) -> Tensor",
     lambda rows, offsets, has_end: rows.new_empty(offsets.shape[0] - has_end, rows.shape[1]),
 )
-
+cached = _define(
+    "cached(Tensor new, SymInt past, int role) -> Tensor",
+    lambda new, past, _: new.new_empty(*new.shape[:2], past + new.shape[2], new.shape[3]),
+)
+layer_edge = _define(
+    "layer_edge(Tensor hidden, int layer, str kind) -> Tensor", lambda x, *_: x.new_empty(x.shape)
+)
 
 # For validation: marks the operands of a numbered call, and then its results.
 record = _define("record(Tensor[] tensors, int number) -> ()", lambda *_: None, lambda *_: None)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 
 from qcompile.exporter.fx.aliasing import Storage
+from qcompile.exporter.fx.narrow_floats import as_codes, from_float8, from_nf4
 from qcompile.exporter.fx.tensors import contents_of
 from qcompile.ir import build
+from qcompile.ir.graph import Node
 from qcompile.torch_private import is_fake, is_wrapper_subclass
 
 # Models call these functions, and a subclass may be right only for them, not for their ATen ops.
@@ -41,8 +43,25 @@ def wrapped(tensor: Any, storage_of: Callable[[torch.Tensor], Storage]) -> Stora
     )
 
 
-def stored_constant(tensor: torch.Tensor) -> Storage | Wrapper:
-    return wrapped(tensor, lambda plain: Storage(build.constant(contents_of(plain))))
+class OpenWeights(Protocol):
+    """Weights that stay unknown during translation, so that others can take their place."""
+
+    def owns(self, tensor: torch.Tensor) -> bool: ...
+
+    def stored(self, tensor: torch.Tensor) -> Node: ...
+
+
+def stored_constant(tensor: torch.Tensor, weights: OpenWeights | None = None) -> Storage | Wrapper:
+    def storage_of(plain: torch.Tensor) -> Storage:
+        codes = as_codes(plain)
+        node = weights.stored(codes) if weights else build.constant(contents_of(codes))
+        return Storage(node if codes is plain else from_float8(node, plain.dtype))
+
+    value = wrapped(tensor, storage_of)
+    if isinstance(value, Wrapper) and type(tensor).__name__ == "NF4Tensor":
+        parts = {name: x.read() for name, x in value.parts.items() if isinstance(x, Storage)}
+        return Storage(from_nf4(tensor, parts))
+    return value
 
 
 def plain_pairs(example: Any, value: Any) -> Iterator[tuple[torch.Tensor, Storage]]:

@@ -57,6 +57,11 @@ class Trace:
                 )
             except _NotTracedError:
                 cause = error.__cause__
+                if "transformers.cache_utils" in str(cause):
+                    raise UnsupportedError(
+                        "the model returns a transformers cache, which is no tensor. Use "
+                        "qcompile.compile_decoder, or set model.config.use_cache = False."
+                    ) from cause
                 raise UnsupportedError(
                     f"PyTorch could not trace the model: {type(cause).__name__}: {cause}"
                 ) from cause

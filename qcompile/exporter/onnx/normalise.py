@@ -14,7 +14,7 @@ from onnx.external_data_helper import uses_external_data
 from qcompile.errors import InputError, UnsupportedError
 from qcompile.exporter.captured import MOST_NODES
 from qcompile.exporter.onnx.files import array_of, subgraphs
-from qcompile.exporter.onnx.registry import TRANSLATORS, domain_of
+from qcompile.exporter.onnx.registry import MICROSOFT, MISPLACED, TRANSLATORS, domain_of
 from qcompile.ir.types import Array
 from qcompile.report import printable
 
@@ -139,6 +139,10 @@ def _without_weights(
         else:
             model.graph.initializer.append(numpy_helper.from_array(value, tensor.name))
     nodes = list(_all_nodes([*model.graph.node, *(x for f in model.functions for x in f.node)]))
+    for node in (x for x in nodes if x.op_type in MISPLACED and not domain_of(x.domain)):
+        node.domain = MICROSOFT
+        if all(x.domain != MICROSOFT for x in model.opset_import):
+            model.opset_import.append(helper.make_opsetid(MICROSOFT, 1))
     inner = [tensor for each in subgraphs(nodes) for tensor in each.initializer]
     for tensor in (*inner, *(attribute.t for node in nodes for attribute in node.attribute)):
         if uses_external_data(tensor):

@@ -17,6 +17,8 @@ from qcompile.exporter.onnx.values import Narrow, Value, moved
 from qcompile.ir.types import expect
 
 MICROSOFT = "com.microsoft"
+# ONNX Runtime puts these in the standard domain, which does not have them.
+MISPLACED = ("SimplifiedLayerNormalization",)
 
 
 @dataclass(frozen=True)

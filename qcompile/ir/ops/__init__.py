@@ -1,5 +1,6 @@
 """Every op, with its type rule and its NumPy evaluator."""
 
+from qcompile.ir.ops.attention import Attention
 from qcompile.ir.ops.contraction import Contraction, Convolution, MatMul
 from qcompile.ir.ops.control import Control, If, Result
 from qcompile.ir.ops.elementwise import (
@@ -30,7 +31,14 @@ from qcompile.ir.ops.movement import (
     Tile,
     Write,
 )
-from qcompile.ir.ops.quantization import Dequantize, Lookup, Quantize, Rescale, Rounding
+from qcompile.ir.ops.quantization import (
+    Dequantize,
+    Lookup,
+    Quantize,
+    Rescale,
+    RoundInBlocks,
+    Rounding,
+)
 from qcompile.ir.ops.reduction import Reduce, SumSegments
 from qcompile.ir.ops.selection import TopK
 from qcompile.ir.ops.sources import Constant, Input, Iota, Size

@@ -149,3 +149,23 @@ class Rescale(Elementwise):
 
     def evaluate(self, sizes: Substitution, *operands: Array) -> Array:
         return self.run(operands, lambda op, values: op.evaluate(sizes, *values))
+
+
+@dataclass(frozen=True)
+class RoundInBlocks(Op):
+    """Rounds each block of a matrix's rows to 255 even levels, out to its largest magnitude."""
+
+    size: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        expect(x.rank == 2 and x.dtype == F32, f"cannot round {x} in blocks")
+        return x
+
+    def evaluate(self, sizes: Substitution, *operands: Array) -> Array:
+        (x,), most = operands, np.float32(127)
+        filled = np.pad(x, ((0, 0), (0, -x.shape[1] % self.size)))
+        blocks = filled.reshape(len(x), filled.shape[1] // self.size, self.size)
+        reach = np.abs(blocks).max(2, keepdims=True)
+        codes = np.rint(blocks * np.where(reach == 0, 0, most / reach)).clip(-most, most)
+        return (codes * (reach / most)).reshape(filled.shape)[:, : x.shape[1]]

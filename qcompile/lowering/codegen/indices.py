@@ -32,6 +32,7 @@ def emit_atom(code: Code, atom: Atom, index: Callable[[Dim], Index]) -> Value:
     divisor = index(atom.operands[1])
     if isinstance(divisor, Value):  # zero only for an empty tensor, and must not trap
         divisor = divisor.at_least(1)
-    divide = unsigned_divided if is_nonnegative(atom.operands[0]) else floor_divided
+    is_unsigned = is_nonnegative(atom.operands[0]) and (isinstance(divisor, Value) or divisor > 0)
+    divide = unsigned_divided if is_unsigned else floor_divided
     quotient = divide(first, divisor)
     return quotient if isinstance(atom, Quotient) else first - quotient * divisor

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from qcompile.ir import build, ops
 from qcompile.ir.ops.elementwise import APPROXIMATE
-from qcompile.ir.types import BOOL, F32, I64, U8
+from qcompile.ir.types import BOOL, F32, I64, U8, Array
 from qcompile.lowering.codegen import functions, quantize, tables
 from qcompile.lowering.codegen.kernel_function import KernelFunction
 from qcompile.lowering.codegen.values import Value, register_dtype
@@ -16,6 +17,7 @@ from qcompile.lowering.loops.scalar import Apply, Literal, Load, Scalar
 
 # Products of two such magnitudes, and sums of those, stay finite in float32.
 _MODERATE = 1e15
+_MOST_INSPECTED = 1 << 18
 _ONE = Literal(np.ones((), F32))
 
 
@@ -32,7 +34,7 @@ def emit_apply(
         inverse = Apply(ops.Math("div"), Literal(scale.dtype.type(1)[...]), scale)
         factor = scale if op.rounding is ops.Rounding.DIVIDE else inverse
         operands = (value_of(_as(x, real)) for x in (real, factor, zero))
-        never_nan = _is_finite(real) and _is_moderate(scale, nonzero=True)
+        never_nan = _is_finite(real) and _is_moderate(scale) and _magnitudes(scale).is_nonzero
         known_zero = zero.value.item() if isinstance(zero, Literal) else None
         return quantize.emit_quantize(
             function.intrinsics, op, *operands, never_nan=never_nan, known_zero=known_zero
@@ -43,7 +45,7 @@ def emit_apply(
         if (
             difference == F32
             and op.difference == zero.dtype == I64
-            and not _is_moderate(zero, most=quantize.SMALL_ZERO)
+            and not _magnitudes(zero).is_small
         ):
             low = Apply(ops.Math("and"), zero, Literal(np.array(quantize.SMALL_ZERO - 1)))
             codes = Apply(ops.Math("sub"), *(Apply(ops.Cast(F32), x) for x in (codes, low)))
@@ -69,14 +71,30 @@ def _as(scalar: Scalar, model: Scalar) -> Scalar:
     return scalar if scalar.dtype == model.dtype else Apply(ops.Cast(model.dtype), scalar)
 
 
-def _is_moderate(scalar: Scalar, *, nonzero: bool = False, most: float = _MODERATE) -> bool:
+class Magnitudes(NamedTuple):
+    is_small: bool  # enough for a zero point in float32
+    is_moderate: bool
+    is_nonzero: bool
+
+
+def magnitude_class(values: Array) -> Magnitudes:
+    """All that generated code may assume of a constant that it loads."""
+    if values.size > _MOST_INSPECTED:
+        return Magnitudes(False, False, False)
+    sizes = abs(values.astype(float))
+    least, most = sizes.min(initial=np.inf), sizes.max(initial=0)
+    return Magnitudes(most < quantize.SMALL_ZERO, most < _MODERATE, least > 1 / _MODERATE)
+
+
+def _magnitudes(scalar: Scalar) -> Magnitudes:
     known = scalar.value if isinstance(scalar, Literal) else None
     if isinstance(scalar, Load):
         known = build.value_of(scalar.buffer)
-    if known is None:
-        return False
-    sizes = abs(known.astype(float))
-    return bool((sizes < most).all() and (not nonzero or (sizes > 1 / _MODERATE).all()))
+    return Magnitudes(False, False, False) if known is None else magnitude_class(known)
+
+
+def _is_moderate(scalar: Scalar) -> bool:
+    return _magnitudes(scalar).is_moderate
 
 
 def _is_finite(scalar: Scalar, depth: int = 6) -> bool:

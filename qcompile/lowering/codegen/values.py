@@ -7,7 +7,7 @@ every operation is emitted as written, and all memory is bytes at any address.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, Protocol
 
@@ -196,6 +196,23 @@ def joined(vectors: Sequence[Value]) -> Value:
     return (
         vectors[0] if len(vectors) == 1 else shuffle(vectors, range(sum(v.lanes for v in vectors)))
     )
+
+
+def added_across(vectors: list[Value]) -> Value:
+    """Lane n is the sum of the nth of eight vectors. Only the last shuffles cross 16-byte lanes."""
+    within = ([0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15])
+    across = ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15])
+    for picks in (within, within, across):
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [shuffle(pair, picks[0]) + shuffle(pair, picks[1]) for pair in pairs]
+    return vectors[0]
+
+
+def folded(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
+    """All its lanes, combined by halves."""
+    while vector.lanes > 1:
+        vector = combine(*vector.parts(vector.lanes // 2))
+    return vector
 
 
 class HasExpr(Protocol):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from qcompile.ir import ops
@@ -14,6 +15,7 @@ from qcompile.lowering.codegen.llvm import LlvmCode, generate
 from qcompile.lowering.codegen.memory import BufferWords
 from qcompile.lowering.codegen.values import Value
 from qcompile.lowering.cpu import toolchain
+from qcompile.lowering.cpu.attention import lower_attention, prepare_attention, stored_operands
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa import instruction_set_for
 from qcompile.lowering.cpu.pieces import PIECE_BYTES, SCALAR_COST, piece_count
@@ -29,15 +31,15 @@ from qcompile.targets import Target
 
 
 class CpuBackend(Backend):
-    lowerings = LOWERINGS
-
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self.isa = instruction_set_for(target)
         self.routes = routes_for(self.isa)
+        self.lowerings = {**LOWERINGS, "attention": partial(lower_attention, self.isa)}
 
     def prepare(self, graph: Graph) -> tuple[Graph, set[Node]]:
-        return prepare_products(graph, self.routes)
+        graph, stored = prepare_products(prepare_attention(graph), self.routes)
+        return graph, stored | stored_operands(graph)
 
     def emitter(self) -> CpuEmitter:
         return CpuEmitter(self.isa)

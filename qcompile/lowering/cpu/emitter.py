@@ -19,7 +19,7 @@ from qcompile.lowering.codegen.kernel_function import KernelFunction
 from qcompile.lowering.codegen.llvm import LlvmCode
 from qcompile.lowering.codegen.memory import Memory, Variable
 from qcompile.lowering.codegen.summation import BlockedSums
-from qcompile.lowering.codegen.values import Value, unsigned_divided
+from qcompile.lowering.codegen.values import Value, folded, unsigned_divided
 from qcompile.lowering.cpu.isa.record import InstructionSet
 from qcompile.lowering.loops.scalar import Reduction
 from qcompile.lowering.planning.arena import aligned
@@ -172,6 +172,4 @@ class CpuEmitter(Emitter):
                 seen = (whole * lanes + lanes) - count
                 unseen = code.vector(np.arange(lanes, dtype=I32)) >= code.value(seen).to(I32)
                 sums = combine(sums, unseen.select(self.value(reduction.body), start))
-        while sums.lanes > 1:
-            sums = combine(*sums.parts(sums.lanes // 2))
-        result.set(combine(result.get(), sums))
+        result.set(combine(result.get(), folded(combine, sums)))

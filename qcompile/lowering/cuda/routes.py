@@ -11,7 +11,7 @@ from qcompile.ir import build, ops
 from qcompile.ir.evaluate import precomputed
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import product
-from qcompile.ir.types import F32, I8, I16, U8, Array
+from qcompile.ir.types import F32, I8, I16, U8
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.cuda.schedules import ACCESS_BYTES
 from qcompile.lowering.cuda.tiles import TileSchedule
@@ -116,7 +116,7 @@ class DecodedRoute(Route):
     name, least_cost = "decoded weights", 0.7
 
     def accepts(self, problem: Problem) -> bool:
-        return problem.has_unpacked_floats and _packed(problem) is not None
+        return _packed(problem) is not None
 
     def pack(self, problem: Problem) -> Node:
         places = _decoded(problem)
@@ -171,15 +171,18 @@ def _limbs(x: Node) -> list[tuple[Node, int]]:
     return [(build.cast(high, I8), 2), (build.cast(low, I8), 1)]
 
 
-def _packed(problem: Problem) -> tuple[low_bit.Format, Array] | None:
-    return problem.once("low bits", lambda: low_bit.pack(problem.weights, 1))
+def _packed(problem: Problem) -> low_bit.Packed | None:
+    weights = problem.narrow
+    if weights is None or weights.levels is not None or weights.codes.dtype not in (U8, I8):
+        return None
+    return problem.once("low bits", lambda: low_bit.pack(weights, 1, widths=(4, 8)))
 
 
 def _decoded(problem: Problem) -> list[Node]:
     """The weights as [column, group, word], for each place in a word."""
     packed = _packed(problem)
     assert packed is not None
-    form, words = packed[0], packed[1][..., 0]
+    form, words = packed.form, packed.words[..., 0]
     codes = build.constant(np.ascontiguousarray(words[..., form.header_words :]))
     scale, *stored = (
         build.constant(np.ascontiguousarray(words[..., at : at + 1]).view(F32))
@@ -187,7 +190,8 @@ def _decoded(problem: Problem) -> list[Node]:
     )
     zero = stored[0] if stored else build.scalar(form.zero or 0, F32)
     places = []
-    for shift in range(0, 32, form.bits):
+    for term in range(32 // form.bits):
+        shift = 8 * (term % low_bit.QUAD) + form.bits * (term // low_bit.QUAD)
         field = build.cast(build.math("shift_right", codes, shift), I8)
         places.append(
             ops.Dequantize(F32, F32)(

@@ -9,6 +9,7 @@ from qcompile.ir import ops
 from qcompile.ir.graph import Fusion, Node, topological
 from qcompile.ir.polynomial import Substitution
 from qcompile.lowering.backend import Backend, KernelBuilder
+from qcompile.lowering.kernels.repeats import Repeats
 from qcompile.lowering.loops.expand import Expander
 from qcompile.lowering.loops.scalar import Checked
 from qcompile.lowering.planning.fusion import is_given
@@ -19,12 +20,15 @@ class Lowerer:
     def __init__(self, backend: Backend, typical: Substitution) -> None:
         self._backend, self._typical = backend, typical
         self._checked: set[Node] = set()
+        self._repeats = Repeats()
 
     def __call__(
         self, node: Node, results: Sequence[Node], stored: Container[Node]
     ) -> LoweredKernel:
         fused = [x for x in topological(node.inputs, stored) if not is_given(x)]
         kernel, expander = LoweredKernel(node, results, [*fused, node]), Expander(stored)
+        if self._repeats.reuse(kernel):
+            return kernel
         anchor = next((x for x in fused if x.op.fusion is Fusion.PRODUCT), node)
         lowering = self._backend.lowerings.get(anchor.op.lowering)
         if lowering is None:
@@ -36,6 +40,7 @@ class Lowerer:
         self._checked.update(kernel.checks)
         unfused = [x for x in kernel.checks if x not in expander.fused_checks and x.type.size != 0]
         kernel.launches[:0] = filter(None, (self._check(x, stored) for x in unfused))
+        self._repeats.remember(kernel, expander.inlined)
         return kernel
 
     def _check(self, check: Node, stored: Container[Node]) -> Launch | None:

@@ -35,6 +35,7 @@ class Expander:
         self._kernel_loops: tuple[Loop, ...] = ()
         # Checks that the kernel makes as it goes, because it visits every one of their indices.
         self.fused_checks: set[Node] = set()
+        self.inlined: set[Node] = set()  # the constants that became literals
         self.provided: dict[Node, Scalar] = {}
 
     def loop(self, extent: Dim) -> Loop:
@@ -61,6 +62,7 @@ class Expander:
         if isinstance(node.op, ops.Constant):
             offset = flat_index(at, node.shape)
             if isinstance(offset, int) and 0 <= offset < node.op.value.size:
+                self.inlined.add(node)
                 return Literal(node.op.value.flat[offset : offset + 1])
         elif node not in self._in_memory and not isinstance(node.op, ops.Input):
             return None

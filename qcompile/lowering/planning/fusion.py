@@ -115,9 +115,16 @@ def _store_what_is_reused(
 ) -> None:
     """Moves and rescales cost nothing here, so a chain of them is never cut."""
     cost: dict[Node, int] = {}
+    positional: set[Node] = set()  # arithmetic on coordinates, such as a causal mask
     for node in graph.nodes:
+        if not is_float(node.dtype) and not node.op.may_fail and node.op.fusion is Fusion.INLINE:
+            is_derived = bool(node.inputs) and positional.issuperset(node.inputs)
+            is_source = isinstance(node.op, ops.Iota | ops.Size) or (
+                is_given(node) and not node.rank
+            )
+            positional.update([node] * (is_derived or is_source))
         inlined = (cost[operand] for operand in set(node.inputs) if operand not in stored)
-        cost[node] = min(_own_cost(node) + sum(inlined), _EXPENSIVE)
+        cost[node] = 0 if node in positional else min(_own_cost(node) + sum(inlined), _EXPENSIVE)
     kernels: dict[Node, set[Node]] = {}
     for node in reversed(graph.nodes):
         readers = set().union(*(kernels[user] for user in graph.users[node]))

@@ -54,6 +54,7 @@ def fuse(graph: Graph, required: set[Node], typical: Substitution) -> Fused:
         writes = [node for node in graph.nodes if isinstance(node.op, ops.Write)]
         checks = [node for node in graph.nodes if node.op.may_fail]
         stored = stored_nodes(graph, {*required, *checks, *writes}, typical)
+        checks = _before_any_write(graph, checks)
         rereading = [x.inputs[1] for x in writes if x.inputs[0] in _reads(x, stored)]
         stored = stored_nodes(graph, {*stored, *rereading}, typical) if rereading else stored
         reads = {node: _reads(node, stored) for node in graph.nodes if node in stored}
@@ -71,6 +72,14 @@ def fuse(graph: Graph, required: set[Node], typical: Substitution) -> Fused:
             graph, required = _with_snapshot(graph, required, write)
         else:
             return Fused(graph, stored, earlier)
+
+
+def _before_any_write(graph: Graph, checks: list[Node]) -> list[Node]:
+    """Only a decoder has others, and a failure leaves no harm in its cache."""
+    later: set[Node] = set()
+    for node in graph.nodes:
+        later.update([node] * (isinstance(node.op, ops.Write) or not later.isdisjoint(node.inputs)))
+    return [node for node in checks if node not in later]
 
 
 def _reads(kernel: Node, stored: set[Node]) -> set[Node]:

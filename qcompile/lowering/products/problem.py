@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from qcompile.ir import build, ops
-from qcompile.ir.graph import Node, Op
+from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, Substitution
-from qcompile.ir.types import F32, I8, I16, DType
+from qcompile.ir.types import F32, I8, I16, Array, DType
+from qcompile.lowering.products.low_bit import Packed
+from qcompile.lowering.products.narrow import NarrowWeights, narrow_weights
 
 _Answer = TypeVar("_Answer")
 
@@ -20,7 +23,9 @@ class Shared:
 
     typical: Substitution
     stored: set[Node]
-    conversions: dict[tuple[Op, Node], Node] = field(default_factory=dict)
+    conversions: dict[Hashable, Any] = field(default_factory=dict)
+    # Each matrix that was packed, and a way to read it from its packed form.
+    packed: list[tuple[Array, Callable[[], Node]]] = field(default_factory=list)
 
 
 class Problem:
@@ -43,6 +48,17 @@ class Problem:
     def has_unpacked_floats(self) -> bool:
         """Whether it is a float matmul whose weights are computed, or given, at each call."""
         return self.is_float and isinstance(self.node.op, ops.MatMul) and self.known is None
+
+    @property
+    def narrow(self) -> NarrowWeights | None:
+        """The weights of a float matmul, if they are computed from narrower constants."""
+        is_computed = self.has_unpacked_floats
+        return self.once("narrow", lambda: narrow_weights(self.weights) if is_computed else None)
+
+    def constant_of(self, packed: Packed) -> Node:
+        words = build.constant(packed.words)
+        self.shared.packed.append((packed.source, partial(packed.unpacked, words)))
+        return words
 
     def typical(self, size: Dim) -> int:
         return self.shared.typical.integer(size)

@@ -12,6 +12,7 @@ from qcompile.ir.graph import Fusion, Graph, Node, Op
 from qcompile.ir.polynomial import Substitution
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.products.problem import Problem, Shared
+from qcompile.lowering.products.tied import read_tables_from_weights
 
 
 class Route(ABC):
@@ -78,4 +79,5 @@ def prepare_products(model: Graph, routes: Sequence[Route]) -> tuple[Graph, set[
         problem = Problem(node, shared)
         return cheapest(routes, problem).pack(problem)
 
-    return model.map_graphs(lambda graph: graph.map_nodes(routed)), shared.stored
+    model = model.map_graphs(lambda graph: graph.map_nodes(routed))
+    return read_tables_from_weights(model, shared), shared.stored

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from qcompile.ir import build, ops, parameters
+from qcompile.ir.arithmetic import ceil_divide
 from qcompile.ir.evaluate import known_value
 from qcompile.ir.graph import Node
 from qcompile.ir.parameters import varying_axes
@@ -94,3 +95,24 @@ def _as_code(zero: Node, dtype: DType) -> Node:
         return zero
     above = ops.CheckZeroPoint(256, False, low)(build.math("sub", build.cast(zero, I64), low))
     return build.math("add", above, low)
+
+
+def round_in_blocks(node: Node, *, as_stored: bool) -> Node | None:
+    """Spells the op out, as codes and their scales. The graph that snapshots hold leaves it out."""
+    if not isinstance(node.op, ops.RoundInBlocks):
+        return None
+    (x,), (rows, terms), size = node.inputs, node.shape, node.op.size
+    if as_stored:
+        return x
+    count, zero = ceil_divide(terms, size), build.scalar(0, F32)
+    blocks = build.reshape(build.pad_with(x, 1, 0, count * size - terms, zero), (rows, count, size))
+    reach = build.reduce("max", build.math("abs", blocks), [2])
+    inverse = build.where(build.math("eq", reach, 0), zero, build.math("div", 127, reach))
+    codes = ops.Quantize(I8, -127, 127, ops.Rounding.MULTIPLY)(
+        build.math("mul", blocks, inverse), build.scalar(1, F32), build.scalar(0, I8)
+    )
+    codes, scales = (
+        build.take_slice(build.reshape(each, (rows, count * size)), 1, 0, terms)
+        for each in (codes, build.broadcast(build.math("div", reach, 127), blocks.shape))
+    )
+    return ops.Dequantize(F32, F32)(codes, scales, build.scalar(0, I8))

@@ -3,42 +3,34 @@
 from __future__ import annotations
 
 from qcompile.ir import build, ops
-from qcompile.ir.arithmetic import Loop
+from qcompile.ir.arithmetic import floor_divide
 from qcompile.ir.graph import Node
-from qcompile.ir.polynomial import Dim, Shape, exact_quotient, symbols_of
-from qcompile.ir.views import every_place, origin_of
+from qcompile.ir.views import repeats
 
 _LARGEST_GROUP = 64
-_MOST_STEPS = 8
 
 
-def _varies(node: Node, at: Shape, loop: Loop, steps: int = _MOST_STEPS) -> bool:
-    """False only where `at` is proved to give the same element at every step of the loop."""
-    source, place = origin_of(node, at)
-    if loop not in symbols_of(place):
-        return False
-    if source is not node or not isinstance(node.op, ops.Elementwise) or not steps:
-        return True
-    return any(_varies(operand, at, loop, steps - 1) for operand in node.inputs)
+def sharing(*batches: Node) -> int:
+    """How many neighbours along the first axis are equal, in all of these."""
+    sizes = range(_LARGEST_GROUP, 1, -1) if batches[0].shape[0] not in (0, 1) else ()
+    return next((size for size in sizes if all(repeats(x, 0, size) for x in batches)), 1)
 
 
-def _every(node: Node, step: int, count: Dim) -> Node:
-    if not node.rank or node.shape[0] == 1:
+def every(node: Node, step: int) -> Node:
+    """Along the first axis."""
+    if step == 1 or not node.rank or node.shape[0] == 1:
         return node
     if isinstance(node.op, ops.Elementwise):
-        return node.with_inputs(*(_every(operand, step, count) for operand in node.inputs))
-    return build.take_slice(node, 0, 0, count, step)
+        return node.with_inputs(*(every(operand, step) for operand in node.inputs))
+    return build.take_slice(node, 0, 0, floor_divide(node.shape[0], step), step)
 
 
 def share_repeated_weights(node: Node) -> Node | None:
-    if not isinstance(node.op, ops.MatMul) or node.rank != 3 or node.shape[0] in (0, 1):
+    if not isinstance(node.op, ops.MatMul) or node.rank != 3:
         return None
     data, weights = node.inputs
-    for size in range(_LARGEST_GROUP, 1, -1):
-        if (groups := exact_quotient(node.shape[0], size)) is None:
-            continue
-        member, group = Loop("@member", size), every_place((groups, *weights.shape[1:]))
-        if not _varies(weights, (group[0] * size + member.value, *group[1:]), member):
-            rows = build.reshape(data, (groups, size * data.shape[1], data.shape[2]))
-            return build.reshape(node.op(rows, _every(weights, size, groups)), node.shape)
-    return None
+    if (size := sharing(weights)) == 1:
+        return None
+    weights = every(weights, size)
+    rows = build.reshape(data, (weights.shape[0], size * data.shape[1], data.shape[2]))
+    return build.reshape(node.op(rows, weights), node.shape)

@@ -7,6 +7,7 @@ from qcompile.exporter.fx.aten import (
     elementwise,
     indexing,
     joining,
+    low_bit,
     pooling,
     quantization,
     reductions,

@@ -1,7 +1,9 @@
 """Translators of ONNX ops. Importing a module registers them."""
 
 from qcompile.exporter.onnx.operators import (
+    attention,
     control_flow,
+    decoding,
     elementwise,
     indexing,
     low_bit,

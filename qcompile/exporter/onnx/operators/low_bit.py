@@ -6,6 +6,7 @@ import numpy as np
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.layers.precision import single
+from qcompile.exporter.layers.tables import blockwise, looked_up, nibbles
 from qcompile.exporter.onnx import values
 from qcompile.exporter.onnx.operators.products import matrix_product, transposed, with_bias
 from qcompile.exporter.onnx.operators.quantization import dequantized, spread
@@ -14,8 +15,17 @@ from qcompile.exporter.onnx.values import Value, node_of
 from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import ceil_divide
 from qcompile.ir.graph import Node
-from qcompile.ir.polynomial import Dim
-from qcompile.ir.types import U8, is_float
+from qcompile.ir.polynomial import Dim, product
+from qcompile.ir.types import F32, U8, is_float
+
+_EIGHT_BIT_LEVEL = 4  # the `accuracy_level` that asks for 8-bit activations
+_FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
+# The normal quantiles of QLoRA (Dettmers and others, 2023).
+_NF4 = (
+    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+)
+_LEVELS = {0: np.concatenate([_FP4, -_FP4]).astype(F32), 1: np.array(_NF4, F32)}
 
 
 def _unpacked(packed: Node, bits: int, count: Dim) -> Node:
@@ -38,7 +48,7 @@ def _rows(x: Node, count: int) -> Node:
     return build.reshape(x, shape) if known is None else build.constant(known.reshape(count, -1))
 
 
-@translates("MatMulNBits", MICROSOFT, ignores="accuracy_level")
+@translates("MatMulNBits", MICROSOFT)
 def matmul(
     call: Call,
     a: Node,
@@ -55,18 +65,59 @@ def matmul(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Node:
-    """`accuracy_level` permits quantizing `a`, which is never done."""
-    if groups is not None or weight_prepacked:
-        raise UnsupportedError("reordered groups and prepacked weights are not supported")
+    if weight_prepacked:
+        raise UnsupportedError("weights that were packed for a GPU are not supported")
     codes, blocks = _unpacked(_rows(packed, N), bits, K), ceil_divide(K, block_size)
     if zeros is None:
         zeros = build.scalar(1 << bits - 1, U8)
     else:
         zeros = _rows(zeros, N)
         zeros = single(zeros) if is_float(zeros.dtype) else _unpacked(zeros, bits, blocks)
-    scale, zero = (spread(p, codes, 1, block_size) for p in (_rows(scales, N), zeros))
+    data, parameters = single(a), (_rows(scales, N), zeros)
+    if groups is not None and (order := _order_of_groups(groups, block_size)):
+        data, codes = (ops.Gather(x.rank - 1)(x, order) for x in (data, codes))
+        groups = None
+    elif groups is None and accuracy_level == _EIGHT_BIT_LEVEL and not is_float(zeros.dtype):
+        rows = build.reshape(data, (product(data.shape[:-1]), K))
+        data = build.reshape(ops.RoundInBlocks(block_size)(rows), data.shape)
+    if groups is None:
+        scale, zero = (spread(p, codes, 1, block_size) for p in parameters)
+    else:
+        chosen = build.checked(build.take_slice(groups, 0, 0, K), blocks, wrap=False)
+        scale, zero = (ops.Gather(1)(p, chosen) if p.rank else p for p in parameters)
     weights = transposed(dequantized(codes, scale, zero))
-    return build.cast(with_bias(matrix_product(single(a), weights), bias), a.dtype)
+    return build.cast(with_bias(matrix_product(data, weights), bias), a.dtype)
+
+
+def _order_of_groups(groups: Node, size: int) -> Node | None:
+    """An order of the terms in which the groups are plain runs, if there is one."""
+    if (known := build.value_of(groups)) is None:
+        return None
+    order = np.argsort(known, kind="stable")
+    is_even = np.array_equal(known[order], np.arange(len(known)) // size)
+    return build.constant(order) if is_even else None
+
+
+@translates("MatMulBnb4", MICROSOFT, ignores="training_mode")
+def table_matmul(
+    call: Call,
+    a: Node,
+    packed: Node,
+    scales: Node,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
+) -> Node:
+    shape, table = (N, K) if transB else (K, N), build.constant(_LEVELS[quant_type])
+    levels = looked_up(table, nibbles(packed, shape))
+    weights = build.math("mul", levels, blockwise(single(scales), block_size, shape))
+    return build.cast(
+        matrix_product(single(a), transposed(weights) if transB else weights), a.dtype
+    )
 
 
 @translates("GatherBlockQuantized", MICROSOFT, narrow=True)

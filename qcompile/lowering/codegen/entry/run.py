@@ -49,6 +49,7 @@ class RunFunction:
         self.kernels: list[Launch] = []
         self.numbers: dict[LoweredKernel, list[int]] = {}
         self._by_hash: dict[int, list[int]] = {}
+        self._by_identity: dict[int, int] = {}
 
         code = self._code = LlvmCode()
         self._call_address, stage_number = code.integer_parameter(), code.integer_parameter()
@@ -99,6 +100,11 @@ class RunFunction:
                 code.leave()
 
     def _number_of(self, launch: Launch) -> int:
+        if id(launch.function) not in self._by_identity:
+            self._by_identity[id(launch.function)] = self._number_by_code(launch)
+        return self._by_identity[id(launch.function)]
+
+    def _number_by_code(self, launch: Launch) -> int:
         alike = self._by_hash.setdefault(tvm_ffi.structural_hash(launch.function), [])
         for number in alike:
             if tvm_ffi.structural_equal(self.kernels[number].function, launch.function):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from qcompile.ir import ops
-from qcompile.ir.types import I8, I16, I32, I64, U8, U16, DType, limits
+from qcompile.ir.types import F32, I8, I16, I32, I64, U8, U16, DType, limits
 from qcompile.lowering.codegen.fixed_point import Line
 from qcompile.lowering.codegen.intrinsics import Intrinsics
 from qcompile.lowering.codegen.llvm import Processor
@@ -30,6 +31,23 @@ def _widen(sums: Value, pairs: Value, factors: Operand) -> Value:
 
 def _byte_step(sums: Value, data: Value, weights: Value) -> Value:
     return _widen(sums, _pmaddubsw(data, weights), 1)
+
+
+def _dot(sums: Value, pairs: Sequence[tuple[Value, Value]], largest: int) -> Value:
+    """As many steps as cannot overflow are added in 16 bits. A top bit takes a step of its own."""
+    if largest > 127:
+        return _dot(sums, [(w & bits, x) for w, x in pairs for bits in (127, 128)], 127)
+    together = 128 // largest
+    for first in range(0, len(pairs), together):
+        products = [_pmaddubsw(weights, data) for weights, data in pairs[first : first + together]]
+        sums = _widen(sums, sum(products[1:], products[0]), 1)
+    return sums
+
+
+def _pick_floats(table: Memory, words: Value) -> Value:
+    places = words.bits_as(I32)
+    low, high = (table.load(at, F32, 8).call("llvm.x86.avx2.permps", places) for at in (0, 32))
+    return ((words << 28).bits_as(I32) < 0).select(high, low)
 
 
 def _byte_sums(x: Value) -> Value:
@@ -111,6 +129,8 @@ AVX2 = InstructionSet(
     Intrinsics(32, look_up=_look_up, rescale=_rescale, round_to_bytes=_round_to_bytes),
     floats=replace(GENERIC_X86.floats, n=8, rows=6),
     wide=Microkernel("avx2 16-bit", I16, I16, 1, 8, 2, _pmaddwd, rows=6, vectors=2),
+    dot=_dot,
+    pick_floats=_pick_floats,
     byte_pairs=BytePairs(
         Microkernel("avx2", U8, I8, 1, 8, 4, _byte_step, rows=3, vectors=2),
         _pmaddubsw,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from qcompile.ir.types import I8, U8
@@ -15,10 +16,17 @@ def vpdpbusd(sums: Value, data: Value, weights: Value) -> Value:
     return sums.call(f"llvm.x86.avx512.vpdpbusd.{32 * sums.lanes}", data, weights, lanes=sums.lanes)
 
 
+def _dot(sums: Value, pairs: Sequence[tuple[Value, Value]], _: int) -> Value:
+    for weights, data in pairs:
+        sums = vpdpbusd(sums, weights, data)
+    return sums
+
+
 AVX_VNNI = replace(
     AVX2,
     name="x86-avxvnni",
     processor=Processor("x86_64", "x86-64-v3", ("+avxvnni",)),
     bytes=(Microkernel("avx-vnni", U8, I8, 1, 8, 4, vpdpbusd, rows=6, vectors=2, cost=0.25),),
+    dot=_dot,
     byte_pairs=None,
 )

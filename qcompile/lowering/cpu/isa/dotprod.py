@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from qcompile.ir.types import I8
@@ -15,9 +16,19 @@ def _sdot(sums: Value, data: Value, weights: Value) -> Value:
     return sums.call("llvm.aarch64.neon.sdot", data, weights, lanes=4)
 
 
+def _dot(sums: Value, pairs: Sequence[tuple[Value, Value]], largest: int) -> Value:
+    """The instruction takes a weight's top bit for -128, so that bit has a step of its own."""
+    for weights, data in pairs:
+        if largest > 127:
+            sums -= _sdot(sums.like(0).spread(4), data, (weights & 128).bits_as(I8))
+        sums = _sdot(sums, data, (weights & 127 if largest > 127 else weights).bits_as(I8))
+    return sums
+
+
 DOTPROD = replace(
     NEON,
     name="arm-dotprod",
     processor=Processor("aarch64", "generic", ("+v8.2a", "+neon", "+dotprod")),
+    dot=_dot,
     bytes=(Microkernel("arm dot product", I8, I8, 1, 4, 4, _sdot, rows=6, vectors=4, cost=0.25),),
 )

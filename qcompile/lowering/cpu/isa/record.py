@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from qcompile.ir.types import F32, I64
 from qcompile.lowering.codegen.intrinsics import Intrinsics
 from qcompile.lowering.codegen.llvm import Processor
-from qcompile.lowering.codegen.values import Operand, Value
+from qcompile.lowering.codegen.memory import Memory
+from qcompile.lowering.codegen.values import Operand, Value, joined
 from qcompile.lowering.products.instruction import MatrixInstruction
 
 
@@ -54,6 +56,10 @@ class BytePairs:
     adding_cost: int
 
 
+def pick_by_lanes(table: Memory, words: Value) -> Value:
+    return joined([table.load(at.to(I64) * F32.itemsize, F32) for at in (words & 15).parts(1)])
+
+
 @dataclass(frozen=True)
 class InstructionSet:
     name: str  # of its target
@@ -61,8 +67,13 @@ class InstructionSet:
     intrinsics: Intrinsics
     floats: Microkernel
     wide: Microkernel  # on 16-bit operands, so it is exact for any codes and zero points
+    # Adds to each of `wide`'s sums the products of the four bytes in its lane. Takes the sums,
+    # pairs of unsigned weights and signed data, and the largest that a weight can be.
+    dot: Callable[[Value, Sequence[tuple[Value, Value]], int], Value]
     bytes: tuple[Microkernel, ...] = ()  # exact on 8-bit operands
     byte_pairs: BytePairs | None = None
+    # Takes 16 floats in memory, and gives those that the low four bits of each word pick.
+    pick_floats: Callable[[Memory, Value], Value] = pick_by_lanes
     # The data caches of one core.
     first_level_bytes: int = 32 << 10
     second_level_bytes: int = 512 << 10

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from qcompile.lowering.cpu.isa.record import InstructionSet
 from qcompile.lowering.cpu.products.clipped import ClippedRoute
+from qcompile.lowering.cpu.products.grouped import GroupedRoute
 from qcompile.lowering.cpu.products.paired import PairedRoute
 from qcompile.lowering.cpu.products.tiled import TiledRoute
 from qcompile.lowering.cpu.products.unpacked import UnpackedRoute
@@ -19,6 +20,7 @@ def routes_for(isa: InstructionSet) -> list[Route]:
         *COMMON_ROUTES,
         TiledRoute(isa, isa.floats),
         WeightOnlyRoute(isa),
+        GroupedRoute(isa),
         UnpackedRoute(isa),
         wide,
         WinogradRoute(wide),

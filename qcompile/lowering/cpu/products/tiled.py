@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from qcompile.ir.arithmetic import ceil_divide
 from qcompile.ir.evaluate import evaluate_nodes
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import product
-from qcompile.ir.types import F32, I8, I32, U8, Array
+from qcompile.ir.types import F32, I8, I32, U8, Array, TensorType
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa.record import BytePairs, InstructionSet, Microkernel
@@ -48,6 +49,9 @@ class TiledRoute(Route):
         packed = packed_weights(
             weights, self.kernel, in_panels=in_panels, known=problem.known is not None
         )
+        if problem.known is not None and problem.known.ndim == 2:
+            read = partial(_unpacked_weights, packed, problem.weights.type)
+            problem.shared.packed.append((problem.known, read))
         return self.product(problem, geometry, in_panels, data, packed)
 
     def emit(self, builder: KernelBuilder, node: Node) -> None:
@@ -115,3 +119,11 @@ def packed_weights(
     return (
         build.constant(np.ascontiguousarray(evaluate_nodes([packed], {})[0])) if known else packed
     )
+
+
+def _unpacked_weights(packed: Node, matrix: TensorType) -> Node:
+    _, panels, words, columns, k = packed.shape
+    weights = build.reshape(build.permute(packed, (0, 2, 4, 1, 3)), (words * k, panels * columns))
+    for axis, count in enumerate(matrix.shape):
+        weights = build.take_slice(weights, axis, 0, count)
+    return build.cast(weights, matrix.dtype)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from operator import add
 
 from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import ceil_divide, floor_divide, maximum
@@ -20,7 +19,7 @@ from qcompile.lowering.codegen.emitter import is_vectorizable
 from qcompile.lowering.codegen.iteration import in_vectors
 from qcompile.lowering.codegen.memory import Variable
 from qcompile.lowering.codegen.summation import PRODUCT_BLOCK, BlockedSums
-from qcompile.lowering.codegen.values import Value, shuffle
+from qcompile.lowering.codegen.values import Value, added_across
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa.record import InstructionSet
 from qcompile.lowering.cpu.pieces import piece_count
@@ -184,7 +183,7 @@ class UnpackedSchedule:
                 parts = sums.parts(_LANES)
                 partial.store((lane + row * lanes) * size, sum(parts[1:], parts[0]))
         return [
-            _added_across(
+            added_across(
                 [
                     partial.load((row * lanes + lane % lanes) * size, F32, _LANES)
                     for lane in range(_LANES)
@@ -192,13 +191,3 @@ class UnpackedSchedule:
             ).part(0, lanes)
             for row in range(len(rows))
         ]
-
-
-def _added_across(vectors: list[Value]) -> Value:
-    """Lane n is the sum of vector n. Only the last shuffles cross 16-byte lanes."""
-    within = ([0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15])
-    across = ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15])
-    for picks in (within, within, across):
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [add(*(shuffle(pair, each) for each in picks)) for pair in pairs]
-    return vectors[0]

@@ -1,8 +1,4 @@
-"""Float data by weights of 8 or 4 bits, which are decoded in registers.
-
-A few rows read each weight once, straight from memory. More rows share a piece of decoded weights
-that stays in the first-level cache.
-"""
+"""Float data by narrow weights, which are decoded in registers."""
 
 from __future__ import annotations
 
@@ -12,28 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from qcompile.ir import build
 from qcompile.ir.graph import Node
-from qcompile.ir.types import F32, I8, I32, Array
+from qcompile.ir.types import F32, I8, I16, I32, U16
+from qcompile.lowering.codegen.functions import convert
 from qcompile.lowering.codegen.memory import Memory, Variable
 from qcompile.lowering.codegen.summation import PRODUCT_BLOCK, BlockedSums
-from qcompile.lowering.codegen.values import U32, Value
+from qcompile.lowering.codegen.values import Value, folded
 from qcompile.lowering.cpu.emitter import CpuEmitter
-from qcompile.lowering.cpu.isa.record import InstructionSet, Microkernel
-from qcompile.lowering.cpu.products.tile_loop import Block, TileLoop
+from qcompile.lowering.cpu.isa.record import InstructionSet
+from qcompile.lowering.cpu.products.streaming import StreamingLoop
+from qcompile.lowering.cpu.products.tile_loop import Block, Tile, TileLoop
 from qcompile.lowering.cpu.products.tiled import TiledRoute
 from qcompile.lowering.products import low_bit
 from qcompile.lowering.products.geometry import Geometry, padded
 from qcompile.lowering.products.instruction import WORD
-from qcompile.lowering.products.low_bit import LARGEST_GROUP, OCTET, Format
+from qcompile.lowering.products.low_bit import LARGEST_GROUP, QUAD, Format, Packed
+from qcompile.lowering.products.narrow import FLOAT8
 from qcompile.lowering.products.problem import Problem
-
-_MOST_SINGLE_ROWS = 3
-_MOST_TILES = 22
-_PREFETCH_BYTES = 2048
-_LINE = 64
-# A masked nibble is left where it is, as 16^n times its value, and its data is scaled instead.
-_NIBBLE_WEIGHTS = np.array([16.0**-n for n in range(OCTET - 1)] + [1.0], F32)
 
 
 class WeightOnlyRoute(TiledRoute):
@@ -41,174 +32,135 @@ class WeightOnlyRoute(TiledRoute):
         super().__init__(isa, isa.floats)
         self.name, self.least_cost = "weight-only", 0.5
 
-    def _packed(self, problem: Problem) -> tuple[Format, Array] | None:
-        return problem.once(self, lambda: low_bit.pack(problem.weights, self.kernel.columns))
+    def _packed(self, problem: Problem) -> Packed | None:
+        weights = problem.narrow
+        return weights and problem.once(self, lambda: low_bit.pack(weights, self.kernel.columns))
 
     def accepts(self, problem: Problem) -> bool:
-        return problem.has_unpacked_floats and self._packed(problem) is not None
+        return self._packed(problem) is not None
 
     def pack(self, problem: Problem) -> Node:
-        packed = self._packed(problem)
+        packed, (rows, columns) = self._packed(problem), problem.node.shape
         assert packed is not None
-        (form, words), (rows, columns) = packed, problem.node.shape
-        terms = words.shape[1] * form.group
+        terms = packed.words.shape[1] * packed.form.group
         geometry = Geometry(F32, 1, (1, 0), ((rows, terms),), (), terms, columns, False)
-        return self.product(
-            problem, geometry, form, padded(problem.data, 1, terms), build.constant(words)
-        )
+        data = padded(problem.data, 1, terms)
+        return self.product(problem, geometry, packed.form, data, problem.constant_of(packed))
 
     def loop(self, emitter: CpuEmitter, node: Node, variant: Any) -> TileLoop:
-        return WeightOnlyLoop(emitter, node, self.kernel, variant)
+        return WeightOnlyLoop(emitter, node, self.isa, variant)
 
 
-class WeightOnlyLoop(TileLoop):
-    streams_weights = True
+class WeightOnlyLoop(StreamingLoop):
+    most_single_rows, piece_terms = 3, LARGEST_GROUP
 
-    def __init__(self, emitter: CpuEmitter, node: Node, kernel: Microkernel, form: Format) -> None:
-        super().__init__(emitter, node, kernel)
-        groups, row_count, self.name = node.inputs[1].shape[1], self.geometry.row_count, str(form)
-        assert isinstance(groups, int)
-        self._form, self._groups, self._row_count = form, groups, row_count
-        self._group_bytes = form.group_words * self.step_bytes
-        self._octet_bytes = OCTET * self.kernel.columns * form.bits // 8
-        tiles = -(-row_count // self.rows) if isinstance(row_count, int) else _MOST_TILES
-        self.rows *= -(-tiles // -(-tiles // _MOST_TILES))
+    def __init__(self, emitter: CpuEmitter, node: Node, isa: InstructionSet, form: Format) -> None:
+        super().__init__(emitter, node, isa.floats, form)
+        self._pick, function = isa.pick_floats, emitter.function
+        levels = np.array(form.levels, F32).tobytes()
+        self._levels = function.memory(function.constant(levels)) if levels else None
 
-    def multiply(self, block: Block) -> None:
-        def one_by_one() -> None:
-            with self.code.loop(block.rows) as row:
-                self._single_row(block, row)
+    def _shift(self, term: int) -> int:
+        """Of a code within its word: a packed word if there is one plane, and else a quad."""
+        is_packed = len(self.form.planes) == 1
+        return 8 * (term % QUAD) + is_packed * next(self.form.fields(term // QUAD))[1]
 
-        if not isinstance(self._row_count, int):
-            self.code.either(
-                block.rows <= _MOST_SINGLE_ROWS, one_by_one, lambda: self._tiles(block)
+    def _stays(self, term: int) -> bool:
+        """Whether one row masks the code where it lies, and scales its data down instead."""
+        form = self.form
+        return bool(form.planes) and not form.levels and self._shift(term) + form.bits < 32
+
+    def _values(self, unit: Value, term: int, vector: int, *, in_place: bool = False) -> Value:
+        form, lanes = self.form, self.kernel.n
+        if not form.planes:
+            start = unit + (term * self.kernel.columns + vector * lanes) * form.number.itemsize
+            if form.number not in FLOAT8:
+                return convert(self.weights.load(start, form.number, lanes), form.number, F32)
+            # As float16 with the same bits. That is 256 times too small for four bits of exponent.
+            bits = self.weights.load(start, I8, lanes).to(I16).bits_as(U16)
+            return self.code.from_half(
+                bits << 7 & 0xBF80 if form.number == FLOAT8[0] else bits << 8
             )
-        elif self._row_count <= _MOST_SINGLE_ROWS:
-            one_by_one()
+        if len(form.planes) == 1:
+            word = self.packed_word(unit, next(form.fields(term // QUAD))[0], vector)
         else:
-            self._tiles(block)
+            word = self.quad(unit, term // QUAD, vector)
+        shift, mask = self._shift(term), 2**form.bits - 1
+        if self._levels:
+            return self._pick(self._levels, word >> shift)
+        code = word & mask << shift if in_place and self._stays(term) else word >> shift & mask
+        return code.bits_as(I32).to(F32)
 
-    def _group_start(self, block: Block, panel: Value, group: Value) -> Value:
-        return ((block.first_panel + panel) * self._groups + group) * self._group_bytes
-
-    def _parameters(self, start: Value) -> list[tuple[Value, Value]]:
-        """The scales and zero points of each vector."""
-        zeros = (
-            self.vectors(self.weights, start + self.step_bytes) if self._form.zero is None else None
-        )
-        return [
-            (scale, zeros[at] if zeros else scale.like(self._form.zero or 0.0))
-            for at, scale in enumerate(self.vectors(self.weights, start))
-        ]
-
-    def _codes(self, octet: Value, term: int, vector: int, *, in_place: bool) -> Value:
-        lanes = self.kernel.n
-        if self._form.bits == 8:
-            return self.weights.load(
-                octet + term * self.kernel.columns + vector * lanes, I8, lanes
-            ).to(F32)
-        word = self.weights.load(octet + vector * lanes * WORD, U32, lanes)
-        stays = in_place and term < OCTET - 1
-        return (word & 15 << 4 * term if stays else word >> 4 * term & 15).bits_as(I32).to(F32)
+    def scales(self, start: Value, vector: int) -> Value:
+        scales = super().scales(start, vector)
+        return scales * 256.0 if self.form.number == FLOAT8[0] else scales
 
     def _scaled_row(self, start: Value) -> tuple[Memory, Value, Memory]:
         """The row to multiply by, and its sum over each group."""
-        code, form = self.code, self._form
-        sums = self.emitter.function.scratch(self._groups * WORD)
-        if form.bits == 8 and form.zero == 0:
+        code, form = self.code, self.form
+        sums = self.emitter.function.scratch(self.groups * WORD)
+        factors = [2.0 ** -self._shift(at) if self._stays(at) else 1 for at in range(form.unit)]
+        if form.zero == 0 and set(factors) == {1}:
             return self.data, start, sums
-        scaled = self.emitter.function.scratch(self._groups * form.group * WORD)
-        factors = code.vector(_NIBBLE_WEIGHTS if form.bits == 4 else np.ones(OCTET, F32))
-        with code.loop(self._groups) as group:
-            total = Variable(code, code.constant(0, F32).spread(OCTET))
-            with code.loop(form.group // OCTET, group * (form.group * WORD), OCTET * WORD) as at:
-                values = self.data.load(start + at, F32, OCTET)
-                scaled.store(at, values * factors)
+        scaled = self.emitter.function.scratch(self.groups * form.group * WORD)
+        vector = code.vector(np.array(factors, F32))
+        with code.loop(self.groups) as group:
+            total = Variable(code, code.constant(0, F32).spread(form.unit))
+            first = group * (form.group * WORD)
+            with code.loop(form.group // form.unit, first, form.unit * WORD) as at:
+                values = self.data.load(start + at, F32, form.unit)
+                scaled.store(at, values * vector)
                 total.set(total.get() + values)
-            folded = total.get()
-            while folded.lanes > 1:
-                folded = add(*folded.parts(folded.lanes // 2))
-            sums.store(group * WORD, folded)
+            sums.store(group * WORD, folded(add, total.get()))
         return scaled, code.constant(0), sums
 
-    def _single_row(self, block: Block, row: Value) -> None:
-        code, form, kernel = self.code, self._form, self.kernel
+    def single_row(self, block: Block, row: Value) -> None:
+        code, form, kernel = self.code, self.form, self.kernel
         data, first, group_sums = self._scaled_row(block.start_of(row))
-        zero = code.constant(0, F32).spread(kernel.n)
         chains = max((8 if form.group > 64 else 4) // kernel.vectors, 1)
         with code.loop(block.panels) as panel:
-            totals = [Variable(code, zero) for _ in range(kernel.vectors)]
-            blocked = BlockedSums(code, totals, self._groups, PRODUCT_BLOCK)
-            with blocked.loop(self.emitter.function.argument(self._groups)) as group:
-                start = self._group_start(block, panel, group)
-                self.weights.prefetch(start + _PREFETCH_BYTES)
-                partial = [[Variable(code, zero) for _ in range(chains)] for _ in totals]
-                with code.loop(form.group // OCTET) as step:
-                    octet = start + step * self._octet_bytes + form.header_words * self.step_bytes
-                    for line in range(0, self._octet_bytes, _LINE):
-                        self.weights.prefetch(octet + line + _PREFETCH_BYTES)
-                    for term in range(OCTET):
-                        x = data.load(
-                            first + (group * form.group + step * OCTET + term) * WORD, F32
-                        )
+            totals = self.variables(kernel.vectors)
+            blocked = BlockedSums(code, totals, self.groups, PRODUCT_BLOCK)
+            with blocked.loop(self.emitter.function.argument(self.groups)) as group:
+                start = self.group_start(block, panel, group)
+                self.fetch_ahead(start, form.header_words * self.step_bytes)
+                partial = [self.variables(chains) for _ in totals]
+                with code.loop(form.group // form.unit) as step:
+                    unit = self.unit_start(start, step)
+                    self.fetch_ahead(unit, self.unit_bytes)
+                    terms = first + (group * form.group + step * form.unit) * WORD
+                    for term in range(form.unit):
+                        x = data.load(terms + term * WORD, F32)
                         for at, chain in enumerate(each[term % chains] for each in partial):
-                            chain.set(
-                                kernel.step(
-                                    chain.get(), x, self._codes(octet, term, at, in_place=True)
-                                )
-                            )
-                for total, each, (scale, offset) in zip(
-                    totals, partial, self._parameters(start), strict=True
-                ):
+                            weights = self._values(unit, term, at, in_place=True)
+                            chain.set(kernel.step(chain.get(), x, weights))
+                for at, (total, each) in enumerate(zip(totals, partial, strict=True)):
                     sums = reduce(add, (chain.get() for chain in each))
                     if form.zero != 0:
-                        sums = sums - offset * group_sums.load(group * WORD, F32)
-                    total.set(kernel.step(total.get(), sums, scale))
+                        sums = sums - self.zeros(start, at) * group_sums.load(group * WORD, F32)
+                    total.set(kernel.step(total.get(), sums, self.scales(start, at)))
             blocked.finish()
             self.keep([totals], block, row, panel)
 
-    def _tiles(self, block: Block) -> None:
-        code, form = self.code, self._form
-        together = LARGEST_GROUP // form.group
-        decoded = self.emitter.function.scratch(together * form.group * self.step_bytes)
-        tiles = (block.rows + (self.tile_rows - 1)) / self.tile_rows
-        with (
-            code.loop(-(-self._groups // together), step=together) as first,
-            code.loop(block.panels) as panel,
-        ):
-            count = (self._groups - first).at_most(together)
-            self._decode(self._group_start(block, panel, first), count, decoded)
-            with code.loop(tiles, step=self.tile_rows) as row:
-                starts = [
-                    block.start_of(row + at) + first * (form.group * WORD)
-                    for at in range(self.tile_rows)
-                ]
-                zero = code.constant(0, F32).spread(self.kernel.n)
-                tile = [[Variable(code, zero) for _ in range(self.kernel.vectors)] for _ in starts]
-                with code.loop(count * (form.group // 2), step=2) as pair:
-                    for term in (pair, pair + 1):
-                        vectors = self.vectors(decoded, term * self.step_bytes)
-                        self.step(
-                            tile, self.data, [start + term * WORD for start in starts], vectors
-                        )
-                # Added last, so that no running total is longer than one piece of weights.
-                with code.when(first > 0):
-                    for at, variables in enumerate(tile):
-                        earlier = self.vectors(block.sums, self.place(block, row + at, panel, 0))
-                        for variable, sums in zip(variables, earlier, strict=True):
-                            variable.set(variable.get() + sums)
-                self.keep(tile, block, row, panel)
+    @property
+    def decoded_bytes(self) -> int:
+        return self.form.group * self.step_bytes
 
-    def _decode(self, first: Value, groups: Value, decoded: Memory) -> None:
-        code, form = self.code, self._form
-        with code.loop(groups) as group:
-            start = first + group * self._group_bytes
-            parameters = self._parameters(start)
-            with code.loop(form.group // OCTET) as step:
-                octet = start + step * self._octet_bytes + form.header_words * self.step_bytes
-                self.weights.prefetch(octet + self._groups * self._group_bytes, level=2)
-                for term in range(OCTET):
-                    place = (group * form.group + step * OCTET + term) * self.step_bytes
-                    for at, (scale, zero) in enumerate(parameters):
-                        weights = (self._codes(octet, term, at, in_place=False) - zero) * scale
-                        decoded.store(place + at * self.kernel.n * WORD, weights)
+    def decode(self, start: Value, decoded: Memory, place: Value) -> None:
+        form, vectors = self.form, range(self.kernel.vectors)
+        parameters = [(self.scales(start, at), self.zeros(start, at)) for at in vectors]
+        with self.code.loop(form.group // form.unit) as step:
+            unit, first = self.unit_start(start, step), place + step * (form.unit * self.step_bytes)
+            for term in range(form.unit):
+                for at, (scale, zero) in enumerate(parameters):
+                    offset = term * self.step_bytes + at * self.kernel.n * WORD
+                    decoded.store(first + offset, (self._values(unit, term, at) - zero) * scale)
+
+    def multiply_decoded(
+        self, tile: Tile, starts: list[Value], decoded: Memory, first: Value, count: Value
+    ) -> None:
+        starts = [start + first * (self.form.group * WORD) for start in starts]
+        with self.code.loop(count * (self.form.group // 2), step=2) as pair:
+            for term in (pair, pair + 1):
+                vectors = self.vectors(decoded, term * self.step_bytes)
+                self.step(tile, self.data, [start + term * WORD for start in starts], vectors)

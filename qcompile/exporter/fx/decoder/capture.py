@@ -1,0 +1,134 @@
+"""From a transformers model to the graph of one step, which writes its cache in place."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.export import Dim
+
+from qcompile.errors import InputError, UnsupportedError
+from qcompile.exporter.captured import Captured
+from qcompile.exporter.fx import capture as fx
+from qcompile.exporter.fx import markers
+from qcompile.exporter.fx.decoder.layers import Layers, with_attribute
+from qcompile.exporter.fx.decoder.placeholders import Cached
+from qcompile.exporter.fx.decoder.step import last_logits
+from qcompile.ir import build, ops
+from qcompile.ir.graph import Node, at_most
+from qcompile.ir.types import TensorType, replaced
+from qcompile.signature import Decoding, Structure, TensorSpec
+
+_USUAL_LENGTH, _LONGEST = 2048, 1 << 24
+# A prompt runs in pieces, which bounds its scratch memory. Kernels are tuned for a shorter one.
+_PIECE, _TYPICAL_TOKENS = 256, 96
+
+
+class _TracedStep(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module, layers: Layers) -> None:
+        super().__init__()
+        self.lm, self._layers = model, layers
+
+    def forward(self, tokens: torch.Tensor, past: int) -> torch.Tensor:
+        self._layers.begin()
+        return last_logits(self.lm, tokens, past, lambda role, new: markers.cached(new, past, role))
+
+
+def capture(model: Any, max_length: int | None) -> Captured:
+    config = getattr(model, "config", None)
+    if not hasattr(model, "get_input_embeddings") or getattr(config, "is_encoder_decoder", True):
+        raise InputError(
+            "compile_decoder takes a causal language model from transformers, not a "
+            + type(model).__name__
+        )
+    length, layers, piece = _checked_length(model, max_length), Layers(model), _PIECE
+    with ExitStack() as changes:
+        for module in model.modules():
+            kind = getattr(module, "rope_type", None)
+            if kind == "dynamic" and length <= module.original_max_seq_len:  # it never grows
+                changes.enter_context(with_attribute(module, "rope_type", "default"))
+            # This one turns every token of a call by the position of the last.
+            piece = length if kind == "longrope" else piece
+        captured = _traced(_TracedStep(model, layers), layers, length)
+    tokens = model.get_input_embeddings().weight.shape[0]
+    return _with_cache(captured, Decoding(length, tokens, piece))
+
+
+def _checked_length(model: Any, given: int | None) -> int:
+    most = getattr(model.config, "max_position_embeddings", None) or _LONGEST
+    if given is None:
+        return min(most, _USUAL_LENGTH)
+    tables = [x for x in model.modules() if isinstance(x, torch.nn.Embedding)]
+    most = most if len(tables) > 1 else _LONGEST  # only learned positions end
+    if type(given) is not int or not 0 < given <= most:
+        raise InputError(f"max_length must be from 1 to {most:,} for this model, not {given!r}")
+    return given
+
+
+def _traced(step: _TracedStep, layers: Layers, length: int) -> Captured:
+    count = max(min(_TYPICAL_TOKENS, length // 2), 2)
+    examples = torch.zeros(count, dtype=torch.int64), max(count // 2, 3)
+    shapes = {0: Dim.DYNAMIC}, Dim.DYNAMIC
+    if layers.can_repeat:
+        # Whatever fails here is either a layer that cannot be repeated, or fails again below.
+        with suppress(UnsupportedError), layers.traced_once():
+            captured = fx.capture(step, examples, shapes, weights=layers)
+            if not any(node.op.regions for node in captured.graph.nodes):
+                return replace(captured, graph=layers.repeated(captured.graph))
+    return fx.capture(step, examples, shapes)
+
+
+def _with_cache(captured: Captured, decoding: Decoding) -> Captured:
+    graph, signature = captured.graph, captured.signature
+    if signature.state:
+        raise UnsupportedError("a decoder can change no state but its cache of keys and values")
+
+    found = [x for x in graph.nodes if isinstance(x.op, Cached)]
+    if not found:
+        raise UnsupportedError("the model keeps no cache of keys and values")
+    roles = ([x for x in found if getattr(x.op, "role", None) == role] for role in (0, 1))
+    uses = [node for pair in zip(*roles, strict=True) for node in pair]
+    inputs = {
+        node: ops.Input(at, TensorType(node.dtype, replaced(node.shape, 2, decoding.max_length)))()
+        for at, node in enumerate(uses, len(graph.inputs))
+    }
+    names = [f"{role}_{layer}" for layer in range(len(uses) // 2) for role in ("keys", "values")]
+    written = dict(inputs)
+
+    def visit(old: Node, node: Node) -> Node:
+        if not isinstance(node.op, Cached):
+            return node
+        (new,) = node.inputs
+        places = [build.iota(size, axis, 4) for axis, size in enumerate(new.shape)]
+        places[2] = build.math("add", places[2], node.op.past)
+        written[old] = ops.Write(accumulate=False)(inputs[old], new, *places)
+        return build.take_slice(written[old], 2, 0, node.shape[2])
+
+    graph, end = graph.map_nodes(visit), uses[0].shape[2]
+    bounds = at_most(end, decoding.max_length), at_most(uses[0].inputs[0].shape[2], end)
+    specs = [
+        TensorSpec(
+            name, x.dtype.name, tuple(n for n in x.shape if isinstance(n, int)), (0, 1, 2, 3)
+        )
+        for name, x in zip(names, inputs.values(), strict=True)
+    ]
+    return replace(
+        captured,
+        graph=replace(
+            graph,
+            inputs=(*graph.inputs, *inputs.values()),
+            outputs=(*graph.outputs, *written.values()),
+            conditions=(*graph.conditions, *bounds),
+            updates=tuple((1 + at, len(graph.inputs) + at) for at in range(len(inputs))),
+        ),
+        signature=replace(
+            signature,
+            names=(*signature.names, *names),
+            arguments=(*signature.arguments, *[Structure()] * len(inputs)),
+            inputs=(*signature.inputs, *specs),
+            updates=tuple(enumerate(specs, len(signature.inputs))),
+            decoding=decoding,
+        ),
+    )

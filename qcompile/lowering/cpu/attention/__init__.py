@@ -1,0 +1,60 @@
+"""Attention on a CPU. Many rows run in `tiles`, and a few by `splits` of their keys."""
+
+from __future__ import annotations
+
+from qcompile.ir import build, ops
+from qcompile.ir.arithmetic import choose
+from qcompile.ir.graph import Graph, Node
+from qcompile.ir.views import without_reshapes
+from qcompile.lowering.backend import KernelBuilder
+from qcompile.lowering.cpu.attention.operands import LANES, Operands, SplitAttention
+from qcompile.lowering.cpu.attention.splits import Splits, merge
+from qcompile.lowering.cpu.attention.tiles import Tiles
+from qcompile.lowering.cpu.isa.record import InstructionSet
+from qcompile.lowering.planning.fusion import is_given
+from qcompile.lowering.products.geometry import padded
+
+
+def prepare_attention(model: Graph) -> Graph:
+    """Pads the heads to whole vectors, and adds the memory for partial results."""
+
+    def restated(_: Node, node: Node) -> Node:
+        if type(node.op) is not ops.Attention:
+            return node
+        heads = (padded(x, x.rank - 1, _whole_vectors(x)) for x in node.inputs[:3])
+        both = SplitAttention(node.op.scoring, node.op.safe, node.op.clears_nan)(
+            *heads, *node.inputs[3:]
+        )
+        return build.take_slice(build.results(both)[0], 4, 0, node.shape[4])
+
+    return model.map_graphs(lambda graph: graph.map_nodes(restated))
+
+
+def _whole_vectors(x: Node) -> int:
+    assert isinstance(x.shape[-1], int)
+    return -(-x.shape[-1] // LANES) * LANES
+
+
+def stored_operands(model: Graph) -> set[Node]:
+    """Heads are read through views, from codes or from 16-bit floats. Anything more is stored."""
+    found = set()
+    for node in model.all_nodes():
+        for x in node.inputs[:3] if isinstance(node.op, ops.Attention) else ():
+            while isinstance(x.op, ops.Reindex | ops.Cast | ops.Dequantize) or (
+                x.op == ops.Math("mul") and x.inputs[1].type.size == 1
+            ):
+                x = x.inputs[0]
+            found.add(without_reshapes(x))
+    return {x for x in found if not is_given(x)}
+
+
+def lower_attention(isa: InstructionSet, builder: KernelBuilder, node: Node) -> None:
+    rows, size = node.inputs[0].shape[3], builder.kernel.results[0].type.size
+    # Each call runs one of the two, so the other has no work.
+    many, few = choose(rows - LANES, size, 0), choose(rows - LANES, 0, size)
+    if many != 0:
+        tiles = Tiles(Operands(isa, builder, node), isa)
+        builder.add(tiles.launch(many), f"attention in tiles of {tiles.rows} rows")
+    if few != 0:
+        builder.add(Splits(Operands(isa, builder, node)).launch(few), "attention in splits of keys")
+        builder.add(merge(Operands(isa, builder, node), few))

@@ -1,0 +1,138 @@
+"""What the attention kernels share: their operands by coordinates, and a running softmax."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from qcompile.ir import build, ops
+from qcompile.ir.arithmetic import Loop, ceil_divide, choose, flat_index, maximum, minimum
+from qcompile.ir.graph import Node
+from qcompile.ir.polynomial import Dim
+from qcompile.ir.types import F32, I32, TensorType, TupleType
+from qcompile.lowering.backend import KernelBuilder
+from qcompile.lowering.codegen.values import Index, Value
+from qcompile.lowering.cpu.emitter import CpuEmitter
+from qcompile.lowering.cpu.isa.record import InstructionSet
+from qcompile.lowering.loops.scalar import Load, Provided, Scalar, walk
+
+LANES = 8
+FLOAT, VECTOR = F32.itemsize, LANES * F32.itemsize
+_MOST_SPLITS, _SHORTEST_SPLIT, _ENOUGH_PIECES = 8, 128, 48
+_LINE = 64
+# A minimax fit of 2^x on [-1/2, 1/2], within 2e-7, that is exactly 1 at 0.
+_POWER_OF_TWO = (0.0013266970, 0.0096754596, 0.0555074262, 0.2402212179, 0.6931469492, 1.0)
+_ROUNDER = 12582912.0 + 127  # adding it leaves a biased exponent in the low bits
+
+
+@dataclass(frozen=True)
+class SplitAttention(ops.Attention):
+    """Its second result is scratch: each split's sums, its top score and its total weight."""
+
+    @property
+    def name(self) -> str:
+        return "attention"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        result = super().infer(*operands)
+        batch, rows, groups, heads, width = result.shape
+        wanted = minimum(
+            ceil_divide(operands[1].shape[2], _SHORTEST_SPLIT),
+            ceil_divide(_ENOUGH_PIECES, maximum(batch * groups, 1)),
+        )
+        splits, few = maximum(minimum(wanted, _MOST_SPLITS), 1), choose(rows - LANES, 0, rows)
+        parts = TensorType(F32, (batch, few, groups, heads, splits, width + LANES))
+        return TupleType.of(result, parts)
+
+
+class Operands:
+    def __init__(self, isa: InstructionSet, builder: KernelBuilder, node: Node) -> None:
+        assert isinstance(node.op, ops.Attention)
+        self.emitter, self.new_loop = CpuEmitter(isa), builder.expander.loop
+        self.code, self.function = self.emitter.code, self.emitter.function
+        self.result, self.parts = builder.kernel.results
+        queries, keys, values, first, stop, *others = node.inputs
+        shape, expander = (*queries.shape[:4], keys.shape[2]), builder.expander
+        loops = tuple(map(self.new_loop, shape))
+        self.batch, self.group, self.head, self.row, self.key = loops
+        widths = keys.shape[3], values.shape[3]
+        assert (
+            isinstance(widths[0], int) and isinstance(widths[1], int) and isinstance(shape[2], int)
+        )
+        self.heads, self.depth, self.width = shape[2], widths[0], widths[1]
+        self.term, self.column = map(self.new_loop, widths)
+        at = tuple(0 if loop.extent == 1 else loop.value for loop in loops)
+        self.queries = expander.read(queries, (*at[:4], self.term.value))
+        self.keys = expander.read(keys, (*at[:2], at[4], self.term.value))
+        self.values = expander.read(values, (*at[:2], at[4], self.column.value))
+        self._reach = expander.read(first, at), expander.read(stop, at)
+        products = ops.Broadcast(shape)(build.scalar(0, F32))
+        self._products = Provided(F32, self.head.value + self.row.value + self.key.value)
+        expander.provided[products] = self._products
+        self._score = expander.compute(node.op.scoring(products, *others), at)
+        self._place, self._op = (at[0], at[3], at[1], at[2]), node.op
+
+    @contextmanager
+    def at(self, head: Index, row: Index, lanes: int = 1) -> Iterator[None]:
+        with ExitStack() as scopes:
+            scopes.enter_context(self.emitter.at(self.head, self.code.value(head)))
+            scopes.enter_context(self.emitter.at(self.row, self.code.value(row), lanes))
+            yield
+
+    def vector(self, scalar: Scalar, loop: Loop, start: Index, lanes: int = LANES) -> Value:
+        with self.emitter.at(loop, self.code.value(start), lanes):
+            return self.emitter.value(scalar).spread(lanes)
+
+    def prefetch(self, scalar: Scalar, loop: Loop, width: int) -> None:
+        """The current key's row of the keys or the values."""
+        for load in walk(scalar):
+            if isinstance(load, Load) and loop in load.symbols:
+                size = load.dtype.itemsize
+                with self.emitter.at(loop, self.code.constant(0)):
+                    start = self.emitter.index_value(load.offset * size)
+                for line in range(0, width * size, _LINE):
+                    self.function.memory(load.buffer).prefetch(start + line)
+
+    def reach(self) -> tuple[Value, Value]:
+        """Of the current row."""
+        return self.emitter.value(self._reach[0]), self.emitter.value(self._reach[1])
+
+    def score(self, products: Value) -> Value:
+        self.emitter.provide(self._products, products)
+        return self.emitter.value(self._score).spread(products.lanes)
+
+    def offset(self, tensor: Node, *rest: Dim) -> Value:
+        """In bytes, of the current row of the result or of its parts."""
+        return self.emitter.index_value(flat_index((*self._place, *rest), tensor.shape) * FLOAT)
+
+    def normaliser(self, total: Value) -> Callable[[Value], Value]:
+        """Divides sums by their row's total weight."""
+        zero, inverse = total.like(0.0), 1.0 / total
+        is_empty = self.emitter.index_value(self.key.extent).equals(0)
+        factor = (total.equals(0) if self._op.safe else is_empty).select(zero, inverse)
+        if self._op.clears_nan:
+            return lambda sums: (total > 0).select(sums * factor, zero)
+        return lambda sums: sums * factor
+
+
+def shift_for(top: Value) -> Value:
+    """What to take off the scores before their powers are taken."""
+    return top.equals(-math.inf).select(top.like(0.0), top)
+
+
+def larger(top: Value, score: Value) -> Value:
+    """NaN is passed over. It comes back in the powers."""
+    return (score > top).select(score, top)
+
+
+def power(x: Value) -> Value:
+    """e^x, for x of at most zero. Below -88 it is exactly zero."""
+    x = (x * math.log2(math.e)).unfused().at_least(-127.0)
+    shifted = x + _ROUNDER
+    rest = x - (shifted - _ROUNDER)
+    series = rest * _POWER_OF_TWO[0] + _POWER_OF_TWO[1]
+    for coefficient in _POWER_OF_TWO[2:]:
+        series = series * rest + coefficient
+    return series * (shifted.bits_as(I32) << 23).bits_as(F32)

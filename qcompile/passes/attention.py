@@ -1,0 +1,218 @@
+"""Finds attention, however the source spelled it, and makes it one op."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+from itertools import pairwise
+
+from qcompile.ir import build, ops, parameters
+from qcompile.ir.arithmetic import floor_divide
+from qcompile.ir.graph import Node
+from qcompile.ir.polynomial import Dim, Shape, exact_quotient, product
+from qcompile.ir.types import F32, I32, I64, is_float
+from qcompile.ir.views import unbroadcast
+from qcompile.passes.products.heads import every, sharing
+
+_MOST_STEPS = 24
+_WIDEST_HEAD = 1024
+# Beside any score that is not as low, one this low has a weight of exactly zero.
+_HIDDEN = -1e37
+
+
+def fuse_attention(node: Node) -> Node | None:
+    if not isinstance(node.op, ops.MatMul) or node.dtype != F32:
+        return None
+    shares, cleared = _without_clearing(node.inputs[0])
+    softmax = _softmax(shares)
+    if softmax is None or (path := _from_product(softmax[0], _MOST_STEPS)) is None:
+        return None
+    queries, keys, values = (
+        build.reshape(x, (product(x.shape[:-2]), *x.shape[-2:]))
+        for x in (*path[0].inputs, node.inputs[1])
+    )
+    widths = queries.shape[2], values.shape[2]
+    if (
+        not _has_rows_of(path[0], node.inputs[0])
+        or path[0].shape[:-1] != node.shape[:-1]
+        or 0 in path[0].shape
+        or not all(isinstance(width, int) and 0 < width <= _WIDEST_HEAD for width in widths)
+        or any(map(_is_weight, (keys, values)))
+    ):
+        return None
+    (count, rows, _), length, size = queries.shape, keys.shape[2], sharing(keys, values)
+    batch, groups = _batch_and_groups(softmax[0].shape, floor_divide(count, size), size)
+    shape = (batch, groups, size, rows, length)
+    scoring, others = _scoring(path, shape)
+    is_by_nan = cleared is not None and _operands(cleared.inputs[0], "ne") == (shares, shares)
+    mixed = ops.Attention(scoring, softmax[1], is_by_nan)(
+        build.reshape(queries, (*shape[:4], widths[0])),
+        *(
+            build.reshape(every(x, size), (batch, groups, length, x.shape[2]))
+            for x in (build.permute(keys, (0, 2, 1)), values)
+        ),
+        *_reach(list(_masks(path, shape)), length),
+        *others,
+    )
+    if cleared is not None and not is_by_nan:
+        empty = _against(cleared.inputs[0], cleared, shape)
+        empty = build.permute(empty, (0, 3, 1, 2, 4)) if empty.rank else empty
+        mixed = build.where(empty, build.scalar(0, F32), mixed)
+    by_rows = build.reshape(mixed, (batch, rows, groups * size, widths[1]))
+    return build.reshape(build.permute(by_rows, (0, 2, 1, 3)), node.shape)
+
+
+def _operands(node: Node, function: str) -> tuple[Node, ...]:
+    return node.inputs if node.op == ops.Math(function) else ()
+
+
+def _unless_equal(node: Node, value: float) -> Node | None:
+    """`y`, if the node is `where(x == value, 0, y)`."""
+    if isinstance(node.op, ops.Where) and (pair := _operands(node.inputs[0], "eq")):
+        matches = build.value_of(pair[1]), build.value_of(node.inputs[1])
+        if all(x is not None and (x == y).all() for x, y in zip(matches, (value, 0), strict=True)):
+            return node.inputs[2]
+    return None
+
+
+def _has_rows_of(a: Node, b: Node) -> bool:
+    """For tensors of equal size. Equal lengths may have different forms."""
+    return a.shape[-1:] == b.shape[-1:] or product(a.shape[:-1]) == product(b.shape[:-1])
+
+
+def _as_computed(shares: Node) -> Node:
+    """Before reshapes that keep its rows. Rounding to 16 bits is left out, as it is for weights."""
+    while isinstance(shares.op, ops.Reshape | ops.Cast):
+        (before,) = shares.inputs
+        if not is_float(before.dtype) or not _has_rows_of(before, shares):
+            break
+        shares = before
+    return shares
+
+
+def _without_clearing(shares: Node) -> tuple[Node, Node | None]:
+    """ONNX graphs clear whole rows after a softmax: those that were masked, or that are NaN."""
+    step = _as_computed(shares)
+    if isinstance(step.op, ops.Where) and step.inputs[2].shape == step.shape:
+        test, zero, inner = step.inputs
+        known = build.value_of(zero)
+        by_rows = test.shape[-1:] in ((), (1,)) or _operands(test, "ne") == (inner, inner)
+        if by_rows and known is not None and not known.any():
+            return inner, step
+    return shares, None
+
+
+def _softmax(shares: Node) -> tuple[Node, bool] | None:
+    """The scores of a softmax along the last axis, and whether it is a safe one."""
+    shares = _as_computed(shares)
+    if shares.dtype != F32 or not _operands(shares, "mul"):
+        return None
+    (powers, factor), last = shares.inputs, (shares.rank - 1,)
+    inverse = _unless_equal(factor, 0) or factor
+    if not _operands(powers, "exp") or not _operands(powers.inputs[0], "sub"):
+        return None
+    scores, shift = powers.inputs[0].inputs
+    top, is_safe = _unless_equal(shift, -float("inf")) or shift, inverse is not factor
+    if not _operands(inverse, "div") or is_safe != (top is not shift):
+        return None
+    one, sums = inverse.inputs
+    fits = (
+        one.op == build.scalar(1, F32).op
+        and (sums.op, sums.inputs) == (ops.Reduce("add", last), (powers,))
+        and (top.op, top.inputs) == (ops.Reduce("max", last), (scores,))
+        and (not is_safe or (factor.inputs[0].inputs[0], shift.inputs[0].inputs[0]) == (sums, top))
+    )
+    return (scores, is_safe) if fits else None
+
+
+def _from_product(node: Node, steps: int, tried: set[Node] | None = None) -> list[Node] | None:
+    """A float matmul, and the elementwise ops and reshapes that lead from it to the node."""
+    tried = set() if tried is None else tried
+    if isinstance(node.op, ops.MatMul):
+        return [node] if node.dtype == F32 else None
+    if not steps or node in tried or not isinstance(node.op, ops.Elementwise | ops.Reshape):
+        return None
+    tried.add(node)
+    for operand in node.inputs:
+        is_whole = isinstance(node.op, ops.Reshape) or operand.shape == node.shape
+        is_whole = is_whole and is_float(operand.dtype)
+        if is_whole and (path := _from_product(operand, steps - 1, tried)):
+            return [*path, node]
+    return None
+
+
+def _is_weight(node: Node) -> bool:
+    """Constants are better packed, by a route."""
+    while isinstance(node.op, ops.Reindex | ops.Cast | ops.Dequantize):
+        node = node.inputs[0]
+    return isinstance(node.op, ops.Constant)
+
+
+def _batch_and_groups(scores: Shape, count: Dim, size: int) -> tuple[Dim, Dim]:
+    groups = exact_quotient(scores[-3], size) if len(scores) > 2 else None
+    batch = exact_quotient(count, groups) if groups else None
+    return (1, count) if groups is None or batch is None else (batch, groups)
+
+
+def _against(operand: Node, step: Node, shape: Shape) -> Node:
+    """An operand of an elementwise step, as one that broadcasts against scores of this shape."""
+    return parameters.after(ops.Reshape(shape)(step), unbroadcast(operand))
+
+
+def _scoring(path: Sequence[Node], shape: Shape) -> tuple[ops.Rescale, list[Node]]:
+    steps = [
+        (step, previous)
+        for previous, step in pairwise(path)
+        if isinstance(step.op, ops.Elementwise)
+    ]
+    others = [
+        _against(x, step, shape) for step, scores in steps for x in step.inputs if x is not scores
+    ]
+    positions, latest, formula = iter(range(1, len(others) + 1)), 0, []
+    for number, (step, scores) in enumerate(steps, len(others) + 1):
+        assert isinstance(step.op, ops.Elementwise)
+        places = tuple(latest if x is scores else next(positions) for x in step.inputs)
+        formula.append((step.op, places))
+        latest = number
+    return ops.Rescale(tuple(formula) or ((ops.Cast(F32), (0,)),)), others
+
+
+def _is_hiding(node: Node) -> bool:
+    while isinstance(node.op, ops.Reindex):
+        node = node.inputs[0]
+    value = build.value_of(node)
+    return value is not None and bool((value.astype(F32) <= _HIDDEN).all())
+
+
+def _masks(path: Sequence[Node], shape: Shape) -> Iterator[Node]:
+    """Each is false where a step hides a score, and no later step can bring it back."""
+    for scores, step in zip(path[-2::-1], path[::-1], strict=False):
+        others = [_against(x, step, shape) for x in step.inputs if x is not scores]
+        if isinstance(step.op, ops.Where) and len(others) == 2 and _is_hiding(others[1]):
+            yield others[0] if step.inputs[1] is scores else build.math("not", others[0])
+        elif step.op == ops.Math("add") and others:
+            yield build.math("not", build.math("le", others[0], _HIDDEN))
+        elif not isinstance(step.op, ops.Reshape | ops.Cast) and not (
+            step.op == ops.Math("max") and others and _is_hiding(others[0])
+        ):
+            return
+
+
+def _reach(masks: Sequence[Node], length: Dim) -> tuple[Node, Node]:
+    """For each row, its first visible key and one past its last. With none, it takes them all."""
+    whole = build.scalar(0, I64), build.scalar(length, I64)
+    if not (masks := [mask for mask in masks if mask.rank and mask.shape[4] != 1]):
+        return whole
+    visible, keys = (
+        reduce(partial(build.math, "and"), masks),
+        build.cast(build.iota(length, 4, 5), I32),
+    )
+    first, last = (
+        build.cast(build.reduce(function, build.where(visible, keys, none), [4]), I64)
+        for function, none in (("min", build.scalar(length, I32)), ("max", build.scalar(-1, I32)))
+    )
+    sees_none = build.math("lt", last, 0)
+    return (
+        build.where(sees_none, whole[0], first),
+        build.where(sees_none, whole[1], build.math("add", last, 1)),
+    )
