@@ -16,6 +16,7 @@ from qcompile.dynamo.partition import Partition, protect_from_decomposition
 from qcompile.errors import Error, InputError, ValidationError
 from qcompile.exporter.captured import Captured, unsupported
 from qcompile.runtime.model import CompiledModel
+from qcompile.runtime.sharing import with_shared_weights
 from qcompile.targets import Target, find_target
 from qcompile.validation.comparison import Comparison
 
@@ -108,6 +109,7 @@ def _compiled_part(
 
     def compile_model(frozen: Captured) -> CompiledModel:
         model = api.compile_captured(frozen, target)
+        model._program = with_shared_weights(model._program)
         model.defer_index_errors = options.defer_index_errors
         return model
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -46,6 +47,7 @@ def _weight_inputs(graph: Graph, given: Sequence[_Sources]) -> set[Node]:
 
 
 _stamps = WeakIdKeyDictionary()
+_copies = WeakValueDictionary[object, torch.Tensor]()
 _stamping = threading.Lock()
 
 
@@ -66,6 +68,13 @@ def _stamp(tensor: torch.Tensor) -> tuple[object, ...]:
             with suppress(RuntimeError):
                 mark(tensor)
     return _stamps[storage], tensor.storage_offset(), tensor.stride()
+
+
+def _copy_of(tensor: torch.Tensor, stamp: tuple[object, ...]) -> torch.Tensor:
+    """The graphs of one model share it."""
+    key = *stamp, tensor.shape, tensor.dtype
+    copy = _copies.get(key)
+    return _copies.setdefault(key, tensor.detach().clone()) if copy is None else copy
 
 
 @dataclass
@@ -126,7 +135,7 @@ class Freezer:
                 return version
         if len(self._versions) >= _MOST_VERSIONS:
             return None
-        copies = [weight.detach().clone() for weight in weights]
+        copies = list(map(_copy_of, weights, stamps))
         constants = {
             node: build.constant(array_of(copy).transpose(spec.order))
             for (node, spec), copy in zip(self._frozen.values(), copies, strict=True)

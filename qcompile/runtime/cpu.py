@@ -74,3 +74,27 @@ class CpuRunner(Runner):
                 raise self._error(words, sizes.table)
 
         return call
+
+    def stepping(self, state: Sequence[int]) -> Callable[[Sequence[int], int, int], None]:
+        """For a program of one stage, which takes one buffer and state that it writes in place.
+
+        The function takes the given sizes, and the addresses of that buffer and of the one result.
+        """
+        layout, table = self._layout, array("q", bytes(8 * self._layout.size_words))
+        words = self._frame(table, [0, *state, 0, *state], threads.pool(), self._weights)
+
+        def step(given: Sequence[int], operand: int, result: int) -> None:
+            table[: layout.symbols_slot] = array("q", [0] * frame.GIVEN_SIZES + [*given])
+            self._derive(table.buffer_info()[0], 0)
+            if table[frame.STATUS]:
+                raise self._error(table, table)
+            arena = self._scratch.take(table[layout.arena_bytes_slot])
+            words[frame.PARALLEL : frame.THREADS + 1] = threads.pool()
+            words[frame.STATUS], words[-1] = 0, arena.address
+            words[frame.INPUTS], words[layout.outputs_slot] = operand, result
+            self._run(words.buffer_info()[0], 0)
+            self._scratch.give_back(arena)
+            if words[frame.STATUS]:
+                raise self._error(words, table)
+
+        return step

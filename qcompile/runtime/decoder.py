@@ -6,12 +6,14 @@ import math
 import mmap
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from qcompile.errors import InputError
+from qcompile.runtime.cpu import CpuRunner
 from qcompile.runtime.memory import Array
 from qcompile.runtime.model import CompiledModel
 from qcompile.runtime.sampling import Sampler
@@ -27,7 +29,6 @@ class Decoder:
         self._step, self._decoding, self.report = step, step._signature.decoding, step.report
         self._cache_specs = [x for x in step._signature.inputs[2:] if isinstance(x, TensorSpec)]
         self._cache, self._length = list(map(_untouched, self._cache_specs)), 0
-        self._arrays = _KnownArrays(self._cache)
 
     @property
     def length(self) -> int:
@@ -97,30 +98,32 @@ class Decoder:
         return np.ascontiguousarray(tokens, np.int64)
 
     def _advance(self, tokens: Array) -> Array:
-        runner, cache = self._step._runner, self._cache
-        results: list[Array] = []
-
-        def outputs(sizes: Any) -> list[Array]:
-            results.append(np.empty(sizes.output_shapes[0], np.float32))
-            return [results[-1], *cache]
-
-        pieces = -(-len(tokens) // self._decoding.piece)
-        past = self._length
-        for piece in np.array_split(tokens, pieces) if pieces > 1 else [tokens]:
-            runner.execute(runner.sizes([len(piece), past]), [piece, *cache], outputs, self._arrays)
+        logits, past = (
+            np.empty(self._step._program.layout.output_shapes[0], np.float32),
+            self._length,
+        )
+        count = -(-len(tokens) // self._decoding.piece)
+        for piece in np.array_split(tokens, count) if count > 1 else [tokens]:
+            self._run(piece, past, logits)
             past += len(piece)
         self._length = past
-        return results[-1]
+        return logits
 
-
-class _KnownArrays(NumpyTensors):
-    """Asking NumPy for the address of every buffer, at every token, would show in the time."""
-
-    def __init__(self, arrays: Iterable[Array]) -> None:
-        self._addresses = {id(x): NumpyTensors.address(x) for x in arrays}
-
-    def address(self, array: Array) -> int:  # type: ignore[override]
-        return self._addresses.get(id(array)) or NumpyTensors.address(array)
+    @cached_property
+    def _run(self) -> Callable[[Array, int, Array], object]:
+        """A token leaves Python's own data out of cache, so a CPU's call is laid out ahead."""
+        runner, cache, address = self._step._runner, self._cache, NumpyTensors.address
+        if isinstance(runner, CpuRunner) and self._step._program.layout.stages == 1:
+            step = runner.stepping(list(map(address, cache)))
+            return lambda tokens, past, logits: step(
+                (len(tokens), past), address(tokens), address(logits)
+            )
+        return lambda tokens, past, logits: runner.execute(
+            runner.sizes([len(tokens), past]),
+            [tokens, *cache],
+            lambda _: [logits, *cache],
+            NumpyTensors,
+        )
 
 
 def _untouched(spec: TensorSpec) -> Array:

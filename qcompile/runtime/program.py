@@ -31,6 +31,7 @@ class Program:
     weights: Array
     layout: Layout
     failures: tuple[Failure, ...]
+    shared: tuple[Array, ...] = ()  # weights that other programs may use too
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,8 @@
-"""Lays the constants that kernels read out in one block, each value once."""
+"""Lays the constants that kernels read out in one block, each value once.
+
+The block starts with a table of its large constants, through which a CPU's code finds them. So
+`runtime/sharing.py` can point an entry at an equal constant of another program.
+"""
 
 from __future__ import annotations
 
@@ -9,35 +13,49 @@ import numpy as np
 
 from qcompile.ir import ops
 from qcompile.ir.graph import Node
-from qcompile.ir.types import U8, Array
+from qcompile.ir.types import I64, U8, Array
 from qcompile.lowering.planning.arena import aligned
 from qcompile.runtime.memory import aligned_bytes
 
 _SAMPLED_BYTES = 256
+_LARGE_BYTES = 1 << 14
 
 
 @dataclass(frozen=True)
 class Weights:
     offsets: dict[Node, int]
+    slots: dict[Node, int]  # for a large constant, the word of the table that has its offset
     block: Array
 
 
 def plan_weights(constants: Iterable[Node]) -> Weights:
-    offsets: dict[Node, int] = {}
-    placed: dict[object, list[tuple[Array, int]]] = {}
-    size = 0
+    values: list[Array] = []
+    numbers: dict[Node, int] = {}
+    by_sample: dict[object, list[int]] = {}
     for node in dict.fromkeys(constants):
         assert isinstance(node.op, ops.Constant)
         data = np.ascontiguousarray(node.op.value).reshape(-1).view(U8)
         sample = data[:: data.size // _SAMPLED_BYTES + 1].tobytes()
-        alike = placed.setdefault((node.type, sample), [])
-        offset = next((at for other, at in alike if np.array_equal(data, other)), None)
-        if offset is None:
-            offset, size = size, aligned(size + data.size)
-            alike.append((data, offset))
-        offsets[node] = offset
+        alike = by_sample.setdefault((node.type, sample), [])
+        numbers[node] = next((at for at in alike if np.array_equal(data, values[at])), len(values))
+        if numbers[node] == len(values):
+            alike.append(len(values))
+            values.append(data)
+    large = [at for at, data in enumerate(values) if data.size >= _LARGE_BYTES]
+    small = [at for at, data in enumerate(values) if data.size < _LARGE_BYTES]
+    offsets, size = {}, aligned((1 + 2 * len(large)) * I64.itemsize) if values else 0
+    for at in (*small, *large):
+        offsets[at], size = size, aligned(size + values[at].size)
     block = aligned_bytes(size)
     block[:] = 0
-    for data, offset in (each for alike in placed.values() for each in alike):
-        block[offset : offset + data.size] = data
-    return Weights(offsets, block)
+    for at, offset in offsets.items():
+        block[offset : offset + values[at].size] = values[at]
+    if values:
+        table = [len(large), *(word for at in large for word in (offsets[at], values[at].size))]
+        block.view(I64)[: len(table)] = table
+    slots = {at: 1 + 2 * entry for entry, at in enumerate(large)}
+    return Weights(
+        {node: offsets[at] for node, at in numbers.items()},
+        {node: slots[at] for node, at in numbers.items() if at in slots},
+        block,
+    )

@@ -26,10 +26,13 @@ from qcompile.lowering.planning.kernel import (
 from qcompile.lowering.planning.plan import Arm, Conditional, Plan, Step, kernels_of
 from qcompile.runtime import frame
 from qcompile.runtime.frame import Failure
+from qcompile.targets import Target
 
 
 class Device(Protocol):
     """The part of a back end that the host's code needs."""
+
+    target: Target
 
     def failure_address(self, call: BufferWords, call_address: Value) -> Value: ...
 
@@ -150,7 +153,10 @@ class RunFunction:
         plan, call, layout = self._plan, self._call, self._tables.layout
         node = plan.aliases.home(node)
         if isinstance(node.op, ops.Constant):
-            return call.load(frame.WEIGHTS) + plan.weights.offsets[node]
+            block, slot = call.load(frame.WEIGHTS), plan.weights.slots.get(node)
+            if slot is None or self._device.target.is_cuda:
+                return block + plan.weights.offsets[node]
+            return block + self._device.read_word(self._code, call, block + 8 * slot)
         if isinstance(node.op, ops.Input):
             return call.load(frame.INPUTS + node.op.position)
         if node in plan.outputs:

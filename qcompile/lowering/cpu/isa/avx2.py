@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from qcompile.ir import ops
@@ -14,7 +13,7 @@ from qcompile.lowering.codegen.memory import Memory
 from qcompile.lowering.codegen.tables import along_line
 from qcompile.lowering.codegen.values import U32, Operand, Value, joined, shuffle
 from qcompile.lowering.cpu.isa.generic import GENERIC_X86
-from qcompile.lowering.cpu.isa.record import BytePairs, InstructionSet, Microkernel
+from qcompile.lowering.cpu.isa.record import ByteDot, BytePairs, InstructionSet, Microkernel
 
 
 def _pmaddwd(sums: Value, data: Value, weights: Value) -> Value:
@@ -33,15 +32,15 @@ def _byte_step(sums: Value, data: Value, weights: Value) -> Value:
     return _widen(sums, _pmaddubsw(data, weights), 1)
 
 
-def _dot(sums: Value, pairs: Sequence[tuple[Value, Value]], largest: int) -> Value:
+def _dot(largest: int) -> ByteDot:
     """As many steps as cannot overflow are added in 16 bits. A top bit takes a step of its own."""
     if largest > 127:
-        return _dot(sums, [(w & bits, x) for w, x in pairs for bits in (127, 128)], 127)
-    together = 128 // largest
-    for first in range(0, len(pairs), together):
-        products = [_pmaddubsw(weights, data) for weights, data in pairs[first : first + together]]
-        sums = _widen(sums, sum(products[1:], products[0]), 1)
-    return sums
+        return ByteDot(lambda sums, w, x: _byte_step(_byte_step(sums, w & 127, x), w & 128, x))
+    return ByteDot(
+        lambda pairs, w, x: (pairs.bits_as(I16) + _pmaddubsw(w, x)).bits_as(I32),
+        128 // largest,
+        lambda sums, pairs: _widen(sums, pairs.bits_as(I16), 1),
+    )
 
 
 def _pick_floats(table: Memory, words: Value) -> Value:

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from qcompile.ir.types import I8
 from qcompile.lowering.codegen.llvm import Processor
 from qcompile.lowering.codegen.values import Value
 from qcompile.lowering.cpu.isa.neon import NEON
-from qcompile.lowering.cpu.isa.record import Microkernel
+from qcompile.lowering.cpu.isa.record import ByteDot, Microkernel
 
 
 def _sdot(sums: Value, data: Value, weights: Value) -> Value:
     return sums.call("llvm.aarch64.neon.sdot", data, weights, lanes=4)
 
 
-def _dot(sums: Value, pairs: Sequence[tuple[Value, Value]], largest: int) -> Value:
+def _dot(largest: int) -> ByteDot:
     """The instruction takes a weight's top bit for -128, so that bit has a step of its own."""
-    for weights, data in pairs:
+
+    def step(sums: Value, weights: Value, data: Value) -> Value:
         if largest > 127:
             sums -= _sdot(sums.like(0).spread(4), data, (weights & 128).bits_as(I8))
-        sums = _sdot(sums, data, (weights & 127 if largest > 127 else weights).bits_as(I8))
-    return sums
+        return _sdot(sums, data, (weights & 127 if largest > 127 else weights).bits_as(I8))
+
+    return ByteDot(step)
 
 
 DOTPROD = replace(

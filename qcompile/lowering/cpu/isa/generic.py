@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from qcompile.ir.types import F32, I16, I32, U16
 from qcompile.lowering.codegen.intrinsics import Intrinsics
 from qcompile.lowering.codegen.llvm import BASELINES
 from qcompile.lowering.codegen.values import Value, shuffle
-from qcompile.lowering.cpu.isa.record import InstructionSet, Microkernel
+from qcompile.lowering.cpu.isa.record import ByteDot, InstructionSet, Microkernel
 
 
 def _float_step(sums: Value, data: Value, weights: Value) -> Value:
@@ -21,14 +19,11 @@ def _wide_step(sums: Value, data: Value, weights: Value) -> Value:
     return sums + (even + odd)
 
 
-def _dot(sums: Value, pairs: Sequence[tuple[Value, Value]], _: int) -> Value:
+def _dot(sums: Value, weights: Value, data: Value) -> Value:
     """The even bytes and then the odd ones, each widened where it lies."""
-    for weights, data in pairs:
-        unsigned, signed = weights.bits_as(U16), data.bits_as(I16)
-        even = (data.bits_as(U16) << 8).bits_as(I16) >> 8
-        sums = _wide_step(sums, even, (unsigned & 255).bits_as(I16))
-        sums = _wide_step(sums, signed >> 8, (unsigned >> 8).bits_as(I16))
-    return sums
+    unsigned, even = weights.bits_as(U16), (data.bits_as(U16) << 8).bits_as(I16) >> 8
+    sums = _wide_step(sums, even, (unsigned & 255).bits_as(I16))
+    return _wide_step(sums, data.bits_as(I16) >> 8, (unsigned >> 8).bits_as(I16))
 
 
 GENERIC_X86 = InstructionSet(
@@ -37,5 +32,5 @@ GENERIC_X86 = InstructionSet(
     Intrinsics(),
     floats=Microkernel("float", F32, F32, 1, 4, 1, _float_step, rows=4, vectors=2),
     wide=Microkernel("portable 16-bit", I16, I16, 1, 4, 2, _wide_step, rows=4, vectors=2),
-    dot=_dot,
+    dot=lambda _: ByteDot(_dot),
 )

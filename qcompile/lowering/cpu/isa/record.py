@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from qcompile.ir.types import F32, I64
@@ -56,6 +56,16 @@ class BytePairs:
     adding_cost: int
 
 
+@dataclass(frozen=True)
+class ByteDot:
+    """Adds to each 32-bit lane the products of its four bytes: unsigned weights by signed data."""
+
+    step: Callable[[Value, Value, Value], Value]  # takes the sums, the weights and the data
+    # If set, `step` adds to partial sums, which hold this many steps and then join the real ones.
+    most_steps: int = 0
+    widen: Callable[[Value, Value], Value] | None = None
+
+
 def pick_by_lanes(table: Memory, words: Value) -> Value:
     return joined([table.load(at.to(I64) * F32.itemsize, F32) for at in (words & 15).parts(1)])
 
@@ -67,9 +77,7 @@ class InstructionSet:
     intrinsics: Intrinsics
     floats: Microkernel
     wide: Microkernel  # on 16-bit operands, so it is exact for any codes and zero points
-    # Adds to each of `wide`'s sums the products of the four bytes in its lane. Takes the sums,
-    # pairs of unsigned weights and signed data, and the largest that a weight can be.
-    dot: Callable[[Value, Sequence[tuple[Value, Value]], int], Value]
+    dot: Callable[[int], ByteDot]  # for weights up to this size, with the lanes of `wide`
     bytes: tuple[Microkernel, ...] = ()  # exact on 8-bit operands
     byte_pairs: BytePairs | None = None
     # Takes 16 floats in memory, and gives those that the low four bits of each word pick.

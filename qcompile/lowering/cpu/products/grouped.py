@@ -18,11 +18,11 @@ import numpy as np
 from qcompile.ir import build, ops
 from qcompile.ir.graph import Node
 from qcompile.ir.ranges import value_range
-from qcompile.ir.types import F32, I8, I16, I32, U8, is_integer, limits
+from qcompile.ir.types import F32, I8, I16, I32, U8, DType, is_integer, limits
 from qcompile.ir.views import repeats, unbroadcast
 from qcompile.lowering.codegen.memory import Memory, Variable
 from qcompile.lowering.codegen.summation import PRODUCT_BLOCK, BlockedSums
-from qcompile.lowering.codegen.values import Value, unsigned_divided
+from qcompile.lowering.codegen.values import Index, Value, unsigned_divided
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa.record import InstructionSet
 from qcompile.lowering.cpu.products.streaming import StreamingLoop
@@ -37,7 +37,6 @@ from qcompile.lowering.products.problem import Problem
 
 _LARGEST_GROUP = 128  # so that its sums of codes, and of data, fit 16 bits
 _BLOCKS = (128, 64, 32, 16)  # in which the data may have scales of its own
-_MOST_QUADS = 8  # in one unrolled run
 # A plain integer product comes here only to save much memory.
 _WIDEST_BITS, _FEWEST_WEIGHTS = 6, 1 << 14
 
@@ -156,12 +155,21 @@ class GroupedLoop(StreamingLoop):
         units = (self.unit_start(start, at) for at in range(self._quads // each))
         return [self.quad(unit, at, vector).bits_as(U8) for unit in units for at in range(each)]
 
+    def _sum(self, sums: Value, pairs: list[tuple[Value, Value]], largest: int) -> Value:
+        dot = self._dot(largest)
+        for first in range(0, len(pairs), run := dot.most_steps or len(pairs)):
+            partial = self._zero() if dot.widen else sums
+            for weights, data in pairs[first : first + run]:
+                partial = dot.step(partial, weights, data)
+            sums = dot.widen(sums, partial) if dot.widen else partial
+        return sums
+
     def _column_word(self, start: Value, vector: int, codes: list[Value]) -> Value:
         """Minus the zero point in the low half, and minus the sum of the codes in the high."""
         together, ones = min(max(127 // self._largest, 1), len(codes)), codes[0].like(1).bits_as(I8)
         runs = [reduce(add, codes[at : at + together]) for at in range(0, len(codes), together)]
         pairs = [(run, ones.spread(run.lanes)) for run in runs]
-        sums = self._dot(self._zero(), pairs, self._largest * together)
+        sums = self._sum(self._zero(), pairs, self._largest * together)
         zeros = (0 - self.zeros(start, vector).to(I32)) & 0xFFFF
         return (zeros - (sums << 16)).bits_as(I16)
 
@@ -196,7 +204,7 @@ class GroupedLoop(StreamingLoop):
                     sums = self.kernel.step(
                         self._zero(), self.word(self.tables[0], entry), column_word
                     )
-                    sums = self._dot(sums, list(zip(codes, data, strict=True)), self._largest)
+                    sums = self._sum(sums, list(zip(codes, data, strict=True)), self._largest)
                     self._add(
                         total, sums, self.scales(start, vector) if form.is_scaled else None, entry
                     )
@@ -208,7 +216,7 @@ class GroupedLoop(StreamingLoop):
         """Its quads, its columns' words and their scales."""
         return (self._quads + 2) * self.step_bytes
 
-    def _line(self, place: Value, line: Any, vector: int) -> Value:
+    def _line(self, place: Value, line: Index, vector: int) -> Value:
         return place + line * self.step_bytes + vector * self.kernel.n * WORD
 
     def decode(self, start: Value, decoded: Memory, place: Value) -> None:
@@ -220,36 +228,43 @@ class GroupedLoop(StreamingLoop):
             ):
                 decoded.store(self._line(place, line, vector), value)
 
+    def _lines(self, decoded: Memory, place: Value, line: Index, dtype: DType) -> list[Value]:
+        count = self.kernel.n * WORD // dtype.itemsize
+        return [decoded.load(self._line(place, line, at), dtype, count) for at in self._vectors]
+
+    def _group_sums(self, decoded: Memory, place: Value, starts: list[Value]) -> list[Variable]:
+        """Of the products alone, row by row."""
+        code, dot, quads = self.code, self._dot(self._largest), self._quads
+        run = next(n for n in range(dot.most_steps or quads, 0, -1) if quads % n == 0)
+        sums, pair = self.variables(len(starts) * len(self._vectors), I32), 2 - run % 2
+        # An argument, or LLVM would unroll the loop and order it so that it runs out of registers.
+        turns = self.emitter.function.argument(run // pair) if run > pair else 1
+        with code.loop(quads // run, step=run) as first:
+            partial = self.variables(len(sums), I32) if dot.widen else sums
+            with code.loop(turns, first, pair) as quad:
+                for line in (quad + at for at in range(pair)):
+                    weights, each = self._lines(decoded, place, line, U8), iter(partial)
+                    for data in (self._data(start + line * QUAD) for start in starts):
+                        for vector, variable in zip(weights, each, strict=False):
+                            variable.set(dot.step(variable.get(), vector, data))
+            if dot.widen:
+                for total, variable in zip(sums, partial, strict=True):
+                    total.set(dot.widen(total.get(), variable.get()))
+        return sums
+
     def multiply_decoded(
         self, tile: Tile, starts: list[Value], decoded: Memory, first: Value, count: Value
     ) -> None:
-        code, lanes, quads = self.code, self.kernel.n, self._quads
-        run = next(n for n in range(_MOST_QUADS, 0, -1) if quads % n == 0)
-        entries = [self._entry(start) + first * WORD for start in starts]
+        code, quads = self.code, self._quads
+        firsts = [self._entry(start) + first * WORD for start in starts]
         with code.loop(count) as group:
-            place, terms = group * self.decoded_bytes, (first + group) * self.form.group
-
-            def lines(line: Any, dtype: Any) -> list[Value]:
-                count = lanes * WORD // dtype.itemsize
-                return [
-                    decoded.load(self._line(place, line, at), dtype, count) for at in self._vectors
-                ]
-
-            words = lines(quads, I16)
-            sums = [
-                [Variable(code, self.kernel.step(self._zero(), own, word)) for word in words]
-                for own in (self.word(self.tables[0], entry + group * WORD) for entry in entries)
-            ]
-            with code.loop(quads // run, step=run) as quad:
-                weights = [lines(quad + at, U8) for at in range(run)]
-                for start, variables in zip(starts, sums, strict=True):
-                    data = [self._data(start + terms + (quad + at) * QUAD) for at in range(run)]
-                    for vector, variable in enumerate(variables):
-                        pairs = [(w[vector], x) for w, x in zip(weights, data, strict=True)]
-                        variable.set(self._dot(variable.get(), pairs, self._largest))
-            scales = lines(quads + 1, F32) if self.form.is_scaled else None
-            for totals, variables, entry in zip(tile, sums, entries, strict=True):
-                for at, (total, variable) in enumerate(zip(totals, variables, strict=True)):
-                    self._add(
-                        total, variable.get(), scales[at] if scales else None, entry + group * WORD
-                    )
+            place, entries = group * self.decoded_bytes, [x + group * WORD for x in firsts]
+            terms = [start + (first + group) * self.form.group for start in starts]
+            sums = self._group_sums(decoded, place, terms)
+            words, each = self._lines(decoded, place, quads, I16), iter(sums)
+            scales = self._lines(decoded, place, quads + 1, F32) if self.form.is_scaled else None
+            for totals, entry in zip(tile, entries, strict=True):
+                own = self.word(self.tables[0], entry)
+                for at, total in enumerate(totals):
+                    exact = self.kernel.step(next(each).get(), own, words[at])
+                    self._add(total, exact, scales[at] if scales else None, entry)

@@ -11,7 +11,7 @@ from functools import reduce
 from operator import or_
 
 from qcompile.ir.graph import Node
-from qcompile.ir.types import F32
+from qcompile.ir.types import F32, DType
 from qcompile.lowering.codegen.memory import Memory, Variable
 from qcompile.lowering.codegen.values import U32, Index, Value
 from qcompile.lowering.cpu.emitter import CpuEmitter
@@ -106,8 +106,8 @@ class StreamingLoop(TileLoop, ABC):
             low += width
         return reduce(or_, parts)
 
-    def variables(self, count: int) -> list[Variable]:
-        zero = self.code.constant(0, self.node.dtype).spread(self.kernel.n)
+    def variables(self, count: int, dtype: DType | None = None) -> list[Variable]:
+        zero = self.code.constant(0, dtype or self.node.dtype).spread(self.kernel.n)
         return [Variable(self.code, zero) for _ in range(count)]
 
     def _tiles(self, block: Block) -> None:
