@@ -8,23 +8,32 @@ from typing import Any, NamedTuple
 import torch
 import torch.ao.nn.quantized as nnq
 from torchao import quantization as ao
+from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
 
 import qcompile
 from benchmarks import networks, rivals
-from benchmarks.timing import Call, chosen_rows, print_row, side_by_side
-from examples import beam_cache, generate_text
+from benchmarks.timing import chosen_rows, print_row, side_by_side
+from examples import beam_cache
+
+CONFIGS = {
+    "int8": ao.Int8WeightOnlyConfig(),
+    "int4": ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)),
+    "int2": ao.IntxWeightOnlyConfig(torch.int2, ao.PerGroup(32)),
+    "packed int4": PrototypeInt4WeightOnlyConfig(group_size=32),
+    "float8": ao.Float8WeightOnlyConfig(),
+}
 
 
 class Row(NamedTuple):
     model: Callable[..., Any]
     inputs: tuple[torch.Tensor, ...]
     for_inductor: Callable[..., Any] | None  # None where Dynamo cannot trace the model
-    streams_weights: bool = False
+    for_eager: Callable[..., Any] | None = None  # if it is not the model
 
 
 def table(bits: int) -> Row:
     model = torch.nn.Sequential(torch.nn.Embedding(30522, 384))
-    ao.quantize_(model, generate_text.CONFIGS[bits], lambda layer, _: layer is model[0])
+    ao.quantize_(model, CONFIGS[f"int{bits}"], lambda layer, _: layer is model[0])
     return Row(model, (torch.randint(30522, (8, 128)),), model)
 
 
@@ -63,13 +72,20 @@ def dynamic_minilm() -> Row:
     return Row(quantized, batches[0], model)
 
 
-def smollm(bits: int, tokens: int) -> Row:
-    language_model = generate_text.quantized(bits)
+def attention() -> Row:
+    model = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
+    return Row(lambda *heads: model(*heads), tuple(torch.randn(3, 1, 8, 4000, 64)), None)
 
-    def logits(ids: torch.Tensor) -> torch.Tensor:
-        return language_model(ids, use_cache=False, logits_to_keep=1).logits
 
-    return Row(logits, (torch.arange(tokens)[None] + 99,), logits, tokens == 1)
+def layer(kind: str, rows: int) -> Row:
+    """The peer is the float layer in eager, which is faster than eager is on these weights."""
+    model = torch.nn.Sequential(torch.nn.Linear(4096, 4096, bias=False))
+    narrow = copy.deepcopy(model)
+    if kind == "nf4":
+        narrow[0].weight = torch.nn.Parameter(ao.to_nf4(model[0].weight), requires_grad=False)
+    else:
+        ao.quantize_(narrow, CONFIGS[kind])
+    return Row(narrow, (torch.randn(rows, 4096),), None, model)
 
 
 ROWS: dict[str, Callable[[], Row]] = {
@@ -83,38 +99,30 @@ ROWS: dict[str, Callable[[], Row]] = {
     "cache step": cache_step,
     "cache reorder": cache_reorder,
     "minilm, dynamic int8": dynamic_minilm,
+    "causal attention": attention,
     **{
-        f"smollm, int{bits} x {n}": partial(smollm, bits, n)
-        for bits, n in ((8, 1), (4, 1), (4, 128))
+        f"layer, {kind} x {rows}": partial(layer, kind, rows)
+        for kind in ("int2", "packed int4", "nf4", "float8")
+        for rows in (1, 128)
     },
 }
 
 
-def reading(size: int) -> Call:
-    """Reads this many bytes, and does next to nothing with them."""
-    return torch.ones(size // 4).sum
-
-
 def measure(name: str) -> None:
-    model, inputs, for_inductor, streams_weights = ROWS[name]()
+    model, inputs, for_inductor, for_eager = ROWS[name]()
     compiled = qcompile.compile(model, inputs)
-    calls = {"qcompile": partial(compiled, *inputs), "eager": partial(model, *inputs)}
+    calls = {"qcompile": partial(compiled, *inputs), "eager": partial(for_eager or model, *inputs)}
     if for_inductor is not None:
         calls["inductor"] = rivals.with_inductor(for_inductor, inputs)
-    peers = list(calls)[1:]
-    if streams_weights:  # of the word table, only one row is read
-        table_bytes = 49152 * 576 * (1 if "int8" in name else 5 / 8)
-        calls["reading"] = reading(int(compiled._program.weights.size - table_bytes))
     times = side_by_side(calls)
-    share = f"{times['reading'] / times['qcompile']:.0%}" if streams_weights else ""
-    speedup = min(times[peer] for peer in peers) / times["qcompile"]
-    print_row([name, times["qcompile"], times["eager"], times.get("inductor", ""), speedup, share])
+    ours = times.pop("qcompile")
+    print_row([name, ours, times["eager"], times.get("inductor", ""), min(times.values()) / ours])
 
 
 def main() -> None:
     names = chosen_rows(__doc__, ROWS)
     print_row(
-        ["Work", "qcompile", "Eager", "Inductor", "x faster peer", "Share of bandwidth"],
+        ["Work", "qcompile", "Eager", "Inductor", "x faster peer"],
         header=True,
     )
     for name in names:

@@ -126,7 +126,10 @@ def build(captured: Captured, target: Target, dump: Dump | None = None) -> tuple
     backend = backend_for(target)
     try:
         graph, chains = optimize(
-            captured.graph, captured.functions, dump and dump.add_graph, lowerings=backend.lowerings
+            captured.graph,
+            captured.functions,
+            dump.add_graph if dump else None,
+            lowerings=backend.lowerings,
         )
         built = build_program(graph, backend, parameters)
     except GraphError as error:

@@ -50,6 +50,7 @@ PATHS = {
     # Optional: without these, the backend packs or compares weights at each call.
     "tracing_context": "torch._guards:TracingContext.get",
     "is_copy_on_write": "torch._C:_is_cow_tensor",
+    "address_for_reading": "torch:Tensor.const_data_ptr",
     "lazy_clone": "torch:_lazy_clone",
     # Optional: without these, a call checks and allocates in Python, and runs on our own threads.
     "TensorGuards": "torch._C:_dynamo.guards.TensorGuards",

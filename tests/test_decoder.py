@@ -1,5 +1,6 @@
 """`qcompile.compile_decoder`, against transformers in eager."""
 
+import operator
 import pickle
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import transformers
 from torchao import quantization as ao
 
 import qcompile
+from qcompile import api
 from qcompile.exporter.fx.decoder import capture
 from qcompile.runtime.sampling import Sampler
 from tests.graphs import schedule_of
@@ -178,3 +180,24 @@ def test_validate_accepts_integer_layers_and_sees_other_weights():
     assert result.ok and decoder.length == 0, result
     model.model.layers[1].post_attention_layernorm.weight.mul_(-1)
     assert not qcompile.validate(decoder, model, (tokens,)).ok
+
+
+def test_generate_under_the_backend_shares_its_weights(monkeypatch):
+    config = ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32))
+    model, built = language_model(config=config, num_hidden_layers=1, vocab_size=2000), []
+    options = {"max_new_tokens": 6, "cache_implementation": "static", "max_cache_len": 32}
+    prompts = [torch.randint(3, 200, (1, count)) for count in (9, 14)]
+    expected = [model.generate(prompt, **options) for prompt in prompts]
+    compile_captured = api.compile_captured
+    monkeypatch.setattr(
+        api, "compile_captured", lambda *x: built.append(compile_captured(*x)) or built[-1]
+    )
+    model.forward = torch.compile(
+        model.forward, backend="qcompile", dynamic=True, options={"strict": True}
+    )
+    for prompt, tokens in zip(prompts, expected, strict=True):
+        assert torch.equal(model.generate(prompt, **options), tokens)
+    first, second = (x._program for x in built)
+    assert first.shared and all(map(operator.is_, first.shared, second.shared))
+    assert second.weights.nbytes < first.weights.nbytes / 2
+    assert built[1]._shortcuts

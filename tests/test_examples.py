@@ -40,8 +40,9 @@ def test_beam_cache():
 
 
 def test_generate_text():
-    output = output_of("generate_text.py", "--layers", "2", "--tokens", "8")
-    assert output.count("and the same tokens") == 2
+    assert "Paris" in output_of(
+        "generate_text.py", "What is the capital of France?", "--tokens", "12"
+    )
 
 
 def test_calibrate_and_convert():

@@ -117,11 +117,15 @@ def _compiled_part(
     calls = count()
 
     def qcompile_part(*inputs: Any) -> Any:
-        model, arguments = freezer.bound(inputs)
+        bound = freezer.bound(inputs)
+        arguments = bound.arguments(inputs)
         if options.validates(next(calls)):
-            validation = Comparison(model, eager, lambda: captured, arguments).validation()
+            reference = (lambda *given: eager(*bound.all_inputs(given))) if bound.weights else eager
+            validation = Comparison(
+                bound.model, reference, lambda: bound.captured, arguments
+            ).validation()
             if not validation.ok:
                 raise ValidationError(str(validation), validation)
-        return model(*arguments)
+        return bound.model(*arguments)
 
     return qcompile_part

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -19,7 +20,6 @@ from qcompile.ir import build, ops
 from qcompile.ir.graph import Graph, Node
 from qcompile.ir.polynomial import symbols_of
 from qcompile.ir.types import is_integer
-from qcompile.passes.driver import rewrite
 from qcompile.signature import TensorSpec
 from qcompile.torch_private import optional
 
@@ -48,6 +48,7 @@ def _weight_inputs(graph: Graph, given: Sequence[_Sources]) -> set[Node]:
 
 _stamps = WeakIdKeyDictionary()
 _copies = WeakValueDictionary[object, torch.Tensor]()
+_latest_stamp = [object()]
 _stamping = threading.Lock()
 
 
@@ -63,11 +64,19 @@ def _stamp(tensor: torch.Tensor) -> tuple[object, ...]:
     storage = tensor.untyped_storage()
     if not is_marked(tensor) or storage not in _stamps:
         with _stamping:
-            _stamps[storage] = object()
+            _stamps[storage] = _latest_stamp[0] = object()
             # Memory that torch does not own gets a new stamp every time.
             with suppress(RuntimeError):
                 mark(tensor)
     return _stamps[storage], tensor.storage_offset(), tensor.stride()
+
+
+def _glance(weights: Sequence[torch.Tensor]) -> object:
+    """Far quicker than their stamps. Unless it is None, it changes whenever any of those does."""
+    is_marked, address = map(optional, ("is_copy_on_write", "address_for_reading"))
+    if is_marked is None or address is None or not all(map(is_marked, weights)):
+        return None
+    return _latest_stamp[0], list(map(address, weights))
 
 
 def _copy_of(tensor: torch.Tensor, stamp: tuple[object, ...]) -> torch.Tensor:
@@ -78,10 +87,52 @@ def _copy_of(tensor: torch.Tensor, stamp: tuple[object, ...]) -> torch.Tensor:
 
 
 @dataclass
-class _Version:
+class Bound:
+    """A model for one value of the weights. It takes the other inputs."""
+
+    captured: Captured
     model: Callable[..., Any]
-    weights: list[torch.Tensor]
+    weights: dict[int, torch.Tensor]  # copies, by their position among all the inputs
     stamps: list[tuple[object, ...]]
+
+    @cached_property
+    def _is_taken(self) -> list[bool]:
+        count = len(self.weights) + len(self.captured.signature.inputs)
+        return [at not in self.weights for at in range(count)]
+
+    def arguments(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return list(compress(inputs, self._is_taken))
+
+    def all_inputs(self, arguments: Sequence[Any]) -> list[Any]:
+        """With the copies, since taking the address of an original would clear its mark."""
+        rest = iter(arguments)
+        return [next(rest) if x else self.weights[at] for at, x in enumerate(self._is_taken)]
+
+
+def _without_inputs(
+    captured: Captured, values: Mapping[Node, Node], dropped: Container[int]
+) -> Captured:
+    """The nodes take these values, and the signature loses the leaves at those positions."""
+    graph, signature = captured.graph, captured.signature
+    rest = [node for node in graph.inputs if node not in values]
+    renumbered = {x: ops.Input(at, x.type)() for at, x in enumerate(rest)}
+    changed = graph.map_nodes(lambda old, node: values.get(old) or renumbered.get(old, node))
+    kept = [at for at in range(len(signature.inputs)) if at not in dropped]
+    return replace(
+        captured,
+        graph=replace(
+            changed,
+            inputs=tuple(renumbered.values()),
+            updates=tuple((output, rest.index(graph.inputs[at])) for output, at in graph.updates),
+        ),
+        signature=replace(
+            signature,
+            names=tuple(signature.names[at] for at in kept),
+            arguments=tuple(signature.arguments[at] for at in kept),
+            inputs=tuple(signature.inputs[at] for at in kept),
+            updates=tuple((kept.index(at), spec) for at, spec in signature.updates),
+        ),
+    )
 
 
 class Freezer:
@@ -95,7 +146,8 @@ class Freezer:
     ) -> None:
         """`static` holds the positions of the inputs that are parameters or buffers."""
         self._captured, self._compile = captured, compile_model
-        self._versions: list[_Version] = []
+        self._versions: list[Bound] = []
+        self._latest: tuple[object, Bound | None] = None, None
         nodes, written = iter(captured.graph.inputs), dict(captured.signature.updates)
         candidates = {}
         for position, spec in enumerate(captured.signature.inputs):
@@ -111,36 +163,35 @@ class Freezer:
         }
 
     @cached_property
-    def _unfrozen(self) -> Callable[..., Any]:
-        return self._compile(self._captured)
+    def _unfrozen(self) -> Bound:
+        return Bound(self._captured, self._compile(self._captured), {}, [])
 
-    def bound(self, inputs: Sequence[Any]) -> tuple[Callable[..., Any], Sequence[Any]]:
-        """The model for these inputs, and what to call it with."""
+    def bound(self, inputs: Sequence[Any]) -> Bound:
         weights = [inputs[position] for position in self._frozen]
-        if (version := self._version_for(weights) if weights else None) is None:
-            return self._unfrozen, inputs
-        arguments = list(inputs)
-        for position, copy in zip(self._frozen, version.weights, strict=True):
-            arguments[position] = copy  # taking the address of the original would clear its mark
-        return version.model, arguments
+        if not weights:
+            return self._unfrozen
+        seen, latest = self._latest
+        if latest is None or seen is None or seen != _glance(weights):
+            latest = self._version_for(weights) or self._unfrozen
+            self._latest = _glance(weights), latest
+        return latest
 
-    def _version_for(self, weights: Sequence[torch.Tensor]) -> _Version | None:
+    def _version_for(self, weights: Sequence[torch.Tensor]) -> Bound | None:
         stamps = list(map(_stamp, weights))
         if known := next((each for each in self._versions if each.stamps == stamps), None):
             return known
         for version in self._versions:
-            states = zip(stamps, version.stamps, weights, version.weights, strict=True)
+            states = zip(stamps, version.stamps, weights, version.weights.values(), strict=True)
             if all(now == then or torch.equal(given, copy) for now, then, given, copy in states):
                 version.stamps = stamps
                 return version
         if len(self._versions) >= _MOST_VERSIONS:
             return None
-        copies = list(map(_copy_of, weights, stamps))
+        copies = dict(zip(self._frozen, map(_copy_of, weights, stamps), strict=True))
         constants = {
-            node: build.constant(array_of(copy).transpose(spec.order))
-            for (node, spec), copy in zip(self._frozen.values(), copies, strict=True)
+            node: build.constant(array_of(copies[at]).transpose(spec.order))
+            for at, (node, spec) in self._frozen.items()
         }
-        graph = rewrite(self._captured.graph, [constants.get])
-        version = _Version(self._compile(replace(self._captured, graph=graph)), copies, stamps)
-        self._versions.append(version)
-        return version
+        frozen = _without_inputs(self._captured, constants, copies)
+        self._versions.append(Bound(frozen, self._compile(frozen), copies, stamps))
+        return self._versions[-1]

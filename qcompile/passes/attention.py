@@ -207,10 +207,9 @@ def _reach(masks: Sequence[Node], length: Dim) -> tuple[Node, Node]:
         reduce(partial(build.math, "and"), masks),
         build.cast(build.iota(length, 4, 5), I32),
     )
-    first, last = (
-        build.cast(build.reduce(function, build.where(visible, keys, none), [4]), I64)
-        for function, none in (("min", build.scalar(length, I32)), ("max", build.scalar(-1, I32)))
-    )
+    first = build.reduce("min", build.where(visible, keys, build.scalar(length, I32)), [4])
+    last = build.reduce("max", build.where(visible, keys, build.scalar(-1, I32)), [4])
+    first, last = build.cast(first, I64), build.cast(last, I64)
     sees_none = build.math("lt", last, 0)
     return (
         build.where(sees_none, whole[0], first),

@@ -99,7 +99,7 @@ class Decoder:
 
     def _advance(self, tokens: Array) -> Array:
         logits, past = (
-            np.empty(self._step._program.layout.output_shapes[0], np.float32),
+            np.empty(self._step._program.layout.output_shapes[0][0] or 0, np.float32),
             self._length,
         )
         count = -(-len(tokens) // self._decoding.piece)

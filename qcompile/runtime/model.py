@@ -14,9 +14,9 @@ from qcompile.runtime.calls import Arguments
 from qcompile.runtime.device import runner_for
 from qcompile.runtime.manifest import Contents
 from qcompile.runtime.program import CallSizes, Program, Runner
-from qcompile.runtime.shortcut import Shortcut, writing
+from qcompile.runtime.shortcut import Shortcut, assigning, with_sizes, writing
 from qcompile.runtime.state import growing, moved_to, sized
-from qcompile.signature import Signature, TensorSpec
+from qcompile.signature import Signature, SizeSpec, TensorSpec
 
 _MOST_REMEMBERED_SHAPES = 256
 
@@ -76,7 +76,7 @@ class CompiledModel:
         count, fits, call = self._latest
         if len(inputs) == count and not named and fits(*inputs):
             return call(*inputs)
-        key = tuple(getattr(x, "shape", None) for x in inputs)
+        key = tuple(x if type(x) is int else getattr(x, "shape", None) for x in inputs)
         shortcut = None if named else self._shortcuts.get(key)
         if shortcut is None or not shortcut.fits(*inputs):
             return self._checked_call(inputs, named, key)
@@ -143,31 +143,50 @@ class CompiledModel:
         if key is not None and self._is_direct(inputs, arguments):
             if len(self._shortcuts) >= _MOST_REMEMBERED_SHAPES:
                 self._shortcuts.clear()
-            shortcut = tensors.shortcut(
-                self._runner, self._signature, sizes, (*inputs, *self._state)
-            )
-            if in_place:
-                shortcut = writing(
-                    shortcut, tensors, arguments.buffers, self._state, list(in_place.values())
-                )
-            self._shortcuts[key] = shortcut
+            self._shortcuts[key] = self._shortcut(inputs, arguments, sizes)
         return arguments.finish(outputs, final.size_outputs)
 
+    def _tensors_among(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        pairs = zip(self._signature.inputs, inputs, strict=True)
+        return *(x for spec, x in pairs if isinstance(spec, TensorSpec)), *self._state
+
     def _is_direct(self, inputs: tuple[Any, ...], arguments: Arguments) -> bool:
-        """Whether the call took plain tensors as they were, and made only plain tensors."""
+        """Whether the call took sizes, and plain tensors as they were, and made plain tensors."""
         signature = self._signature
-        specs = (*signature.inputs, *signature.outputs)
-        return (
-            bool(inputs)
-            and not self._program.target.is_cuda
-            and self._program.layout.stages == 1
-            and len(signature.updates) == len(self._program.layout.in_place)
-            and all(isinstance(spec, TensorSpec) and spec.scheme is None for spec in specs)
-            and len(inputs) + len(self._state) == len(arguments.buffers)
-            and all(
-                map(arguments.tensors.is_taken_as_is, (*inputs, *self._state), arguments.buffers)
-            )
+        specs = (
+            *(spec for spec in signature.inputs if not isinstance(spec, SizeSpec)),
+            *signature.outputs,
+            *signature.state,
         )
+        return (
+            not self._program.target.is_cuda
+            and self._program.layout.stages == 1
+            and all(x.kind == "leaf" for x in signature.arguments)
+            and all(isinstance(spec, TensorSpec) and spec.scheme is None for spec in specs)
+            and len(tensors := self._tensors_among(inputs)) > len(self._state)
+            and all(map(arguments.tensors.is_taken_as_is, tensors, arguments.buffers))
+        )
+
+    def _shortcut(
+        self, inputs: tuple[Any, ...], arguments: Arguments, sizes: CallSizes
+    ) -> Shortcut:
+        signature, library, tensors = (
+            self._signature,
+            arguments.tensors,
+            self._tensors_among(inputs),
+        )
+        is_size = [isinstance(spec, SizeSpec) for spec in signature.inputs]
+        written = [at - sum(is_size[:at]) for at, _ in signature.updates]
+        in_place = dict(self._program.layout.in_place)
+        if len(in_place) == len(written):
+            shortcut = library.shortcut(self._runner, signature, sizes, tensors)
+        else:
+            shortcut = assigning(
+                self._runner, library, signature, sizes, tensors, written, in_place
+            )
+        if written:
+            shortcut = writing(shortcut, library, arguments.buffers, self._state, written)
+        return with_sizes(shortcut, inputs, is_size) if any(is_size) else shortcut
 
 
 def _unpickle(data: bytes) -> CompiledModel:

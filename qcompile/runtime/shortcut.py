@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
+from itertools import compress
 from typing import Any, NamedTuple
+
+from qcompile.runtime.program import CallSizes, Runner
+from qcompile.signature import Signature, Structure
 
 
 class Shortcut(NamedTuple):
@@ -48,3 +53,42 @@ def writing(
         return result
 
     return Shortcut(plain.inputs - len(state), fits, call)
+
+
+def assigning(
+    runner: Runner,
+    library: Any,
+    signature: Signature,
+    sizes: CallSizes,
+    examples: Sequence[Any],
+    written: list[int],
+    in_place: Container[int],
+) -> Shortcut:
+    """For a model with new values that are made apart, and then copied to the tensors `written`."""
+    count, specs = len(signature.outputs), [spec for _, spec in signature.updates]
+    flat = Structure("list", (Structure(),) * (count + len(specs)))
+    shapes = [(0,) * len(x) if at in in_place else x for at, x in enumerate(sizes.output_shapes)]
+    whole = replace(signature, outputs=(*signature.outputs, *specs), result=flat)
+    plain = library.shortcut(runner, whole, replace(sizes, output_shapes=shapes), examples)
+    pairs = enumerate(zip(specs, written, strict=True), count)
+    copied = [(at, spec, target) for at, (spec, target) in pairs if at not in in_place]
+
+    def call(*tensors: Any) -> Any:
+        results = plain.call(*tensors)
+        for at, spec, target in copied:
+            library.assign(spec, tensors[target], results[at])
+        return signature.result.fill(iter(results))
+
+    return plain._replace(call=call)
+
+
+def with_sizes(plain: Shortcut, examples: Sequence[Any], is_size: list[bool]) -> Shortcut:
+    """For a model that also takes integers, which must be those of the examples."""
+    sizes, is_tensor = list(compress(examples, is_size)), [not x for x in is_size]
+
+    def fits(*inputs: Any) -> bool:
+        given = compress(inputs, is_size)
+        is_same = all(type(x) is int and x == y for x, y in zip(given, sizes, strict=True))
+        return is_same and plain.fits(*compress(inputs, is_tensor))
+
+    return Shortcut(len(examples), fits, lambda *inputs: plain.call(*compress(inputs, is_tensor)))

@@ -167,3 +167,20 @@ def test_dataloader_workers(compiled):
         timeout=60,
     )
     assert_same(list(loader), [rows(table, INDEX) for table in tables])
+
+
+def test_repeated_calls_with_sizes_and_tensors_that_are_replaced_whole():
+    def model(count, x, total, rows):
+        total.add_(x.sum())
+        rows[1:2] = x
+        return x * count + total
+
+    ours, theirs = ([torch.zeros(()), torch.zeros(3, 4)] for _ in range(2))
+    x, shapes = torch.randn(4).round(), (torch.export.Dim.DYNAMIC, None, None, None)
+    compiled = qcompile.compile(model, (3, x, *ours), dynamic_shapes=shapes)
+    for count in 3, 3, 3, 5, 5, 3:
+        assert torch.equal(compiled(count, x + count, *ours), model(count, x + count, *theirs))
+        assert all(map(torch.equal, ours, theirs))
+    assert len(compiled._shortcuts) == 2
+    with pytest.raises(qcompile.InputError, match="64-bit int"):
+        compiled(3.0, x, *ours)

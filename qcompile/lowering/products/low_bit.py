@@ -87,7 +87,9 @@ class Packed:
         else:
             size = form.number.itemsize
             flat = build.reshape(body, (panels, groups * form.group * columns * size // 4, 1))
-            codes = build.math("shift_right", flat, build.constant(np.arange(0, 32, 8 * size, I32)))
+            codes = build.math(
+                "shift_right", flat, build.constant(np.arange(0, 32, 8 * size, dtype=I32))
+            )
             codes = build.math("add", codes, self.shift)
         bits = build.cast(codes, np.dtype(f"u{self.source.itemsize}"))
         by_terms = build.permute(

@@ -143,7 +143,8 @@ def _in_plain_groups(node: Node) -> Parameter | None:
     steps = [coefficient(place, loop) for loop in loops]
     start = place - steps[0] * loops[0].value - steps[1] * loops[1].value
     known = known_value(source)
-    if known is None or not all(isinstance(x, int) for x in (start, *steps)):
+    numbers = [x for x in (*steps, start) if isinstance(x, int)]
+    if known is None or len(numbers) < 3:
         return None
-    rows, across = (np.arange(n) * step for n, step in zip(shape, steps, strict=True))
-    return Parameter(known.ravel()[rows[:, None] + across + start], period)
+    rows, across = (np.arange(n) * step for n, step in zip(shape, numbers, strict=False))
+    return Parameter(known.ravel()[rows[:, None] + across + numbers[2]], period)

@@ -45,7 +45,7 @@ def with_attribute(module: torch.nn.Module, name: str, value: Any) -> Iterator[N
         own.update(before)
 
 
-def _described(value: Any, tensors: list[torch.Tensor]) -> Hashable:
+def _described(value: Any, tensors: list[torch.Tensor]) -> object:
     """Equal for values that differ at most in the elements of their tensors, which it lists."""
     if is_wrapper_subclass(value):
         names, context = value.__tensor_flatten__()
@@ -70,8 +70,9 @@ def _place(tensor: torch.Tensor) -> Hashable:
 class Layers:
     def __init__(self, model: torch.nn.Module) -> None:
         lists = [x for x in model.named_modules() if isinstance(x[1], torch.nn.ModuleList)]
-        self._path, found = max(lists, key=lambda x: len(list(x[1].modules())), default=("", ()))
-        self._layers: list[torch.nn.Module] = list(found)  # type: ignore[arg-type]
+        lists.append(("", torch.nn.ModuleList()))
+        path, found = max(lists, key=lambda x: len(list(x[1].modules())))
+        self._path, self._layers = str(path), list(found)
         self._tensors: list[list[torch.Tensor]] = [[] for _ in self._layers]
         self._kinds = list(map(self._kind, self._layers, self._tensors))
         self._places = {
@@ -82,7 +83,7 @@ class Layers:
         self.begin()
 
     @staticmethod
-    def _kind(layer: torch.nn.Module, tensors: list[torch.Tensor]) -> Hashable:
+    def _kind(layer: torch.nn.Module, tensors: list[torch.Tensor]) -> object:
         owns = (
             (path, type(x), {key: own for key, own in vars(x).items() if key not in _IGNORED})
             for path, x in layer.named_modules()
@@ -151,7 +152,7 @@ class Layers:
                     own[node] = weight(layer, node.op.number)
                 elif not own.keys().isdisjoint(node.inputs):
                     origin = node.origin
-                    module = f"{origin.module}.".replace(*paths)[:-1]
+                    module = f"{origin.module}.".replace(paths[0], paths[1])[:-1]
                     with coming_from(replace(origin, name=f"{origin.name}/{layer}", module=module)):
                         own[node] = node.op(*(own.get(x) or done[x] for x in node.inputs))
             return own[last]

@@ -101,9 +101,10 @@ def attention(
         heads[:2] = (
             turned(each, build.math("cos", angles), build.math("sin", angles)) for each in heads[:2]
         )
-    for at in (1, 2) if past is not None else ():
-        earlier = build.reshape(build.take_slice(past, 0, at - 1, 1), past.shape[1:])
-        heads[at] = build.concat([single(earlier), heads[at]], 2)
+    if past is not None:
+        for at in 1, 2:
+            earlier = build.reshape(build.take_slice(past, 0, at - 1, 1), past.shape[1:])
+            heads[at] = build.concat([single(earlier), heads[at]], 2)
     results = [_attend(heads, mask, score_bias, past=before, **options)]
     if call.outputs > 1:
         results.append(

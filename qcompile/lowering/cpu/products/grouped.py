@@ -92,7 +92,7 @@ class GroupedRoute(TiledRoute):
             signed_bytes=False,
             is_scaled=problem.is_float,
         )
-        return packed and (data, packed)
+        return None if packed is None else (data, packed)
 
     def accepts(self, problem: Problem) -> bool:
         return problem.once(self, lambda: self._parts(problem)) is not None

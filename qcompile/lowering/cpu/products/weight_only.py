@@ -33,8 +33,9 @@ class WeightOnlyRoute(TiledRoute):
         self.name, self.least_cost = "weight-only", 0.5
 
     def _packed(self, problem: Problem) -> Packed | None:
-        weights = problem.narrow
-        return weights and problem.once(self, lambda: low_bit.pack(weights, self.kernel.columns))
+        if (weights := problem.narrow) is None:
+            return None
+        return problem.once(self, lambda: low_bit.pack(weights, self.kernel.columns))
 
     def accepts(self, problem: Problem) -> bool:
         return self._packed(problem) is not None
