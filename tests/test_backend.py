@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 
 import qcompile
 from qcompile import api
+from qcompile.ir import build
 from tests import graphs
 from tests.graphs import assert_same, codes, dq, q
 
@@ -194,9 +196,14 @@ def test_the_validate_option_finds_a_planted_fault(option, checked, monkeypatch)
     x, compile_captured = codes(2, 3, 40), api.compile_captured
     assert_same(backend(chain, validate=option)(x, INDEX), chain(x, INDEX))
     torch.compiler.reset()
-    monkeypatch.setattr(
-        api, "compile_captured", lambda *a: lambda *x: (compile_captured(*a)(*x)[0] ^ 1,)
-    )
+
+    def faulty(captured, target):
+        outputs = tuple(build.math("xor", x, 1) for x in captured.graph.outputs)
+        return compile_captured(
+            replace(captured, graph=replace(captured.graph, outputs=outputs)), target
+        )
+
+    monkeypatch.setattr(api, "compile_captured", faulty)
     compiled = backend(chain, validate=option)
     for is_checked in checked:
         if is_checked:

@@ -12,7 +12,7 @@ from torch.export import Dim
 import qcompile
 from examples.beam_cache import BeamCache, step_inputs
 from qcompile import api
-from tests.graphs import assert_same, codes, schedule_of
+from tests.graphs import assert_same, codes
 
 
 def close(actual, expected):
@@ -37,9 +37,8 @@ def test_a_step_neither_copies_nor_expands_the_cache(way, monkeypatch, tmp_path)
         assert cache.keys._version >= 5
     ((program, report),) = built
     assert len(program.layout.in_place) == 4 and report.arena_bytes < cache.keys.numel() * 0.6
-    schedules = [kernel.schedule for kernel in report.kernels if "mat_mul" in kernel.name]
-    assert [x.split()[-1] for x in schedules] == ["terms", "columns"]
-    assert all("4 rows" in schedule for schedule in schedules)  # the heads that share their keys
+    (reader,) = [kernel for kernel in report.kernels if "attention" in kernel.name]
+    assert "dequantize" in reader.name and reader.schedule == "attention in splits of keys"
 
 
 def test_a_failed_step_writes_nothing():
@@ -160,7 +159,7 @@ def test_attention_over_codes_of_any_length(group, queries, width, per_head, exp
         inputs(50),
         dynamic_shapes=(None, {3: Dim.AUTO}, None if per_head else {3: Dim.AUTO}),
     )
-    assert ("in place" in schedule_of(compiled)) == (queries == 1)
-    assert queries > 1 or f"{min(group, 4)} rows" in schedule_of(compiled)
+    (reader,) = [kernel for kernel in compiled.report.kernels if "attention" in kernel.name]
+    assert "dequantize" in reader.name and (queries > 1 or "splits" in reader.schedule)
     for each in map(inputs, (2, 9, 50, 200)):
         close(compiled(*each), attend(*each))

@@ -37,7 +37,7 @@ def products(compiled):
     return [
         k.schedule
         for k in compiled.report.kernels
-        if "tiles" in k.schedule and "transpose" not in k.schedule
+        if "tiles" in k.schedule and not k.schedule.startswith(("transpose", "attention"))
     ]
 
 
@@ -177,7 +177,9 @@ class Stubbed(nn.Module):
         )
 
 
-def test_an_eager_mode_converted_model():
+def test_an_eager_mode_converted_model(monkeypatch):
+    # With VNNI, the default engine gets the transposed convolution wrong.
+    monkeypatch.setattr(torch.backends.quantized, "engine", "fbgemm")
     model, x = Stubbed().eval(), torch.randn(2, 3, 32, 32)
     # Seven-bit activations, at which eager's own engines cannot saturate.
     model.qconfig = ao.get_default_qconfig("fbgemm")

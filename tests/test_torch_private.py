@@ -20,7 +20,7 @@ def test_no_other_module_names_anything_private_of_pytorch():
         x: ast.parse(x.read_text()) for x in PACKAGE.rglob("*.py") if x.stem != "torch_private"
     }
     nodes = [(path, node) for path, tree in trees.items() for node in ast.walk(tree)]
-    ours = {"_handle", "_fields"}  # those of ctypes and of named tuples
+    ours = {"_handle", "_fields", "_replace"}  # those of ctypes and of named tuples
     for _, node in nodes:
         is_stored = isinstance(getattr(node, "ctx", None), ast.Store)
         ours |= {getattr(node, key, "") for key in (("attr", "id") if is_stored else ("name",))}

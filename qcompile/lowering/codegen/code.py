@@ -42,6 +42,10 @@ class Code(ValueBuilder):
         self.add(tirx.AllocBuffer(buffer))
         return BufferWords(self, buffer, dtype)
 
+    def opaque(self, count: Index) -> Index:
+        """For the count of a loop that must not be unrolled."""
+        return count
+
     @contextmanager
     def writing_to(self, block: list[Any]) -> Iterator[list[Any]]:
         outer, self.block = self.block, block

@@ -16,6 +16,7 @@ class Intrinsics:
     """The defaults are portable. An instruction set overrides what it has instructions for."""
 
     vector_bytes: int = 16
+    narrowest_bytes: int = 16  # the functions below also take vectors of this size
     epilogue_lanes: int = 16  # how many sums an epilogue finishes at once; twice that for codes
     # With fewer codes than this, reading a table beats the arithmetic that reproduces it.
     fewest_rescaled_codes: int = 4
@@ -26,3 +27,8 @@ class Intrinsics:
     # Whole vectors of float32 steps and a small zero point, rounded and saturated to bytes. The
     # last operand says that no step is NaN.
     round_to_bytes: Callable[[ops.Quantize, Value, int, bool], Value] | None = None
+
+    def vectors_of(self, codes: Value) -> list[Value]:
+        """The widest that `codes` divide into."""
+        is_whole = codes.lanes % self.vector_bytes == 0
+        return codes.parts(self.vector_bytes if is_whole else self.narrowest_bytes)

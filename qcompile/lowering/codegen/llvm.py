@@ -20,6 +20,7 @@ from qcompile.lowering.codegen.memory import BufferWords, Memory
 from qcompile.lowering.codegen.values import U64, Index, Value, immediate, register_dtype, tir_type
 
 _ENDLESS = 2**62
+_MOST_UNROLLED = 1024
 _LARGEST_OBJECT_BYTES = 64 << 20
 
 
@@ -81,6 +82,12 @@ class LlvmCode(Code):
         return self.bind(
             tirx.call_llvm_pure_intrin(tir_type(dtype, lanes), name, *exprs), dtype, lanes
         )
+
+    def opaque(self, count: Index) -> Index:
+        """Given copies of a loop nest, LLVM takes longer, and then runs out of registers."""
+        if not isinstance(count, int) or not 1 < count <= _MOST_UNROLLED:
+            return count
+        return self.constant(count, F32).unfused().to(I64)
 
     def from_half(self, bits: Value) -> Value:
         return bits.bits_as(F16).to(F32)

@@ -64,7 +64,7 @@ def emit_quantize(
         steps, later = real / factor if op.rounding is ops.Rounding.DIVIDE else real * factor, zero
     if later is not None:
         steps, later = matched(steps, later)
-    is_whole = steps.dtype == F32 and steps.lanes * F32.itemsize % intrinsics.vector_bytes == 0
+    is_whole = steps.dtype == F32 and steps.lanes * F32.itemsize % intrinsics.narrowest_bytes == 0
     if intrinsics.round_to_bytes and is_whole and op.dtype.itemsize == 1:
         offset = 0 if later is None else known_zero
         if later is not None and not (isinstance(offset, int) and abs(offset) <= 1024):

@@ -50,8 +50,9 @@ class BlockedSums:
         turns = max(self._block // max(inner, 1), 1) if isinstance(inner, int) else 1
         if isinstance(count, int):  # even blocks
             turns = -(-count // max(-(-count // turns), 1)) or 1
+        blocks = -(-count // turns) if isinstance(count, int) else (count + (turns - 1)) / turns
         count = code.value(count)
-        with code.loop((count + (turns - 1)) / turns, step=turns) as done:
+        with code.loop(code.opaque(blocks), step=turns) as done:
             with code.when(done > 0):
                 self.settle()
             with code.loop((count - done).at_most(turns), done * step + start, step) as at:

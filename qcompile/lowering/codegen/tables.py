@@ -41,7 +41,7 @@ def emit_lookup(function: KernelFunction, op: ops.Lookup, codes: Value, source: 
     intrinsics, codes = function.intrinsics, codes.bits_as(U8)
     is_wide = codes.lanes >= intrinsics.fewest_rescaled_codes
     how = method(op, source, intrinsics) if is_wide else "table"
-    width = intrinsics.vector_bytes
+    width = intrinsics.narrowest_bytes
     if how.endswith("table"):
         memory = function.memory(function.constant(op.table))
         if how == "table" or intrinsics.look_up is None:
@@ -56,7 +56,7 @@ def emit_lookup(function: KernelFunction, op: ops.Lookup, codes: Value, source: 
             )
         )
         return (
-            joined([intrinsics.look_up(memory, part) for part in padded.parts(width)])
+            joined([intrinsics.look_up(memory, part) for part in intrinsics.vectors_of(padded)])
             .part(0, codes.lanes)
             .bits_as(op.dtype)
         )
@@ -69,7 +69,7 @@ def emit_lookup(function: KernelFunction, op: ops.Lookup, codes: Value, source: 
         line = find_line(table.tobytes())
         assert line is not None
         result = (
-            joined([intrinsics.rescale(line, part) for part in codes.parts(width)])
+            joined([intrinsics.rescale(line, part) for part in intrinsics.vectors_of(codes)])
             if intrinsics.rescale and codes.lanes % width == 0
             else _line(line, codes)
         )

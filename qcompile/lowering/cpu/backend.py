@@ -38,7 +38,7 @@ class CpuBackend(Backend):
         self.lowerings = {**LOWERINGS, "attention": partial(lower_attention, self.isa)}
 
     def prepare(self, graph: Graph) -> tuple[Graph, set[Node]]:
-        graph, stored = prepare_products(prepare_attention(graph), self.routes)
+        graph, stored = prepare_products(prepare_attention(graph, self.isa), self.routes)
         return graph, stored | stored_operands(graph)
 
     def emitter(self) -> CpuEmitter:

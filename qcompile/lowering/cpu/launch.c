@@ -1,16 +1,21 @@
 // Runs the pieces of a kernel on the caller's thread pool. The call frame names that pool's entry
 // points, so a model shares PyTorch's OpenMP threads and links against no threading library itself.
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <time.h>
 #include <unistd.h>
+
+#include "relax.h"
 
 typedef void Parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 typedef int ThreadNumber(void);
 
 extern int32_t qcompile_kernel(int64_t number, int64_t arguments, int64_t piece, int64_t pieces, int64_t thread);
 
-enum { FEWEST_BLOCKS = 8, MOST_THREADS = 256 };
+extern int32_t qcompile_stage(const int64_t* call, int64_t stage);
+
+enum { FEWEST_BLOCKS = 8, MOST_THREADS = 256, FEWEST_FOR_A_TEAM = 3, SPINS = 1000 };
 
 // The arena has this many blocks of scratch memory, so no more threads take part.
 __attribute__((visibility("hidden"))) int64_t qcompile_scratch_blocks(void) {
@@ -27,15 +32,25 @@ typedef struct { _Alignas(64) atomic_int_fast64_t next; } Share;
 
 typedef struct {
   int64_t number, arguments, pieces, threads;
-  ThreadNumber* thread_number;
   Share* shares;
 } Launch;
 
+// The threads of one call. A call with many launches gathers them once, and then opens a door to
+// each launch. Nobody waits for a helper that is not inside, so a busy machine costs no more than its share.
+typedef struct {
+  _Alignas(64) atomic_uint_fast64_t door;  // a count of launches, two flags, and the helpers inside
+  Launch launch;
+  _Alignas(64) const int64_t* call;
+  int64_t stage, launches, is_gathered;
+  int32_t result;
+} Team;
+
+static const uint64_t INSIDE = (1 << 16) - 1, OPEN = 1 << 16, OVER = 1 << 17, LAUNCH = 1 << 18;
+static _Thread_local Team* led;
+
 // A thread starts on its own share, which is still in its cache from the last kernel, and then
 // helps the others. So the launch also finishes when the pool grants fewer threads than were asked for.
-static void work(void* data) {
-  Launch* launch = data;
-  const int64_t own = launch->thread_number();
+static void work(const Launch* launch, int64_t own) {
   if (own >= qcompile_scratch_blocks()) return;
   for (int64_t turn = 0; turn < launch->threads; turn++) {
     const int64_t share = (own + turn) % launch->threads;
@@ -52,6 +67,42 @@ static void work(void* data) {
   }
 }
 
+static int64_t own_number(const Team* team) { return ((ThreadNumber*)team->call[THREAD_NUMBER])(); }
+
+// Always the whole pool: GNU OpenMP ends and restarts threads when a team changes size.
+static void on_every_thread(void (*body)(void*), Team* team) {
+  ((Parallel*)team->call[PARALLEL])(body, team, (unsigned)team->call[THREADS], 0);
+}
+
+static void work_once(void* team) { work(&((Team*)team)->launch, own_number(team)); }
+
+static void wait_a_little(int* spins) {
+  if (++*spins < SPINS) {
+    relax();
+    return;
+  }
+  *spins = SPINS - SPINS / 16;
+  sched_yield();
+}
+
+static void help(Team* team) {
+  const int64_t own = own_number(team);
+  for (uint64_t seen = 0, door;; seen = door / LAUNCH) {
+    for (int spins = 0; (door = team->door) / LAUNCH == seen;) wait_a_little(&spins);
+    if (door & OVER) return;
+    if (!(door & OPEN)) continue;
+    if (team->door++ & OPEN) work(&team->launch, own);
+    team->door--;
+  }
+}
+
+static void lead_or_help(void* data) {
+  Team* team = data;
+  if (led != team) return help(team);
+  team->result = qcompile_stage(team->call, team->stage);
+  team->door += LAUNCH + OVER;
+}
+
 static void run(const int64_t* call, int64_t number, int64_t arguments, int64_t pieces) {
   int64_t threads = call[PARALLEL] ? call[THREADS] : 1;
   if (threads > pieces) threads = pieces;
@@ -61,17 +112,29 @@ static void run(const int64_t* call, int64_t number, int64_t arguments, int64_t 
     return;
   }
   Share shares[threads];
-  Launch launch;
-  launch.shares = shares;
-  launch.number = number;
-  launch.arguments = arguments;
-  launch.pieces = pieces;
-  launch.threads = threads;
-  launch.thread_number = (ThreadNumber*)call[THREAD_NUMBER];
-  for (int64_t share = 0; share < threads; share++)
-    atomic_init(&launch.shares[share].next, share * pieces / threads);
-  // Always the whole pool: GNU OpenMP ends and restarts threads when a team changes size.
-  ((Parallel*)call[PARALLEL])(work, &launch, (unsigned)call[THREADS], 0);
+  for (int64_t share = 0; share < threads; share++) atomic_init(&shares[share].next, share * pieces / threads);
+  Team* team = led;
+  team->launch = (Launch){number, arguments, pieces, threads, shares};
+  team->launches++;
+  if (!team->is_gathered) return on_every_thread(work_once, team);
+  team->door += LAUNCH + OPEN;
+  work(&team->launch, 0);
+  team->door -= OPEN;
+  for (int spins = 0; team->door & INSIDE;) wait_a_little(&spins);
+}
+
+// Whether to gather the threads is judged from the call before. Results do not depend on it.
+int32_t qcompile_run(const int64_t* call, int64_t stage) {
+  static atomic_uint_fast64_t busy_stages;
+  if (!call[PARALLEL] || call[THREADS] <= 1) return qcompile_stage(call, stage);
+  const uint64_t bit = (uint64_t)1 << stage % 64;
+  Team team = {.call = call, .stage = stage, .is_gathered = (busy_stages & bit) != 0};
+  led = &team;
+  if (team.is_gathered) on_every_thread(lead_or_help, &team);
+  else team.result = qcompile_stage(call, stage);
+  led = NULL;
+  if (team.is_gathered != (team.launches >= FEWEST_FOR_A_TEAM)) busy_stages ^= bit;
+  return team.result;
 }
 
 static int64_t nanoseconds(void) {

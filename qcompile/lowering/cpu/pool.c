@@ -11,6 +11,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "relax.h"
+
 // A thread spins for about a millisecond before it sleeps, which bridges the gap between calls.
 enum { SPINS = 20000, OPEN = 1 << 30, MOST_THREADS = 256, STACK_BYTES = 8 << 20 };
 
@@ -25,14 +27,6 @@ static struct {
 } pool;
 
 static _Thread_local int number;
-
-static void relax(void) {
-#ifdef __x86_64__
-  __builtin_ia32_pause();
-#else
-  __asm__ volatile("isb");
-#endif
-}
 
 static unsigned next_job(unsigned seen, int spins) {
   for (int spin = 0; pool.jobs == seen; spin++) {

@@ -38,6 +38,7 @@ def link(
     compiler: list[str], entries: Mapping[str, Any], kernels: Sequence[Launch], processor: Processor
 ) -> bytes:
     functions = {**entries, "qcompile_kernel": _dispatcher(len(kernels))}
+    functions["qcompile_stage"] = functions.pop("qcompile_run")  # launch.c runs it on its threads
     functions |= {f"{KERNEL_PREFIX}{at}": kernel.function for at, kernel in enumerate(kernels)}
     with build_folder(__package__) as folder:
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -59,6 +60,6 @@ def _support_objects(compiler: tuple[str, ...]) -> dict[str, bytes]:
         f"-D{x}={getattr(frame, x)}" for x in ("THREADS", "PARALLEL", "THREAD_NUMBER", "TIMERS")
     ]
     sources = ["launch.c", "pool.c"]
-    with build_folder(__package__, *sources) as folder:
+    with build_folder(__package__, *sources, "relax.h") as folder:
         run([*compiler, "-O2", "-fPIC", *slots, "-c", *sources], folder)
         return {path.name: path.read_bytes() for path in sorted(folder.glob("*.o"))}

@@ -25,6 +25,7 @@ from qcompile.lowering.loops.scalar import Scalar
 
 _MOST_IN_REGISTERS = 12
 # Early in a row most elements are kept, and testing each first would only mispredict.
+_MOST_SCREENED = 32  # one element that passes has all of its vector offered
 _UNTESTED = 64
 # The cost of keeping one element, in cheap scalar steps.
 _STEPS_PER_ENTRY = 32
@@ -134,7 +135,7 @@ class _Row:
             column,
             largest,
         )
-        lanes = emitter.function.intrinsics.vector_bytes
+        lanes = min(emitter.function.intrinsics.vector_bytes, _MOST_SCREENED)
         self.lanes = lanes if lanes >= 8 and is_vectorizable(element, column) else 1
 
     def values(self, position: Value, lanes: int = 1) -> Value:
@@ -148,7 +149,7 @@ class _Row:
         """Offers the elements from this one on."""
         code, end = self._emitter.code, self._emitter.index_value(self._column.extent)
 
-        def one_by_one(start: Value, count: Value) -> None:
+        def one_by_one(start: Value, count: Index) -> None:
             with code.loop(count, start) as position:
                 entry = self.entry(position)
                 with code.when(_is_below(kept.worst(), entry)):
@@ -163,8 +164,7 @@ class _Row:
                 )
                 beats = (keys > (worst if keys.dtype == I64 else (worst >> 32).to(I32))).to(U8)
                 with code.when(reduce(Value.__or__, beats.bits_as(U64).parts(1)) > 0):
-                    # An argument, so that LLVM does not unroll the loop.
-                    one_by_one(position, self._emitter.function.argument(self.lanes))
+                    one_by_one(position, code.opaque(self.lanes))
             first += vectors * self.lanes
         one_by_one(first, end - first)
 

@@ -142,7 +142,7 @@ def _split(nest: Nest, new_loop: NewLoop, may_cut: bool) -> list[Nest] | None:
             if step == 0 or varies(step) or stride(dividend, loop) is None:
                 continue
             period = exact_quotient(divisor, step if is_nonnegative(step) else -step)
-            if period is None or period == 1:
+            if period is None or period == 1 or not is_nonnegative(period):
                 continue
             offset = terms_of(dividend).get((), 0)
             cuts = may_cut and loop not in nest.ordered and isinstance(period, int) and step == 1

@@ -7,7 +7,7 @@ from qcompile.ir.arithmetic import choose
 from qcompile.ir.graph import Graph, Node
 from qcompile.ir.views import without_reshapes
 from qcompile.lowering.backend import KernelBuilder
-from qcompile.lowering.cpu.attention.operands import LANES, Operands, SplitAttention
+from qcompile.lowering.cpu.attention.operands import FEWEST_LANES, Operands, SplitAttention
 from qcompile.lowering.cpu.attention.splits import Splits, merge
 from qcompile.lowering.cpu.attention.tiles import Tiles
 from qcompile.lowering.cpu.isa.record import InstructionSet
@@ -15,14 +15,15 @@ from qcompile.lowering.planning.fusion import is_given
 from qcompile.lowering.products.geometry import padded
 
 
-def prepare_attention(model: Graph) -> Graph:
+def prepare_attention(model: Graph, isa: InstructionSet) -> Graph:
     """Pads the heads to whole vectors, and adds the memory for partial results."""
+    lanes = max(isa.floats.n, FEWEST_LANES)
 
     def restated(_: Node, node: Node) -> Node:
         if type(node.op) is not ops.Attention:
             return node
-        heads = (padded(x, x.rank - 1, _whole_vectors(x)) for x in node.inputs[:3])
-        both = SplitAttention(node.op.scoring, node.op.safe, node.op.clears_nan)(
+        heads = (padded(x, x.rank - 1, _whole_vectors(x, lanes)) for x in node.inputs[:3])
+        both = SplitAttention(node.op.scoring, node.op.safe, node.op.clears_nan, lanes)(
             *heads, *node.inputs[3:]
         )
         return build.take_slice(build.results(both)[0], 4, 0, node.shape[4])
@@ -30,9 +31,9 @@ def prepare_attention(model: Graph) -> Graph:
     return model.map_graphs(lambda graph: graph.map_nodes(restated))
 
 
-def _whole_vectors(x: Node) -> int:
+def _whole_vectors(x: Node, lanes: int) -> int:
     assert isinstance(x.shape[-1], int)
-    return -(-x.shape[-1] // LANES) * LANES
+    return -(-x.shape[-1] // lanes) * lanes
 
 
 def stored_operands(model: Graph) -> set[Node]:
@@ -49,9 +50,10 @@ def stored_operands(model: Graph) -> set[Node]:
 
 
 def lower_attention(isa: InstructionSet, builder: KernelBuilder, node: Node) -> None:
+    assert isinstance(node.op, SplitAttention)
     rows, size = node.inputs[0].shape[3], builder.kernel.results[0].type.size
     # Each call runs one of the two, so the other has no work.
-    many, few = choose(rows - LANES, size, 0), choose(rows - LANES, 0, size)
+    many, few = choose(rows - node.op.lanes, size, 0), choose(rows - node.op.lanes, 0, size)
     if many != 0:
         tiles = Tiles(Operands(isa, builder, node), isa)
         builder.add(tiles.launch(many), f"attention in tiles of {tiles.rows} rows")

@@ -18,8 +18,9 @@ from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa.record import InstructionSet
 from qcompile.lowering.loops.scalar import Load, Provided, Scalar, walk
 
-LANES = 8
-FLOAT, VECTOR = F32.itemsize, LANES * F32.itemsize
+FLOAT = F32.itemsize
+FEWEST_LANES = 8
+SPLIT_EXTRAS = 16  # after a split's sums: its top score, its total weight, and a cache line's rest
 _MOST_SPLITS, _SHORTEST_SPLIT, _ENOUGH_PIECES = 8, 128, 48
 _LINE = 64
 # A minimax fit of 2^x on [-1/2, 1/2], within 2e-7, that is exactly 1 at 0.
@@ -30,6 +31,8 @@ _ROUNDER = 12582912.0 + 127  # adding it leaves a biased exponent in the low bit
 @dataclass(frozen=True)
 class SplitAttention(ops.Attention):
     """Its second result is scratch: each split's sums, its top score and its total weight."""
+
+    lanes: int = FEWEST_LANES  # fewer rows than this run in splits
 
     @property
     def name(self) -> str:
@@ -42,14 +45,15 @@ class SplitAttention(ops.Attention):
             ceil_divide(operands[1].shape[2], _SHORTEST_SPLIT),
             ceil_divide(_ENOUGH_PIECES, maximum(batch * groups, 1)),
         )
-        splits, few = maximum(minimum(wanted, _MOST_SPLITS), 1), choose(rows - LANES, 0, rows)
-        parts = TensorType(F32, (batch, few, groups, heads, splits, width + LANES))
+        splits, few = maximum(minimum(wanted, _MOST_SPLITS), 1), choose(rows - self.lanes, 0, rows)
+        parts = TensorType(F32, (batch, few, groups, heads, splits, width + SPLIT_EXTRAS))
         return TupleType.of(result, parts)
 
 
 class Operands:
     def __init__(self, isa: InstructionSet, builder: KernelBuilder, node: Node) -> None:
-        assert isinstance(node.op, ops.Attention)
+        assert isinstance(node.op, SplitAttention)
+        self.lanes, self.vector_bytes = node.op.lanes, node.op.lanes * FLOAT
         self.emitter, self.new_loop = CpuEmitter(isa), builder.expander.loop
         self.code, self.function = self.emitter.code, self.emitter.function
         self.result, self.parts = builder.kernel.results
@@ -81,7 +85,8 @@ class Operands:
             scopes.enter_context(self.emitter.at(self.row, self.code.value(row), lanes))
             yield
 
-    def vector(self, scalar: Scalar, loop: Loop, start: Index, lanes: int = LANES) -> Value:
+    def vector(self, scalar: Scalar, loop: Loop, start: Index, lanes: int = 0) -> Value:
+        lanes = lanes or self.lanes
         with self.emitter.at(loop, self.code.value(start), lanes):
             return self.emitter.value(scalar).spread(lanes)
 

@@ -7,6 +7,8 @@ runs that threads share, and a second launch merges what each run gave.
 from __future__ import annotations
 
 import math
+from functools import reduce
+from operator import add
 
 from qcompile.ir.arithmetic import ceil_divide
 from qcompile.ir.polynomial import Dim
@@ -15,9 +17,9 @@ from qcompile.lowering.codegen.iteration import in_vectors
 from qcompile.lowering.codegen.memory import Variable
 from qcompile.lowering.codegen.values import Value, added_across, folded, unsigned_divided
 from qcompile.lowering.cpu.attention.operands import (
+    FEWEST_LANES,
     FLOAT,
-    LANES,
-    VECTOR,
+    SPLIT_EXTRAS,
     Operands,
     larger,
     power,
@@ -28,6 +30,7 @@ from qcompile.lowering.planning.kernel import Launch
 
 _BLOCK = 32  # keys
 _MOST_HEADS, _MOST_SUMS = 4, 12  # in registers
+_PARTIAL_BYTES = FEWEST_LANES * FLOAT
 _TERMS_PER_PIECE = 1 << 15
 
 
@@ -38,7 +41,7 @@ class Splits:
         scratch = operands.function.scratch
         self._queries = scratch(count * operands.depth * FLOAT)
         self._sums = scratch(count * operands.width * F64.itemsize)
-        self._partial = scratch(count * _BLOCK * VECTOR)  # [head, key, lane]
+        self._partial = scratch(count * _BLOCK * _PARTIAL_BYTES)  # [head, key, lane]
         self._products, self._scores = scratch(_BLOCK * FLOAT), scratch(count * _BLOCK * FLOAT)
         self._tops, self._totals, self._decays = (scratch(count * F64.itemsize) for _ in range(3))
 
@@ -73,34 +76,35 @@ class Splits:
             first, stop = x.reach()
             low.set(low.get().at_most(first))
             high.set(high.get().at_least(stop))
-            with code.loop(x.depth // LANES, step=LANES) as term:
+            with code.loop(x.depth // x.lanes, step=x.lanes) as term:
                 place = (head * x.depth + term) * FLOAT
                 self._queries.store(place, x.vector(x.queries, x.term, term))
-            with code.loop(x.width // LANES, head * x.width, LANES) as column:
-                self._sums.store(column * F64.itemsize, zero.spread(LANES))
+            with code.loop(x.width // x.lanes, head * x.width, x.lanes) as column:
+                self._sums.store(column * F64.itemsize, zero.spread(x.lanes))
             self._totals.store(head * F64.itemsize, zero)
             self._tops.store(head * FLOAT, code.constant(-math.inf, F32))
         return low.get(), high.get()
 
     def _multiply(self, block: Value, count: Value) -> None:
-        x, code, zero = self._x, self._code, self._code.constant(0, F32).spread(LANES)
+        x, code, zero = self._x, self._code, self._code.constant(0, F32).spread(self._x.lanes)
         with code.loop(count) as key, self._emitter.at(x.key, block + key):
             x.prefetch(x.values, x.column, x.width)
             sums = [Variable(code, zero) for _ in range(self._count)]
-            with code.loop(x.depth // LANES, step=LANES) as term:
+            with code.loop(x.depth // x.lanes, step=x.lanes) as term:
                 vector = x.vector(x.keys, x.term, term)
                 for head, variable in enumerate(sums):
-                    query = self._queries.load((term + head * x.depth) * FLOAT, F32, LANES)
+                    query = self._queries.load((term + head * x.depth) * FLOAT, F32, x.lanes)
                     variable.set(query.call("llvm.fmuladd", vector, variable.get()))
             for head, variable in enumerate(sums):
-                self._partial.store((key + head * _BLOCK) * VECTOR, variable.get())
+                narrow = reduce(add, variable.get().parts(FEWEST_LANES))
+                self._partial.store((key + head * _BLOCK) * _PARTIAL_BYTES, narrow)
 
     def _softmax(self, head: Value, block: Value, count: Value) -> None:
         x, code, emitter, first = self._x, self._code, self._emitter, head * (_BLOCK * FLOAT)
-        hidden = code.constant(-math.inf, F32).spread(LANES)
-        with code.loop(_BLOCK // LANES, step=LANES) as key:
-            places = ((head * _BLOCK + key + at) * VECTOR for at in range(LANES))
-            vectors = [self._partial.load(place, F32, LANES) for place in places]
+        hidden = code.constant(-math.inf, F32).spread(FEWEST_LANES)
+        with code.loop(_BLOCK // FEWEST_LANES, step=FEWEST_LANES) as key:
+            places = ((head * _BLOCK + key + at) * _PARTIAL_BYTES for at in range(FEWEST_LANES))
+            vectors = [self._partial.load(place, F32, FEWEST_LANES) for place in places]
             self._products.store(key * FLOAT, added_across(vectors))
             self._scores.store(first + key * FLOAT, hidden)
 
@@ -109,7 +113,7 @@ class Splits:
             self._scores.store(first + place, x.score(self._products.load(place, F32, lanes)))
 
         with emitter.at(x.head, self._first_head + head):
-            in_vectors(emitter, x.key, block, count, LANES, score)
+            in_vectors(emitter, x.key, block, count, FEWEST_LANES, score)
         scores, before = self._scores.load(first, F32, _BLOCK), self._tops.load(head * FLOAT, F32)
         top = folded(larger, larger(before.spread(_BLOCK), scores))
         shift = shift_for(top)
@@ -118,16 +122,14 @@ class Splits:
         self._tops.store(head * FLOAT, top)
         self._decays.store(head * F64.itemsize, decay)
         earlier = self._totals.load(head * F64.itemsize, F64)
-        self._totals.store(
-            head * F64.itemsize, earlier * decay + folded(Value.__add__, shares).to(F64)
-        )
+        self._totals.store(head * F64.itemsize, earlier * decay + folded(add, shares).to(F64))
 
     def _mix(self, block: Value, count: Value, stop: Value) -> None:
-        x, code, zero = self._x, self._code, self._code.constant(0, F32).spread(LANES)
-        vectors = x.width // LANES
+        x, code, zero = self._x, self._code, self._code.constant(0, F32).spread(self._x.lanes)
+        vectors = x.width // x.lanes
         together = -(-vectors // -(-vectors // min(_MOST_SUMS // self._count, 8)))
         for first in range(0, vectors, together):
-            columns = range(first * LANES, min(first + together, vectors) * LANES, LANES)
+            columns = range(first * x.lanes, min(first + together, vectors) * x.lanes, x.lanes)
             sums = [[Variable(code, zero) for _ in range(self._count)] for _ in columns]
             with code.loop(count) as key:
                 if not first:
@@ -146,13 +148,13 @@ class Splits:
                 for head, variable in enumerate(variables):
                     place = (head * x.width + column) * F64.itemsize
                     decay = self._decays.load(head * F64.itemsize, F64)
-                    before = self._sums.load(place, F64, LANES)
+                    before = self._sums.load(place, F64, x.lanes)
                     self._sums.store(place, before * decay + variable.get().to(F64))
 
     def _keep(self, head: Value, start: Value) -> None:
         x, parts = self._x, self._x.function.memory(self._x.parts)
-        with self._code.loop(x.width // LANES, step=LANES) as column:
-            sums = self._sums.load((head * x.width + column) * F64.itemsize, F64, LANES)
+        with self._code.loop(x.width // x.lanes, step=x.lanes) as column:
+            sums = self._sums.load((head * x.width + column) * F64.itemsize, F64, x.lanes)
             parts.store(start + column * FLOAT, sums.to(F32))
         parts.store(start + x.width * FLOAT, self._tops.load(head * FLOAT, F32))
         total = self._totals.load(head * F64.itemsize, F64)
@@ -161,7 +163,7 @@ class Splits:
 
 def merge(x: Operands, work: Dim) -> Launch:
     code, emitter = x.code, x.emitter
-    parts, pitch = x.function.memory(x.parts), (x.width + LANES) * FLOAT
+    parts, pitch = x.function.memory(x.parts), (x.width + SPLIT_EXTRAS) * FLOAT
     with emitter.shared_out([x.batch, x.row, x.group, x.head]), emitter.guarded():
         first, splits = x.offset(x.parts, 0, 0), emitter.index(x.parts.shape[4])
         top = Variable(code, code.constant(-math.inf, F32))

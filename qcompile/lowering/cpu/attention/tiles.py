@@ -16,8 +16,6 @@ from qcompile.lowering.codegen.memory import Memory, Variable
 from qcompile.lowering.codegen.values import Index, Value, joined, unsigned_divided
 from qcompile.lowering.cpu.attention.operands import (
     FLOAT,
-    LANES,
-    VECTOR,
     Operands,
     larger,
     power,
@@ -40,10 +38,15 @@ _TERMS_PER_PIECE = 1 << 18
 class Tiles:
     def __init__(self, operands: Operands, isa: InstructionSet) -> None:
         self._x, self._code, self._emitter = operands, operands.code, operands.emitter
-        self._count = ceil_divide(operands.row.extent, LANES) * operands.heads  # of vectors
-        most = max(isa.floats.rows * isa.floats.columns // (_SIDE * LANES), 1)
+        self._count = (
+            ceil_divide(operands.row.extent, operands.lanes) * operands.heads
+        )  # of vectors
+        most = max(isa.floats.rows * isa.floats.columns // (_SIDE * operands.lanes), 1)
         self._vectors = min(most, self._count) if isinstance(self._count, int) else most
-        self.rows, self._step = self._vectors * LANES, self._vectors * VECTOR
+        self.rows, self._step = (
+            self._vectors * operands.lanes,
+            self._vectors * operands.vector_bytes,
+        )
         scratch, tiles = operands.function.scratch, _MOST_TILES
         self._queries = scratch(tiles * operands.depth * self._step)  # [tile, term, row]
         self._sums = scratch(tiles * operands.width * self._step * 2)  # [tile, column, row]
@@ -87,29 +90,29 @@ class Tiles:
 
     def _place(self, tile: Value, vector: Value) -> tuple[Value, Value]:
         """A vector's head and its first row. The last ones overlap those before them."""
-        index, heads = self._emitter.index, self._x.heads
+        x, index, heads = self._x, self._emitter.index, self._x.heads
         number = ((self._first + tile) * self._vectors + vector).at_most(index(self._count - 1))
-        eighth = unsigned_divided(number, heads)
-        return number - eighth * heads, (eighth * LANES).at_most(index(self._x.row.extent - LANES))
+        down = unsigned_divided(number, heads)
+        return number - down * heads, (down * x.lanes).at_most(index(x.row.extent - x.lanes))
 
     def _slot(self, tile: Index, vector: Index, lines: int = 1, line: Index = 0) -> Value:
         """In a float32 table of [tile, line, row]."""
-        return (self._code.value(tile) * lines + line) * self._step + vector * VECTOR
+        return (self._code.value(tile) * lines + line) * self._step + vector * self._x.vector_bytes
 
     def _begin(self, tile: Value) -> tuple[Value, Value]:
         """Transposes the queries and clears the sums. Gives the keys that any row sees."""
         x, code = self._x, self._code
         low = Variable(code, self._emitter.index_value(x.key.extent))
-        high, zero = Variable(code, code.constant(0)), code.constant(0, F64).spread(LANES)
+        high, zero = Variable(code, code.constant(0)), code.constant(0, F64).spread(x.lanes)
         with code.loop(self._vectors) as vector:
             head, row = self._place(tile, vector)
-            with code.loop(LANES, row) as each, x.at(head, each):
+            with code.loop(x.lanes, row) as each, x.at(head, each):
                 first, stop = x.reach()
                 low.set(low.get().at_most(first))
                 high.set(high.get().at_least(stop))
             with code.loop(x.depth // _SIDE, step=_SIDE) as term:
                 pieces = []
-                for at in range(LANES):
+                for at in range(x.lanes):
                     with x.at(head, row + at):
                         pieces.append(x.vector(x.queries, x.term, term, _SIDE))
                 pairs = [joined(pieces[at::_SIDE]) for at in range(_SIDE)]
@@ -118,7 +121,9 @@ class Tiles:
             with code.loop(x.width) as line:
                 self._sums.store(self._slot(tile, vector, x.width, line) * 2, zero)
             self._totals.store(self._slot(tile, vector) * 2, zero)
-            self._tops.store(self._slot(tile, vector), code.constant(-math.inf, F32).spread(LANES))
+            self._tops.store(
+                self._slot(tile, vector), code.constant(-math.inf, F32).spread(x.lanes)
+            )
         self._reaches.store(tile * 16, low.get())
         self._reaches.store(tile * 16 + 8, high.get())
         return low.get(), high.get()
@@ -126,24 +131,28 @@ class Tiles:
     def _stage(self, block: Value, first: Value, stop: Value) -> None:
         x, code = self._x, self._code
         with code.loop(stop - first, first) as key, self._emitter.at(x.key, key):
-            with code.loop(x.depth // LANES, step=LANES) as term:
+            with code.loop(x.depth // x.lanes, step=x.lanes) as term:
                 place = ((key - block) * x.depth + term) * FLOAT
                 self._keys.store(place, x.vector(x.keys, x.term, term))
-            with code.loop(x.width // LANES) as pair:
-                halves = x.vector(x.values, x.column, pair * LANES).parts(_SIDE)
-                for at, half in enumerate(halves):
-                    place = (pair * 2 + at) * _PANEL_BYTES + (key - block) * (_SIDE * FLOAT)
-                    self._values.store(place, half)
+            with code.loop(x.width // x.lanes) as vector:
+                parts = x.vector(x.values, x.column, vector * x.lanes).parts(_SIDE)
+                for at, part in enumerate(parts):
+                    panel = vector * len(parts) + at
+                    self._values.store(panel * _PANEL_BYTES + (key - block) * (_SIDE * FLOAT), part)
 
     def _product(
         self, steps: Index, vectors: Memory, start: Index, number: Callable[[Value, int], Value]
     ) -> list[list[Value]]:
         """`_SIDE` numbers by the tile's vectors, summed over the steps."""
-        code, zero = self._code, self._code.constant(0, F32).spread(LANES)
+        x, code = self._x, self._code
+        zero = code.constant(0, F32).spread(x.lanes)
         tile = [[Variable(code, zero) for _ in range(self._vectors)] for _ in range(_SIDE)]
         with code.loop(steps) as step:
             first = step * self._step + start
-            loaded = [vectors.load(first + at * VECTOR, F32, LANES) for at in range(self._vectors)]
+            loaded = [
+                vectors.load(first + at * x.vector_bytes, F32, x.lanes)
+                for at in range(self._vectors)
+            ]
             for at, line in enumerate(tile):
                 factor = number(step, at)
                 for variable, vector in zip(line, loaded, strict=True):
@@ -153,13 +162,12 @@ class Tiles:
     def _attend(self, tile: Value, block: Value, first: Value, count: Value) -> None:
         """To `count` keys, from the block's `first` on."""
         x, code = self._x, self._code
-        depth = x.function.argument(x.depth)  # or LLVM would unroll the loop whole
         with code.loop((count + (_SIDE - 1)) / _SIDE, step=_SIDE) as key:
             starts = [
                 ((key + at).at_most(count - 1) + first) * (x.depth * FLOAT) for at in range(_SIDE)
             ]
             products = self._product(
-                depth,
+                code.opaque(x.depth),
                 self._queries,
                 self._slot(tile, 0, x.depth),
                 lambda term, at: self._keys.load(starts[at] + term * FLOAT, F32),
@@ -178,47 +186,47 @@ class Tiles:
                 lambda key, at: self._values.load(start + key * (_SIDE * FLOAT) + at * FLOAT, F32),
             )
             for vector in range(self._vectors):
-                decay = self._decays.load(vector * VECTOR, F32, LANES).to(F64)
+                decay = self._decays.load(vector * x.vector_bytes, F32, x.lanes).to(F64)
                 for at, line in enumerate(mixed):
                     place = self._slot(tile, vector, x.width, panel * _SIDE + at) * 2
-                    before = self._sums.load(place, F64, LANES)
+                    before = self._sums.load(place, F64, x.lanes)
                     self._sums.store(place, before * decay + line[vector].to(F64))
 
     def _softmax(self, tile: Value, vector: Value, first_key: Value, count: Value) -> None:
         """Turns a vector's products into powers, and notes how much its earlier sums decay."""
         x, code, slot = self._x, self._code, self._slot(tile, vector)
-        before = self._tops.load(slot, F32, LANES)
-        top, total = Variable(code, before), Variable(code, before.like(0.0).spread(LANES))
+        before = self._tops.load(slot, F32, x.lanes)
+        top, total = Variable(code, before), Variable(code, before.like(0.0).spread(x.lanes))
         with (
-            x.at(*self._place(tile, vector), LANES),
+            x.at(*self._place(tile, vector), x.lanes),
             code.loop(count) as key,
             self._emitter.at(x.key, first_key + key),
         ):
-            score = x.score(self._scores.load(self._slot(key, vector), F32, LANES))
+            score = x.score(self._scores.load(self._slot(key, vector), F32, x.lanes))
             self._scores.store(self._slot(key, vector), score)
             top.set(larger(top.get(), score))
         shift = shift_for(top.get())
         with code.loop(count) as key:
-            share = power(self._scores.load(self._slot(key, vector), F32, LANES) - shift)
+            share = power(self._scores.load(self._slot(key, vector), F32, x.lanes) - shift)
             self._scores.store(self._slot(key, vector), share)
             total.set(total.get() + share)
         decay = power(before - shift)
         self._tops.store(slot, top.get())
-        self._decays.store(vector * VECTOR, decay)
-        earlier = self._totals.load(slot * 2, F64, LANES)
+        self._decays.store(vector * x.vector_bytes, decay)
+        earlier = self._totals.load(slot * 2, F64, x.lanes)
         self._totals.store(slot * 2, earlier * decay.to(F64) + total.get().to(F64))
 
     def _finish(self, tile: Value, vector: Value) -> None:
         x, code = self._x, self._code
         head, row = self._place(tile, vector)
-        normalised = x.normaliser(self._totals.load(self._slot(tile, vector) * 2, F64, LANES))
+        normalised = x.normaliser(self._totals.load(self._slot(tile, vector) * 2, F64, x.lanes))
         starts = []
-        for at in range(LANES):
+        for at in range(x.lanes):
             with x.at(head, row + at):
                 starts.append(x.offset(x.result, 0))
         with code.loop(x.width // _SIDE, step=_SIDE) as column:
             slots = (self._slot(tile, vector, x.width, column + at) * 2 for at in range(_SIDE))
-            lines = [normalised(self._sums.load(slot, F64, LANES)).to(F32) for slot in slots]
+            lines = [normalised(self._sums.load(slot, F64, x.lanes)).to(F32) for slot in slots]
             for at, pair in enumerate(transposed(lines)):
                 for start, half in zip(starts[at::_SIDE], pair.parts(_SIDE), strict=True):
                     x.function.memory(x.result).store(start + column * FLOAT, half)

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
-from qcompile.ir import ops
-from qcompile.ir.types import F32, I8, I16, I32, I64, U8, U16, DType, limits
-from qcompile.lowering.codegen.fixed_point import Line
+from qcompile.ir.types import F32, I8, I16, I32, I64, U8, U16
 from qcompile.lowering.codegen.intrinsics import Intrinsics
 from qcompile.lowering.codegen.llvm import Processor
 from qcompile.lowering.codegen.memory import Memory
-from qcompile.lowering.codegen.tables import along_line
-from qcompile.lowering.codegen.values import U32, Operand, Value, joined, shuffle
+from qcompile.lowering.codegen.values import U32, Operand, Value, joined
 from qcompile.lowering.cpu.isa.generic import GENERIC_X86
 from qcompile.lowering.cpu.isa.record import ByteDot, BytePairs, InstructionSet, Microkernel
+from qcompile.lowering.cpu.isa.x86_codes import rescale, round_to_bytes
 
 
 def _pmaddwd(sums: Value, data: Value, weights: Value) -> Value:
@@ -57,20 +56,6 @@ def _sign_bits(x: Value) -> Value:
     return x.bits_as(I8).call("llvm.x86.avx2.pmovmskb", dtype=I32, lanes=1).bits_as(U32)
 
 
-def _rescale(line: Line, codes: Value) -> Value:
-    """Nine instructions. Unpacking and packing both keep to 16-byte lanes, so neither crosses
-    one.
-    """
-    fractions = codes.like(line.fraction).spread(32)
-    halves = []
-    for start in (0, 8):
-        picks = [at for lane in (0, 16) for code in range(8) for at in (32, lane + start + code)]
-        halves.append(
-            along_line(line, shuffle([codes, fractions], picks).bits_as(U16)).bits_as(I16)
-        )
-    return halves[0].call("llvm.x86.avx2.packuswb", halves[1], dtype=U8, lanes=32)
-
-
 def _look_up(table: Memory, codes: Value) -> Value:
     """A shuffle looks up the low four bits, and gives zero where the top bit is set."""
 
@@ -86,46 +71,12 @@ def _look_up(table: Memory, codes: Value) -> Value:
     return rows[0]
 
 
-def _round_to_bytes(op: ops.Quantize, steps: Value, zero: int, never_nan: bool) -> Value:
-    """The conversion rounds to even and gives NaN and all that is too low the least integer.
-
-    So only the upper limit needs a float op, and the saturating packs do the rest.
-    """
-    high = float(op.high - zero)
-    if never_nan or op.nan_code == op.low:
-        steps = steps.at_most(high)
-    elif op.nan_code == op.high:
-        steps = (steps < high).select(steps, high)
-    else:
-        limited = steps.at_least(float(op.low - zero)).at_most(high)
-        steps = steps.equals(steps).select(limited, float(op.nan_code - zero))
-    words = [part.call("llvm.x86.avx.cvt.ps2dq.256", dtype=I32) for part in steps.parts(8)]
-    groups = [_packed(words[at : at + 4], zero, op.dtype) for at in range(0, len(words), 4)]
-    codes = joined(groups)
-    is_clamped = op.low == limits(op.dtype)[0] or not (
-        never_nan or op.nan_code in (op.low, op.high)
-    )
-    return codes if is_clamped else codes.at_least(op.low)
-
-
-def _packed(words: list[Value], zero: int, dtype: DType) -> Value:
-    """Up to four vectors of int32, plus the zero point, saturated to bytes."""
-    count = len(words)
-    words = words + words[-1:] * (count % 2)
-    halves = [
-        a.call("llvm.x86.avx2.packssdw", b, dtype=I16, lanes=16)
-        for a, b in zip(words[::2], words[1::2], strict=True)
-    ]
-    halves = [half.call("llvm.sadd.sat", zero) if zero else half for half in halves]
-    pack = "llvm.x86.avx2.packuswb" if dtype == U8 else "llvm.x86.avx2.packsswb"
-    packed = halves[0].call(pack, halves[-1], dtype=I8, lanes=32).bits_as(I32)
-    return shuffle([packed], [0, 4, 1, 5, 2, 6, 3, 7][: 2 * count]).bits_as(dtype)
-
-
 AVX2 = InstructionSet(
     "x86-avx2",
     Processor("x86_64", "x86-64-v3"),
-    Intrinsics(32, look_up=_look_up, rescale=_rescale, round_to_bytes=_round_to_bytes),
+    Intrinsics(
+        32, 32, look_up=_look_up, rescale=rescale, round_to_bytes=partial(round_to_bytes, 8)
+    ),
     floats=replace(GENERIC_X86.floats, n=8, rows=6),
     wide=Microkernel("avx2 16-bit", I16, I16, 1, 8, 2, _pmaddwd, rows=6, vectors=2),
     dot=_dot,

@@ -34,5 +34,6 @@ NEON = replace(
     processor=BASELINES["aarch64"],
     intrinsics=Intrinsics(look_up=_look_up),
     pick_floats=_pick_floats,
+    registers=32,
     floats=replace(GENERIC_X86.floats, rows=6, vectors=4),
 )

@@ -82,6 +82,7 @@ class InstructionSet:
     byte_pairs: BytePairs | None = None
     # Takes 16 floats in memory, and gives those that the low four bits of each word pick.
     pick_floats: Callable[[Memory, Value], Value] = pick_by_lanes
+    registers: int = 16  # for vectors
     # The data caches of one core.
     first_level_bytes: int = 32 << 10
     second_level_bytes: int = 512 << 10

@@ -92,7 +92,7 @@ class ClippedLoop(TileLoop):
             self._staged.store(at + self._size, whole - low)
         passes, shift = is_dense.select(2, 1), is_dense.select(0, base.to(I64)).to(I32)
         tiles = unsigned_divided(block.rows + (self.tile_rows - 2), self.tile_rows)
-        with code.loop(block.panels) as panel:
+        with code.loop(code.opaque(block.panels)) as panel:
             with code.loop(tiles, step=self.tile_rows) as row:
                 self._tile(block, panel, row, self.tile_rows, passes, shift)
             with code.when(tiles * self.tile_rows < block.rows):
@@ -160,7 +160,7 @@ class ClippedLoop(TileLoop):
             unsigned_divided(row, self.tile_rows),
         )
         # An argument, or LLVM would unroll the loop whole and then spill its weights.
-        groups = self.emitter.function.argument(self._words // self._group)
+        groups = code.opaque(self._words // self._group)
         with (
             code.loop(passes, step=self._size) as part,
             code.loop(groups, step=self._group) as word,
@@ -189,11 +189,7 @@ class ClippedLoop(TileLoop):
 
     def _add_outliers(self, block: Block, chunks: Index, base: Value) -> None:
         code, lanes = self.code, self.kernel.n
-        panels = (
-            self.emitter.function.argument(block.panels)
-            if isinstance(block.panels, int)
-            else block.panels
-        )
+        panels = code.opaque(block.panels) if isinstance(block.panels, int) else block.panels
         with code.loop(chunks, step=2 * WORD) as entry:
             mask = Variable(code, self._outliers.load(entry, U32).to(I64))
             first = self._outliers.load(entry + WORD, I32).to(I64)

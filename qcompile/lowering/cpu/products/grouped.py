@@ -69,7 +69,7 @@ def _data_of(node: Node) -> _Data | None:
 
 class GroupedRoute(TiledRoute):
     def __init__(self, isa: InstructionSet) -> None:
-        super().__init__(isa, replace(isa.wide, rows=4, vectors=2))
+        super().__init__(isa, replace(isa.wide, rows=4 if isa.registers < 32 else 6, vectors=2))
         self.name, self.least_cost = "grouped integers", 0.12
 
     def _parts(self, problem: Problem) -> tuple[_Data, Packed] | None:
@@ -190,10 +190,10 @@ class GroupedLoop(StreamingLoop):
     def single_row(self, block: Block, row: Value) -> None:
         code, form, first = self.code, self.form, block.start_of(row)
         first_entry = self._entry(first)
-        with code.loop(block.panels) as panel:
+        with code.loop(code.opaque(block.panels)) as panel:
             totals = self.variables(self.kernel.vectors)
             blocked = BlockedSums(code, totals, self.groups, PRODUCT_BLOCK)
-            with blocked.loop(self.emitter.function.argument(self.groups)) as group:
+            with blocked.loop(code.opaque(self.groups)) as group:
                 start, entry = self.group_start(block, panel, group), first_entry + group * WORD
                 self.fetch_ahead(start, self.group_bytes)
                 terms = first + group * form.group
@@ -237,8 +237,7 @@ class GroupedLoop(StreamingLoop):
         code, dot, quads = self.code, self._dot(self._largest), self._quads
         run = next(n for n in range(dot.most_steps or quads, 0, -1) if quads % n == 0)
         sums, pair = self.variables(len(starts) * len(self._vectors), I32), 2 - run % 2
-        # An argument, or LLVM would unroll the loop and order it so that it runs out of registers.
-        turns = self.emitter.function.argument(run // pair) if run > pair else 1
+        turns = code.opaque(run // pair)
         with code.loop(quads // run, step=run) as first:
             partial = self.variables(len(sums), I32) if dot.widen else sums
             with code.loop(turns, first, pair) as quad:

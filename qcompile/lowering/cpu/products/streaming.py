@@ -116,7 +116,7 @@ class StreamingLoop(TileLoop, ABC):
         tiles = (block.rows + (self.tile_rows - 1)) / self.tile_rows
         with (
             code.loop(-(-self.groups // together), step=together) as first,
-            code.loop(block.panels) as panel,
+            code.loop(code.opaque(block.panels)) as panel,
         ):
             count = (self.groups - first).at_most(together)
             with code.loop(count) as group:

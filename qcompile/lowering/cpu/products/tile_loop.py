@@ -81,7 +81,7 @@ class TileLoop:
     def multiply(self, block: Block) -> None:
         starts = [block.start_of(row) for row in range(self.rows)]
         zero = self.code.constant(0, self.kernel.sums).spread(self.kernel.m * self.kernel.n)
-        with self.code.loop(block.panels) as panel:
+        with self.code.loop(self.code.opaque(block.panels)) as panel:
             tile = [
                 [Variable(self.code, zero) for _ in range(self.kernel.vectors)]
                 for _ in starts[:: self.kernel.m]
@@ -127,7 +127,7 @@ class TileLoop:
                 if extent != 1:
                     inner = product([length for length, _ in axes[axis:]])
                     loop = partial(sums.loop, inner=inner) if sums else self.code.loop
-                    at = loops.enter_context(loop(index(extent)))
+                    at = loops.enter_context(loop(self.code.opaque(index(extent))))
                     offset += at * index(stride * self.kernel.data.itemsize)
                     number = number * index(extent) + at
             yield number, offset

@@ -176,7 +176,7 @@ class UnpackedSchedule:
         partial = emitter.function.scratch(len(rows) * lanes * size)
         first = emitter.index(self._column.value)
         with (
-            code.loop(self._function.argument(lanes)) as lane,
+            code.loop(code.opaque(lanes)) as lane,
             emitter.at(self._column, lane + first),
         ):
             for row, sums in enumerate(self._sums(rows, width, width)):

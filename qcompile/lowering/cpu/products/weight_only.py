@@ -119,10 +119,10 @@ class WeightOnlyLoop(StreamingLoop):
         code, form, kernel = self.code, self.form, self.kernel
         data, first, group_sums = self._scaled_row(block.start_of(row))
         chains = max((8 if form.group > 64 else 4) // kernel.vectors, 1)
-        with code.loop(block.panels) as panel:
+        with code.loop(code.opaque(block.panels)) as panel:
             totals = self.variables(kernel.vectors)
             blocked = BlockedSums(code, totals, self.groups, PRODUCT_BLOCK)
-            with blocked.loop(self.emitter.function.argument(self.groups)) as group:
+            with blocked.loop(code.opaque(self.groups)) as group:
                 start = self.group_start(block, panel, group)
                 self.fetch_ahead(start, form.header_words * self.step_bytes)
                 partial = [self.variables(chains) for _ in totals]

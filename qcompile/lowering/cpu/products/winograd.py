@@ -40,6 +40,7 @@ _WEIGHT_TRANSFORM = np.array(
     [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 3]]
 )
 _FEWEST_TILES, _FEWEST_CHANNELS = 16, 32
+_SHARE_OF_TIME = 0.3  # of a direct convolution in 16 bits
 _INVERSE_OF_NINE = pow(9, -1, 2**32)
 
 
@@ -87,11 +88,11 @@ class WinogradOutput(RoutedOp):
 
 
 class WinogradRoute(Route):
-    name, least_cost = "winograd", 0.3
+    name = "winograd"
 
     def __init__(self, points: TiledRoute) -> None:
         """`points` multiplies the transformed data and weights, in 16 bits."""
-        self._points = points
+        self._points, self.least_cost = points, _SHARE_OF_TIME * points.least_cost
 
     def accepts(self, problem: Problem) -> bool:
         if not problem.has_constant_bytes or problem.node.op != ops.Convolution((1, 1), (1, 1), 1):
@@ -194,11 +195,12 @@ def _input_launch(emitter: CpuEmitter, expander: Expander, node: Node) -> Launch
         tile = emitter.index(
             flat_index(tuple(loop.value for loop in loops), grid) * POINTS * channels
         )
-        with code.loop(channels // CHANNEL_STEP, step=CHANNEL_STEP) as channel:
+        lanes = math.gcd(max(function.intrinsics.vector_bytes // 2, CHANNEL_STEP), channels)
+        with code.loop(channels // lanes, step=lanes) as channel:
             _both_ways(
                 _spread,
                 lambda y, x: source.load(
-                    first + rows[y] + channel + columns[x], image.dtype, CHANNEL_STEP
+                    first + rows[y] + channel + columns[x], image.dtype, lanes
                 ).to(I16),
                 lambda y, x, value: target.store(
                     (channel + tile + (y * WINDOW + x) * channels) * 2, value
@@ -218,7 +220,7 @@ def _output_launch(emitter: CpuEmitter, expander: Expander, node: Node, result: 
         function.memory(node.inputs[0]),
         emitter.function.scratch(TILE * TILE * channels * 4),
     )
-    lanes = function.intrinsics.vector_bytes // 4
+    lanes = math.gcd(function.intrinsics.vector_bytes // 4, channels)
     with emitter.shared_out([image, down, across]):
         tile = emitter.index(
             flat_index((image.value, down.value, across.value), grid) * POINTS * channels
