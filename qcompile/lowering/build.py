@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from qcompile.ir import ops
 from qcompile.ir.graph import Graph
 from qcompile.ir.polynomial import Substitution
 from qcompile.ir.regions import with_own_nodes
@@ -41,8 +42,9 @@ def backend_for(target: Target) -> Backend:
 def build_program(graph: Graph, backend: Backend, parameter_outputs: Sequence[int] = ()) -> Build:
     # A route restates an op, and with that drops the op's own conditions.
     graph = with_own_nodes(graph).map_graphs(lambda x: replace(x, conditions=size_conditions(x)))
+    sources = {node.op for node in graph.all_nodes() if isinstance(node.op, ops.Constant)}
     graph, required = backend.prepare(graph)
-    plan = make_plan(graph, required, Lowerer(backend, Substitution(graph.hints)))
+    plan = make_plan(graph, required, Lowerer(backend, Substitution(graph.hints)), sources)
     tables, described = Tables(plan), describe(plan, parameter_outputs)
     sizes = sizes_function(plan, tables)
     run = RunFunction(plan, tables, backend, [served for _, served in described])

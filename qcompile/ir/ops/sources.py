@@ -34,6 +34,12 @@ class Constant(Op):
         small = self.value.nbytes <= _COMPARED_BY_VALUE_BYTES
         return self.value.dtype, self.value.shape, self.value.tobytes() if small else id(self.value)
 
+    def move_to(self, copy: Array) -> None:
+        """Takes these equal bytes for its value, and lets the old ones go."""
+        vars(self).update(
+            _identity=(object(),), value=copy.view(self.value.dtype).reshape(self.value.shape)
+        )
+
     def __hash__(self) -> int:
         return hash(self._identity)
 

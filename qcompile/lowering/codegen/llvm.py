@@ -19,6 +19,8 @@ from qcompile.lowering.codegen.code import Code
 from qcompile.lowering.codegen.memory import BufferWords, Memory
 from qcompile.lowering.codegen.values import U64, Index, Value, immediate, register_dtype, tir_type
 
+# Long, straight code, which takes long to optimise and gains nothing from it.
+_ENTRIES = ("qcompile_sizes", "qcompile_run", "qcompile_stage")
 _ENDLESS = 2**62
 _MOST_UNROLLED = 1024
 _LARGEST_OBJECT_BYTES = 64 << 20
@@ -135,6 +137,7 @@ def generate(name: str, function: Any, processor: Processor) -> Any:
             "mtriple": f"{processor.machine}-linux-gnu",
             "mcpu": processor.cpu,
             "mattr": list(processor.features),
+            "opt-level": 1 if name in _ENTRIES else 3,
         }
     )
     function = function.with_attr({"global_symbol": name, "target": llvm, "tirx.noalias": True})

@@ -31,8 +31,7 @@ def emit_apply(
         )
     if isinstance(op, ops.Quantize):
         real, scale, zero = apply.children
-        inverse = Apply(ops.Math("div"), Literal(scale.dtype.type(1)[...]), scale)
-        factor = scale if op.rounding is ops.Rounding.DIVIDE else inverse
+        factor = scale if op.rounding is ops.Rounding.DIVIDE else _reciprocal(scale)
         operands = (value_of(_as(x, real)) for x in (real, factor, zero))
         never_nan = _is_finite(real) and _is_moderate(scale) and _magnitudes(scale).is_nonzero
         known_zero = zero.value.item() if isinstance(zero, Literal) else None
@@ -65,6 +64,14 @@ def emit_apply(
         return result.unfused()
     # Naming a mask keeps a chain of logical ops from growing exponentially.
     return result.to(U8) > 0 if values[0].dtype == BOOL else result
+
+
+def _reciprocal(scale: Scalar) -> Scalar:
+    """A known one is a literal, so that a product with 1 costs nothing."""
+    one = scale.dtype.type(1)
+    if isinstance(scale, Literal) and _magnitudes(scale).is_nonzero:
+        return Literal((one / scale.value)[...])
+    return Apply(ops.Math("div"), Literal(one[...]), scale)
 
 
 def _as(scalar: Scalar, model: Scalar) -> Scalar:

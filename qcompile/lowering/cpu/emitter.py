@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from operator import add
 
 import numpy as np
 
-from qcompile.ir.arithmetic import Loop, floor_divide, minimum
+from qcompile.ir.arithmetic import Loop, ceil_divide, floor_divide, minimum
 from qcompile.ir.ops.reduction import identity
 from qcompile.ir.polynomial import Dim, product
-from qcompile.ir.types import I32
+from qcompile.ir.types import I32, is_float
 from qcompile.lowering.codegen import functions
 from qcompile.lowering.codegen.emitter import Emitter, is_vectorizable
 from qcompile.lowering.codegen.intrinsics import Intrinsics
@@ -26,7 +27,7 @@ from qcompile.lowering.planning.arena import aligned
 from qcompile.lowering.planning.kernel import Launch, ThreadScratch
 
 # The same on every target and for symbolic sizes, so that a float sum always has one order.
-_REDUCTION_LANES = 32
+REDUCTION_LANES = 32
 _UNROLLED_STEPS = 25
 _MOST_STACK_BYTES = 4096
 
@@ -110,10 +111,10 @@ class CpuEmitter(Emitter):
         result = Variable(self.code, start.spread(vector[2] if vector else 1))
         last = reduction.loops[-1]
         in_lanes = vector is None and is_vectorizable(reduction.body, last)
-        is_one_step = in_lanes and isinstance(last.extent, int) and last.extent >= _REDUCTION_LANES
+        is_one_step = in_lanes and isinstance(last.extent, int) and last.extent >= REDUCTION_LANES
         steps = [*(loop.extent for loop in reduction.loops[:-1]), 1 if is_one_step else last.extent]
         if in_lanes and not is_one_step:
-            steps[-1] = minimum(last.extent, _REDUCTION_LANES)
+            steps[-1] = minimum(last.extent, REDUCTION_LANES)
         sums = self._sums_of(reduction, result, product(steps))
         self._reduce_over(reduction, steps, result, sums, in_lanes)
         sums.finish()
@@ -151,15 +152,18 @@ class CpuEmitter(Emitter):
         if len(steps) > 1 or not in_lanes:
             one_by_one()
         elif isinstance(count, int):
-            by_vectors() if count >= _REDUCTION_LANES else one_by_one()
+            by_vectors() if count >= REDUCTION_LANES else one_by_one()
         else:
-            self.code.either(count >= _REDUCTION_LANES, by_vectors, one_by_one)
+            self.code.either(count >= REDUCTION_LANES, by_vectors, one_by_one)
 
     def _by_vectors(self, reduction: Reduction, result: Variable) -> None:
         """The innermost loop, of at least one vector."""
-        code, lanes, loop = self.code, _REDUCTION_LANES, reduction.loops[-1]
+        code, lanes, loop = self.code, REDUCTION_LANES, reduction.loops[-1]
         combine, count = functions.REDUCERS[reduction.function], self.index(loop.extent)
         start = code.constant(identity(reduction.function, reduction.dtype), reduction.dtype)
+        if reduction.function != "add" and is_float(reduction.dtype):
+            result.set(combine(result.get(), self._extreme(reduction, start)))
+            return
         running = Variable(code, start.spread(lanes))
         blocked = self._sums_of(reduction, running, floor_divide(loop.extent, lanes))
         whole = count // lanes if isinstance(count, int) else count / lanes
@@ -173,3 +177,19 @@ class CpuEmitter(Emitter):
                 unseen = code.vector(np.arange(lanes, dtype=I32)) >= code.value(seen).to(I32)
                 sums = combine(sums, unseen.select(self.value(reduction.body), start))
         result.set(combine(result.get(), folded(combine, sums)))
+
+    def _extreme(self, reduction: Reduction, start: Value) -> Value:
+        """NaN is kept apart, so that each step waits for one instruction of the step before."""
+        code, lanes, loop = self.code, REDUCTION_LANES, reduction.loops[-1]
+        limit = Value.at_least if reduction.function == "max" else Value.at_most
+        best, nans = (Variable(code, x.spread(lanes)) for x in (start, start.like(0.0)))
+        count = self.index_value(loop.extent)
+        with (
+            code.loop(self.index(ceil_divide(loop.extent, lanes)), step=lanes) as first,
+            self.at(loop, first.at_most(count - lanes), lanes),
+        ):
+            x = self.value(reduction.body).spread(lanes)
+            best.set(limit(best.get(), x))
+            nans.set(x.equals(x).select(nans.get(), x))
+        nan = folded(add, nans.get())
+        return nan.equals(0).select(folded(limit, best.get()), nan)

@@ -42,8 +42,12 @@ def plan_arena(lifetimes: Mapping[Node, range], typical: Substitution) -> Arena:
                 break
             offset = max(offset, offsets[other] + sizes[other])
         offsets[node] = offset
-    below = {
+    lower = {
         node: [other for other in neighbours(node) if offsets[other] < offsets[node]]
         for node in sorted(offsets, key=offsets.__getitem__)
     }
+    below = {}
+    for node, others in lower.items():
+        covered = set[Node]().union(*map(lower.__getitem__, others))
+        below[node] = [other for other in others if other not in covered]
     return Arena(below, max((offsets[node] + sizes[node] for node in offsets), default=0))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from qcompile.ir import build, ops
-from qcompile.ir.graph import Graph, Node, topological
+from qcompile.ir.graph import Graph, Node, Op, topological
 from qcompile.ir.polynomial import Substitution
 from qcompile.ir.views import without_reshapes
 from qcompile.lowering.planning.arena import plan_arena
@@ -81,8 +81,8 @@ class _Scope:
         return Arm(scope.graph, scope.steps_for(outputs))
 
 
-def make_plan(graph: Graph, required: set[Node], lower: Lower) -> Plan:
-    """`required` are nodes that must be stored."""
+def make_plan(graph: Graph, required: set[Node], lower: Lower, sources: Container[Op]) -> Plan:
+    """`required` are nodes that must be stored. Others may hold the constants in `sources`."""
     typical, aliases = Substitution(graph.hints), Aliases()
     scope = _Scope(graph, required, typical, lower, aliases)
     measured = [(symbol, without_reshapes(node)) for symbol, node in scope.graph.measured_sizes]
@@ -108,7 +108,7 @@ def make_plan(graph: Graph, required: set[Node], lower: Lower) -> Plan:
                     lifetimes[node] = range(time, 1 + (end if last_stage == stage else len(order)))
         measures = measured[stage] if stage < len(measured) else None
         stages.append(Stage(groups[stage], plan_arena(lifetimes, typical), measures))
-    weights = plan_weights(x for x in last_use if isinstance(x.op, ops.Constant))
+    weights = plan_weights((x for x in last_use if isinstance(x.op, ops.Constant)), sources)
     return Plan(scope.graph, stages, outputs, aliases, weights)
 
 

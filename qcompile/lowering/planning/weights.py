@@ -6,19 +6,21 @@ The block starts with a table of its large constants, through which a CPU's code
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import ctypes
+from collections.abc import Container, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from qcompile.ir import ops
-from qcompile.ir.graph import Node
+from qcompile.ir.graph import Node, Op
 from qcompile.ir.types import I64, U8, Array
 from qcompile.lowering.planning.arena import aligned
 from qcompile.runtime.memory import aligned_bytes
 
 _SAMPLED_BYTES = 256
-_LARGE_BYTES = 1 << 14
+_LARGE_BYTES, _MOVED_BYTES, _RETURNED_BYTES = 1 << 14, 1 << 17, 1 << 24
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,15 @@ class Weights:
     block: Array
 
 
-def plan_weights(constants: Iterable[Node]) -> Weights:
+def _return_freed_memory() -> None:
+    with suppress(AttributeError):  # only glibc has it, or needs it
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def plan_weights(constants: Iterable[Node], sources: Container[Op]) -> Weights:
+    """A large constant that is none of the `sources` moves into the block, so it is held once."""
     values: list[Array] = []
+    movable: dict[int, ops.Constant] = {}
     numbers: dict[Node, int] = {}
     by_sample: dict[object, list[int]] = {}
     for node in dict.fromkeys(constants):
@@ -41,15 +50,25 @@ def plan_weights(constants: Iterable[Node]) -> Weights:
         if numbers[node] == len(values):
             alike.append(len(values))
             values.append(data)
+            if data.size >= _MOVED_BYTES and node.op not in sources:
+                movable[numbers[node]] = node.op
     large = [at for at, data in enumerate(values) if data.size >= _LARGE_BYTES]
     small = [at for at, data in enumerate(values) if data.size < _LARGE_BYTES]
     offsets, size = {}, aligned((1 + 2 * len(large)) * I64.itemsize) if values else 0
     for at in (*small, *large):
         offsets[at], size = size, aligned(size + values[at].size)
     block = aligned_bytes(size)
-    block[:] = 0
+    block[: min(offsets.values(), default=0)] = 0
+    freed = 0
     for at, offset in offsets.items():
-        block[offset : offset + values[at].size] = values[at]
+        end = offset + values[at].size
+        block[offset:end], block[end : aligned(end)] = values[at], 0
+        if at in movable:
+            values[at] = block[offset:end]
+            movable[at].move_to(values[at])
+            if (freed := freed + end - offset) >= _RETURNED_BYTES:
+                _return_freed_memory()
+                freed = 0
     if values:
         table = [len(large), *(word for at in large for word in (offsets[at], values[at].size))]
         block.view(I64)[: len(table)] = table

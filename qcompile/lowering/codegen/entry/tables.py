@@ -22,9 +22,12 @@ class SizeReader:
     def __init__(self, code: Code, table: Words, slots: dict[Atom, int]) -> None:
         self._code, self._table, self._slots = code, table, slots
         self._known: dict[Atom, Value] = {}
+        self._sums: dict[Dim, Value] = {}
 
     def __call__(self, dim: Dim) -> Value:
-        return self._code.value(emit_polynomial(dim, self._atom))
+        if dim not in self._sums:
+            self._sums[dim] = self._code.value(emit_polynomial(dim, self._atom))
+        return self._sums[dim]
 
     def _atom(self, atom: Atom) -> Index:
         if atom not in self._known:
@@ -37,7 +40,7 @@ class SizeReader:
     def nested(self) -> SizeReader:
         """For an inner block, whose values are unknown after it."""
         inner = SizeReader(self._code, self._table, self._slots)
-        inner._known = dict(self._known)
+        inner._known, inner._sums = dict(self._known), dict(self._sums)
         return inner
 
 

@@ -17,6 +17,8 @@ from qcompile.lowering.products.instruction import WORD
 
 _MOST_BLOCK_COLUMNS = 256
 _FEWEST_BLOCKS = 32
+_FEWEST_BLOCK_ROWS = 64
+_RESULT_WEIGHT = 4  # a byte that another core wrote costs as much as four that are only read
 _ROWS_PER_READ = 12
 _TERMS_PER_PIECE = 1 << 19
 # The next block of weights is fetched during this many tiles.
@@ -34,14 +36,19 @@ class ProductSchedule:
         self._block_panels = self._panels_per_block(
             max(typical(geometry.words), 1) * kernel.row_bytes
         )
-        # Threads split whichever operand is larger, and each reads all of the other.
-        weight_bytes = geometry.batch[0] * geometry.columns * geometry.words * kernel.row_bytes
-        self._is_weight_heavy = typical(weight_bytes) > typical(loop.node.inputs[0].type.nbytes)
-        row_bytes = max(typical(geometry.rows[-1][1]) * kernel.data.itemsize, 1)
-        tiles_in_cache = isa.second_level_bytes * 3 // 8 // (row_bytes * self._rows)
-        self._block_tiles = max(tiles_in_cache, _PREFETCHING_TILES) * (
-            4 if self._is_weight_heavy else 1
+        weight_bytes = typical(loop.node.inputs[1].type.nbytes)
+        data_bytes, result_bytes = (
+            typical(x.type.nbytes) for x in (loop.node.inputs[0], builder.result)
         )
+        self._is_weight_heavy = weight_bytes > data_bytes
+        # Threads split whichever is larger, the weights or the rows, and each reads all of the
+        # other. Rows count with their results, which the next kernel then finds in its own cache.
+        if weight_bytes <= data_bytes + result_bytes * _RESULT_WEIGHT:
+            self._block_tiles = max(_FEWEST_BLOCK_ROWS // self._rows, 1)
+        else:
+            row_bytes = max(typical(geometry.rows[-1][1]) * kernel.data.itemsize, 1)
+            tiles_in_cache = isa.second_level_bytes * 3 // 8 // (row_bytes * self._rows)
+            self._block_tiles = 4 * max(tiles_in_cache, _PREFETCHING_TILES)
 
     def _panels_per_block(self, sum_bytes: int) -> int:
         width = self._kernel.columns

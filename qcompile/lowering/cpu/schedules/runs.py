@@ -7,9 +7,10 @@ from qcompile.ir.polynomial import Dim
 from qcompile.lowering.codegen.emitter import VECTOR_STRIDES, is_vectorizable
 from qcompile.lowering.codegen.iteration import in_vectors
 from qcompile.lowering.codegen.values import shuffle
+from qcompile.lowering.cpu.emitter import REDUCTION_LANES
 from qcompile.lowering.cpu.schedules.writer import CpuNestWriter, reduces, reduction_steps
 from qcompile.lowering.loops.nests import is_short, stride
-from qcompile.lowering.loops.scalar import Load, Rewrite
+from qcompile.lowering.loops.scalar import Load, Reduction, Rewrite, Scalar, walk
 
 # In a longer row, the hardware sees the stream and fetches ahead by itself.
 _LONGEST_PREFETCHED_ROW = 4096
@@ -51,6 +52,8 @@ def vector_runs(writer: CpuNestWriter) -> str | None:
     strides = (0, 1) if reduces(writer.nest.value, inner) else VECTOR_STRIDES
     if not writer.writes_runs(inner) or not is_vectorizable(writer.nest.value, inner, strides):
         return None
+    if is_short(inner) and _reduces_in_lanes(writer.nest.value, inner):
+        return None
     ahead = _rows_ahead(writer, outer[-1], inner) if outer else []
 
     def copy(lanes: int) -> None:
@@ -71,6 +74,16 @@ def vector_runs(writer: CpuNestWriter) -> str | None:
             1 if reduces(writer.nest.value, inner) else 2,
         )
     return f"vector runs of {inner.extent}"
+
+
+def _reduces_in_lanes(value: Scalar, loop: Loop) -> bool:
+    """Whether each reduction fills vectors along its own axis."""
+    reductions = [x for x in walk(value) if isinstance(x, Reduction) and loop in x.symbols]
+    return bool(reductions) and all(
+        is_vectorizable(x.body, last := x.loops[-1], (0, 1))
+        and (not isinstance(last.extent, int) or last.extent >= REDUCTION_LANES)
+        for x in reductions
+    )
 
 
 def _rows_ahead(writer: CpuNestWriter, rows: Loop, inner: Loop) -> list[tuple[Load, Dim]]:
