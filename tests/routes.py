@@ -12,9 +12,12 @@ from qcompile.lowering import build
 from qcompile.lowering.codegen.values import shuffle
 from qcompile.lowering.cpu.backend import CpuBackend
 from qcompile.lowering.cpu.isa import instruction_set_for
+from qcompile.lowering.cpu.isa.generic import GENERIC_X86
 from qcompile.lowering.cpu.products import routes_for
 from qcompile.targets import CPU_TARGETS, find_target
 from tests import c_runner
+
+NATIVE_TARGETS = [target.name for target in CPU_TARGETS if not target.missing_here()]
 
 
 def in_software(kernel):
@@ -39,7 +42,16 @@ def backend_of(target):
     if target.is_cuda or target.machine != platform.machine() or not target.missing_here():
         return build.backend_for(target)
     host, isa = CpuBackend(find_target("cpu")), instruction_set_for(target)
-    host.isa = replace(host.isa, bytes=tuple(map(in_software, isa.bytes)), byte_pairs=None)
+    host.isa = replace(
+        isa,
+        processor=host.isa.processor,
+        intrinsics=host.isa.intrinsics,
+        wide=in_software(isa.wide),
+        bytes=tuple(map(in_software, isa.bytes)),
+        byte_pairs=None,
+        dot=GENERIC_X86.dot,
+        pick_floats=GENERIC_X86.pick_floats,
+    )
     host.routes = routes_for(host.isa)
     return host
 

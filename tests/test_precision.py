@@ -8,6 +8,7 @@ from torch.export import Dim
 import qcompile
 from tests.graphs import assert_same, dq, schedule_of
 from tests.op_samples import assert_keeps_tolerance
+from tests.routes import NATIVE_TARGETS
 
 LONG = 1 << 16
 
@@ -83,3 +84,16 @@ def test_nan_reaches_only_its_own_window_of_a_transposed_convolution(size, strid
         return F.conv_transpose2d(x, w.to(x.dtype), bias.to(x.dtype), stride, 1, 0, 2, dilation)
 
     assert_keeps_tolerance(qcompile.compile(model, (x,))(x), model(x.double()).float())
+
+
+@pytest.mark.parametrize("target", NATIVE_TARGETS)
+@pytest.mark.parametrize("length", [7, 64, 1000, 70001])
+def test_an_extreme_sees_nan_and_infinity_in_any_lane(length, target):
+    def model(x):
+        return x.amax(1), x.amin(1), x[0].max(), x[-1].min(), x.min()
+
+    x = torch.randn(40, length)
+    for row, special in enumerate([torch.nan, torch.inf, -torch.inf] * 12):
+        x[row, (row * 37 - 1) % length] = special
+    compiled = qcompile.compile(model, (x,), target)
+    torch.testing.assert_close(compiled(x), model(x), rtol=0, atol=0, equal_nan=True)

@@ -156,7 +156,7 @@ CASES = [
 
 def is_shared(choice):
     """Whether the route's code is that of a target which this one extends."""
-    extends = choice.target.name in ("x86-avx512vnni", "x86-avxvnni", "arm-i8mm", "arm-dotprod")
+    extends = choice.target.name in ("x86-avxvnni", "arm-i8mm", "arm-dotprod")
     return choice.route == "empty" or (extends and not re.search("vnni|arm |grouped", choice.route))
 
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from qcompile.lowering.codegen.fixed_point import find_line
 from qcompile.targets import find_target
 from tests.graphs import IN, dq, matches_eager, q, schedule_of
+from tests.routes import NATIVE_TARGETS
 
 ALL = torch.arange(256).to(torch.uint8)
 
@@ -29,7 +30,7 @@ def test_ties_to_even_lie_on_no_line():
     assert find_line(q(dq(ALL, 0.5, 0), 1.0, 0).numpy().tobytes()) is None
 
 
-@pytest.mark.parametrize("target", ["cpu", "generic"])
+@pytest.mark.parametrize("target", NATIVE_TARGETS)
 @pytest.mark.parametrize("source", [torch.uint8, torch.int8])
 @pytest.mark.parametrize(
     ("method", "function"),
@@ -42,7 +43,7 @@ def test_ties_to_even_lie_on_no_line():
 )
 def test_every_code_in_every_width(method, function, source, target):
     def model(x):
-        return [function(dq(x.view(-1, width), IN[0], 12).flip(0)) for width in (4, 8, 16, 64)]
+        return [function(dq(x.view(-1, width), IN[0], 12).flip(0)) for width in (4, 8, 16, 32, 64)]
 
     compiled = matches_eager(model, ALL.view(source), target=target)
     assert method in schedule_of(compiled)

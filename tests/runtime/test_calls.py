@@ -142,6 +142,26 @@ def test_concurrent_calls_share_no_state():
         assert all(pool.map(call, range(60)))
 
 
+def test_a_call_of_many_launches_keeps_its_threads_in_step():
+    def model(table, index):
+        for _ in range(6):
+            table = table[index].T.contiguous().cumsum(0).to(torch.uint8)
+        return table
+
+    table, index = codes(256, 256), torch.randperm(256)
+    compiled, expected = qcompile.compile(model, (table, index)), model(table, index)
+    assert len(compiled.report.kernels) >= 6
+
+    def calls(threads):  # far more threads than cores, so that helpers arrive late
+        torch.set_num_threads(threads)
+        with pytest.raises(IndexError):
+            compiled(table, index + 1)
+        return all(torch.equal(compiled(table, index), expected) for _ in range(30))
+
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(calls, (2, 7, 12)))
+
+
 def test_a_forked_child_does_not_wait_for_its_parents_threads(compiled):
     table = codes(64, 1000)
     expected = compiled(table, INDEX).numpy()
