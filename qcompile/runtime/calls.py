@@ -68,7 +68,7 @@ class Arguments:
 
         results = list(map(result, self._signature.outputs))
         for position, spec in self._signature.updates:
-            self.tensors.assign(spec, self._leaves[position], result(spec))
+            self.tensors.assign([self._leaves[position]], [result(spec)])
         return self._signature.result.fill(iter(results))
 
 

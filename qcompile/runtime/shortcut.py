@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from itertools import compress
+from operator import add
 from typing import Any, NamedTuple
 
 from qcompile.runtime.program import CallSizes, Runner
@@ -38,13 +39,20 @@ def writing(
 ) -> Shortcut:
     """For a model that writes in place. `plain` takes its inputs and then its state."""
     sizes, positions = [x.nbytes for x in examples], set(written)
+    apart: list[int] = []  # the latest addresses at which nothing overlapped
 
     def fits(*inputs: Any) -> bool:
+        nonlocal apart
         tensors = (*inputs, *state)
         if not plain.fits(*tensors):
             return False
-        starts = zip(map(library.address, tensors), sizes, strict=True)
-        return first_overlap([(start, start + size) for start, size in starts], positions) is None
+        starts = list(map(library.own_address, tensors))
+        if starts != apart:
+            spans = list(zip(starts, map(add, starts, sizes), strict=True))
+            if first_overlap(spans, positions) is not None:
+                return False
+            apart = starts
+        return True
 
     def call(*inputs: Any) -> Any:
         tensors = (*inputs, *state)
@@ -70,13 +78,11 @@ def assigning(
     shapes = [(0,) * len(x) if at in in_place else x for at, x in enumerate(sizes.output_shapes)]
     whole = replace(signature, outputs=(*signature.outputs, *specs), result=flat)
     plain = library.shortcut(runner, whole, replace(sizes, output_shapes=shapes), examples)
-    pairs = enumerate(zip(specs, written, strict=True), count)
-    copied = [(at, spec, target) for at, (spec, target) in pairs if at not in in_place]
+    copied = {at: target for at, target in enumerate(written, count) if at not in in_place}
 
     def call(*tensors: Any) -> Any:
         results = plain.call(*tensors)
-        for at, spec, target in copied:
-            library.assign(spec, tensors[target], results[at])
+        library.assign([tensors[at] for at in copied.values()], [results[at] for at in copied])
         return signature.result.fill(iter(results))
 
     return plain._replace(call=call)

@@ -71,6 +71,8 @@ class NumpyTensors:
     def address(buffer: Array) -> int:
         return int(buffer.__array_interface__["data"][0])
 
+    own_address = address
+
     @staticmethod
     def empty(dtype: str, shape: tuple[int, ...]) -> Array:
         element = numpy_dtype(dtype)
@@ -114,8 +116,9 @@ class NumpyTensors:
         return low, high
 
     @staticmethod
-    def assign(spec: TensorSpec, target: Array, value: Array) -> None:
-        target[...] = value
+    def assign(targets: list[Array], values: list[Array]) -> None:
+        for target, value in zip(targets, values, strict=True):
+            target[...] = value
 
     @staticmethod
     def note_writes(values: list[Array]) -> None:

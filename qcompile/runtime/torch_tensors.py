@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -105,6 +106,8 @@ class TorchTensors:
             buffer.data_ptr() if isinstance(buffer, torch.Tensor) else NumpyTensors.address(buffer)
         )
 
+    own_address = staticmethod(_address)  # quicker, for what is known to be a tensor
+
     def empty(self, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
         if dtype in ("float4_e2m1fn", "int4", "uint4", "int2", "uint2"):
             raise InputError(f"the model returns {dtype}, so call it with NumPy arrays")
@@ -143,7 +146,7 @@ class TorchTensors:
             return output
 
         def call(*tensors: Any) -> Any:
-            outputs = [allocate(*layout) for layout in layouts]
+            outputs = list(starmap(allocate, layouts))
             run(map(_address, (*tensors, *outputs)))
             return signature.result.fill(iter(outputs))
 
@@ -169,9 +172,10 @@ class TorchTensors:
         )
 
     @staticmethod
-    def assign(spec: TensorSpec, target: Any, value: torch.Tensor) -> None:
+    def assign(targets: list[Any], values: list[torch.Tensor]) -> None:
         with torch.no_grad():
-            as_tensor(target).copy_(value)
+            for target, value in zip(targets, values, strict=True):
+                as_tensor(target).copy_(value)
 
     note_writes = staticmethod(torch.autograd.graph.increment_version)
 
