@@ -39,8 +39,8 @@ def with_openvino(model: bytes, arrays: Sequence[np.ndarray]) -> Call:
     import openvino
 
     core = openvino.Core()
-    core.set_property(
-        "CPU", {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "PERFORMANCE_HINT": "LATENCY"}
-    )
+    settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "PERFORMANCE_HINT": "LATENCY"}
+    # Left to itself, it runs float32 layers in bfloat16 where the processor can.
+    core.set_property("CPU", {**settings, "INFERENCE_PRECISION_HINT": "f32"})
     request = core.compile_model(core.read_model(model), "CPU").create_infer_request()
     return lambda: request.infer(list(arrays), share_inputs=True, share_outputs=True)[0]

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qcompile import cache
 from qcompile.dump import Dump
@@ -20,11 +20,14 @@ from qcompile.files import existing_file
 from qcompile.ir.graph import Accuracy
 from qcompile.ir.types import GraphError
 from qcompile.passes.pipeline import optimize
-from qcompile.report import Report, printable
+from qcompile.report import Chain, Report, printable
 from qcompile.runtime.decoder import Decoder
 from qcompile.runtime.model import CompiledModel
 from qcompile.runtime.program import Program
 from qcompile.targets import Target, find_target
+
+if TYPE_CHECKING:
+    from qcompile.lowering.build import Build
 
 _MOST_WARNINGS = 5
 
@@ -117,7 +120,9 @@ def compile_captured(captured: Captured, target: Target, dump: Dump | None = Non
     return model
 
 
-def build(captured: Captured, target: Target, dump: Dump | None = None) -> tuple[Program, Report]:
+def lowered(
+    captured: Captured, target: Target, dump: Dump | None = None
+) -> tuple[Build, Sequence[Chain]]:
     hook = sys.excepthook
     from qcompile.lowering.build import backend_for, build_program
 
@@ -139,6 +144,11 @@ def build(captured: Captured, target: Target, dump: Dump | None = None) -> tuple
             dump.add_function(number, "tir", launch.function.script())
             dump.add_function(number, *backend.listing(number, launch))
         dump.add_index(built.kernels, built.numbers)
+    return built, chains
+
+
+def build(captured: Captured, target: Target, dump: Dump | None = None) -> tuple[Program, Report]:
+    built, chains = lowered(captured, target, dump)
     return built.program, Report(
         folded=[chain for chain in chains if chain.reason is None],
         unfolded=[chain for chain in chains if chain.reason is not None],

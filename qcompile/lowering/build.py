@@ -18,7 +18,7 @@ from qcompile.lowering.cpu.backend import CpuBackend
 from qcompile.lowering.cuda.backend import CudaBackend
 from qcompile.lowering.kernels.lowerer import Lowerer
 from qcompile.lowering.planning.description import describe
-from qcompile.lowering.planning.kernel import Launch
+from qcompile.lowering.planning.kernel import Launch, LoweredKernel
 from qcompile.lowering.planning.planner import make_plan
 from qcompile.report import Kernel
 from qcompile.runtime.program import Program
@@ -33,6 +33,8 @@ class Build:
     # The distinct native functions, and for each of `kernels` the numbers of those that it runs.
     functions: list[Launch]
     numbers: list[list[int]]
+    # For each of `kernels`, how many threads can work on it at the examples' sizes.
+    pieces: list[int]
 
 
 def backend_for(target: Target) -> Backend:
@@ -44,7 +46,8 @@ def build_program(graph: Graph, backend: Backend, parameter_outputs: Sequence[in
     graph = with_own_nodes(graph).map_graphs(lambda x: replace(x, conditions=size_conditions(x)))
     sources = {node.op for node in graph.all_nodes() if isinstance(node.op, ops.Constant)}
     graph, required = backend.prepare(graph)
-    plan = make_plan(graph, required, Lowerer(backend, Substitution(graph.hints)), sources)
+    typical = Substitution(graph.hints)
+    plan = make_plan(graph, required, Lowerer(backend, typical), sources)
     tables, described = Tables(plan), describe(plan, parameter_outputs)
     sizes = sizes_function(plan, tables)
     run = RunFunction(plan, tables, backend, [served for _, served in described])
@@ -55,4 +58,10 @@ def build_program(graph: Graph, backend: Backend, parameter_outputs: Sequence[in
         sum(stage.arena.typical_bytes for stage in plan.stages),
         run.kernels,
         [[n for x in served for n in run.numbers.get(x, ())] for _, served in described],
+        [_most_pieces(served, typical) for _, served in described],
     )
+
+
+def _most_pieces(kernels: Sequence[LoweredKernel], typical: Substitution) -> int:
+    launches = (x for kernel in kernels for x in kernel.launches if typical.integer(x.work))
+    return max((min(map(typical.integer, (x.pieces, x.steps))) for x in launches), default=0)

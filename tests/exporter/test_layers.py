@@ -23,6 +23,7 @@ FLOAT_LAYERS = [
     "return_indices=True), F.max_pool1d(x[0], 3)",
     "F.avg_pool2d(x, 3, 2, 1, True), F.avg_pool2d(x, 3, 2, 1, False, False), "
     "F.avg_pool1d(x[0], 7, 3)",
+    "F.avg_pool2d(x, 50, 50, 0, True), F.avg_pool2d(x, (30, 7), 30, (2, 1), True)",
     "F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool2d(x[0], (4, 7)), "
     "F.adaptive_max_pool2d(x, (2, 6), True)",
     "F.interpolate(x, (20, 13), mode='bilinear'), F.interpolate(x, scale_factor=1.7, "

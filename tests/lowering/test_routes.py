@@ -69,6 +69,26 @@ def depthwise(choice, draw):
     convolves(choice, draw, w, channels, (*geometry, channels))
 
 
+def depthwise_tiles(choice, draw):
+    _, *geometry = windows(draw)
+    size = draw(st.tuples(st.sampled_from([3, 1, 4, 5]), st.sampled_from([3, 1, 5])))
+    channels, outputs = draw(st.sampled_from([(17, 17), (8, 16), (40, 40), (300, 300)]))
+    w, image = draw(weights(outputs, 1, *size)), (9, draw(st.sampled_from([31, 9])))
+    compiled = convolves(choice, draw, w, channels, (*geometry, channels), image)
+    assert choice.route in schedule_of(compiled)
+
+
+def float_depthwise_tiles(choice, draw):
+    (size, *geometry), channels = windows(draw), draw(st.sampled_from([19, 64]))
+    w, x = whole_numbers(channels, 1, *size), whole_numbers(2, channels, 7, 23)
+
+    def model(x):
+        return F.conv2d(x, w, None, *geometry, channels)
+
+    compiled = choice.compile(model, x, shapes=({3: Dim.AUTO},) if draw(st.booleans()) else None)
+    assert torch.equal(compiled(x), model(x))
+
+
 def winograd(choice, draw):
     channels, size = draw(st.sampled_from([16, 48, 112])), draw(st.sampled_from([(2, 3), (12, 15)]))
     w = draw(weights(draw(st.sampled_from([8, 40])), channels, 3, 3))
@@ -135,6 +155,7 @@ def empty(choice, draw):
 # The products that each route must accept. Any route that is not named multiplies bytes.
 KINDS = {
     "empty": [empty],
+    "depthwise tiles": [depthwise_tiles, float_depthwise_tiles],
     "depthwise": [depthwise],
     "winograd": [winograd],
     "float": [floats],
@@ -157,7 +178,8 @@ CASES = [
 def is_shared(choice):
     """Whether the route's code is that of a target which this one extends."""
     extends = choice.target.name in ("x86-avxvnni", "arm-i8mm", "arm-dotprod")
-    return choice.route == "empty" or (extends and not re.search("vnni|arm |grouped", choice.route))
+    is_own = re.search("vnni|arm |grouped|tiles", choice.route)
+    return choice.route == "empty" or (extends and not is_own)
 
 
 @pytest.mark.parametrize(("choice", "kind"), CASES)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import add
 
 from qcompile.exporter.layers.products import zero_padded
 from qcompile.ir import build, ops
-from qcompile.ir.arithmetic import maximum
+from qcompile.ir.arithmetic import ceil_divide, maximum
 from qcompile.ir.evaluate import precomputed
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim
@@ -40,6 +41,15 @@ class Windows:
             for at, reach in enumerate(reaches)
         ]
 
+    def _within(self, pixels: Node) -> Windows:
+        """Without the taps that lie past the image in every window."""
+        reaches = map(ceil_divide, map(add, pixels.shape[1:3], self.before), self.dilations)
+        kernel = [
+            min(size, max(reach, 1)) if isinstance(reach, int) else size
+            for size, reach in zip(self.kernel, reaches, strict=True)
+        ]
+        return replace(self, kernel=kernel)
+
     def _of(self, padded: Node) -> Node:
         for at in (1, 0):
             padded = build.windows(
@@ -69,8 +79,9 @@ class Windows:
         self, pixels: Node, before: Sequence[Dim], after: Sequence[Dim], divisor: int | None = None
     ) -> Node:
         """`before` and `after` are as much of the padding as counts."""
+        inside = self._within(pixels)
         sums = build.reduce(
-            "add", self._of(zero_padded(pixels, self.before, self.after(pixels))), WITHIN
+            "add", inside._of(zero_padded(pixels, self.before, inside.after(pixels))), WITHIN
         )
         counts = []
         for at in (0, 1):

@@ -9,7 +9,7 @@ from operator import add
 
 import numpy as np
 
-from qcompile.ir.arithmetic import Loop, ceil_divide, floor_divide, minimum
+from qcompile.ir.arithmetic import Loop, ceil_divide, floor_divide, maximum, minimum
 from qcompile.ir.ops.reduction import identity
 from qcompile.ir.polynomial import Dim, product
 from qcompile.ir.types import I32, is_float
@@ -42,6 +42,7 @@ class CpuFunction(KernelFunction):
         self.pieces = self.code.integer_parameter()
         self._thread = self.code.integer_parameter()
         self._scratch_bytes = self._stack_bytes = 0
+        self.steps: Dim = 1
 
     def scratch(self, size: int) -> Memory:
         """Memory of this thread's own. A caller's stack may be small, so most is in the arena."""
@@ -59,9 +60,8 @@ class CpuFunction(KernelFunction):
         return self._table.load(len(self._arguments))
 
     def launch(self, pieces: Dim, work: Dim) -> Launch:
-        return Launch(
-            self.code.function(), tuple(self._arguments), pieces, work, self._scratch_bytes
-        )
+        function, arguments = self.code.function(), tuple(self._arguments)
+        return Launch(function, arguments, pieces, work, self._scratch_bytes, self.steps)
 
 
 class CpuEmitter(Emitter):
@@ -78,7 +78,8 @@ class CpuEmitter(Emitter):
             with code.when(function.piece.equals(0)), self.guarded():
                 yield
             return
-        steps = self.index(product([loop.extent for loop in loops]))
+        count = product([loop.extent for loop in loops])
+        steps, function.steps = self.index(count), maximum(function.steps, count)
         begin, end = (
             unsigned_divided((function.piece + n) * steps, function.pieces) for n in (0, 1)
         )

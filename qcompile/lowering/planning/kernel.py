@@ -42,6 +42,7 @@ class Launch:
     pieces: Dim
     work: Dim  # nothing is launched where this is zero
     scratch_bytes: int = 0  # for each thread
+    steps: Dim = 1  # of the longest loop that the pieces share; any further pieces are empty
 
 
 @dataclass(eq=False)

@@ -30,14 +30,10 @@ class DepthwiseRoute(Route):
     def pack(self, problem: Problem) -> Node:
         op = problem.node.op
         assert isinstance(op, ops.Convolution)
-        node, windows = problem.node, problem.data
-        problem.store(windows)
+        node, windows = problem.node, self.for_each_output(problem, problem.data)
         height, width, _, outputs = (
             int(dim) for dim in problem.weights.shape if isinstance(dim, int)
         )
-        if outputs != op.groups:
-            windows = ops.Repeat(3, outputs // op.groups)(windows)
-            problem.store(windows)
         for axis, size in ((2, width), (1, height)):
             windows = build.windows(
                 windows, axis, node.shape[axis], size, op.strides[axis - 1], op.dilations[axis - 1]
@@ -46,6 +42,15 @@ class DepthwiseRoute(Route):
         weights = build.reshape(problem.weights, (height, 1, width, outputs))
         terms = build.math("mul", build.cast(windows, node.dtype), build.cast(weights, node.dtype))
         return build.reshape(build.reduce("add", terms, (2, 4)), node.shape)
+
+    @staticmethod
+    def for_each_output(problem: Problem, image: Node) -> Node:
+        """The image, stored with each channel as often as it has outputs."""
+        channels, outputs = image.shape[3], problem.node.shape[3]
+        assert isinstance(channels, int) and isinstance(outputs, int)
+        repeated = image if outputs == channels else ops.Repeat(3, outputs // channels)(image)
+        problem.store(image, repeated)
+        return repeated
 
 
 COMMON_ROUTES = (EmptyRoute(), DepthwiseRoute())

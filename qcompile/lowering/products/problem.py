@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from qcompile.ir import build, ops
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, Substitution
-from qcompile.ir.types import F32, I8, I16, Array, DType
+from qcompile.ir.types import F32, I8, I16, I32, U8, Array, DType
 from qcompile.lowering.products.low_bit import Packed
 from qcompile.lowering.products.narrow import NarrowWeights, narrow_weights
 
@@ -80,3 +80,13 @@ class Problem:
         flip = ops.Lookup(bytes(code ^ 0x80 for code in range(256)), dtype)
         op = ops.Cast(I16) if dtype == I16 else flip
         return self.shared.conversions.setdefault((op, self.data), op(self.data))
+
+    def unflipped(self, sums: Node, dtype: DType) -> Node:
+        """The true sums, from those of `data_as(dtype)`. Flipping moved every code by 128."""
+        if dtype in (self.data.dtype, I16):
+            return sums
+        assert self.known is not None
+        summed = tuple(range(3)) if isinstance(self.node.op, ops.Convolution) else -2
+        shift = 128 if self.data.dtype == U8 else -128
+        totals = self.known.sum(summed, I32, keepdims=True)
+        return build.math("add", sums, build.constant(totals * shift))

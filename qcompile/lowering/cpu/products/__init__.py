@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from qcompile.lowering.cpu.isa.record import InstructionSet
 from qcompile.lowering.cpu.products.clipped import ClippedRoute
+from qcompile.lowering.cpu.products.depthwise import DepthwiseTilesRoute
 from qcompile.lowering.cpu.products.grouped import GroupedRoute
 from qcompile.lowering.cpu.products.paired import PairedRoute
 from qcompile.lowering.cpu.products.tiled import TiledRoute
@@ -18,6 +19,7 @@ def routes_for(isa: InstructionSet) -> list[Route]:
     wide = TiledRoute(isa, isa.wide)
     routes: list[Route] = [
         *COMMON_ROUTES,
+        DepthwiseTilesRoute(isa),
         TiledRoute(isa, isa.floats),
         WeightOnlyRoute(isa),
         GroupedRoute(isa),

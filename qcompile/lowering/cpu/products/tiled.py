@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from qcompile.ir import build, ops
+from qcompile.ir import build
 from qcompile.ir.arithmetic import ceil_divide
 from qcompile.ir.evaluate import evaluate_nodes
 from qcompile.ir.graph import Node
-from qcompile.ir.polynomial import product
-from qcompile.ir.types import F32, I8, I32, U8, Array, TensorType
+from qcompile.ir.polynomial import Dim, product
+from qcompile.ir.types import F32, I8, Array, TensorType
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa.record import BytePairs, InstructionSet, Microkernel
@@ -23,6 +24,8 @@ from qcompile.lowering.products.problem import Problem
 from qcompile.lowering.products.route import Route
 
 _SAMPLED_PANELS = 4
+# By their number of vectors: the time for each column, where the usual tile's is 1.
+_OTHER_TILE_COSTS = {1: 1.4, 2: 1.1, 3: 1.05}
 
 
 class TiledRoute(Route):
@@ -42,12 +45,13 @@ class TiledRoute(Route):
 
     def pack(self, problem: Problem) -> Node:
         data, weights, geometry = self.operands(problem)
+        kernel = self.fitted(geometry.columns)
         # Packing a ragged last panel at run time would go element by element.
         in_panels = problem.known is not None or (
-            isinstance(geometry.columns, int) and geometry.columns % self.kernel.columns == 0
+            isinstance(geometry.columns, int) and geometry.columns % kernel.columns == 0
         )
         packed = packed_weights(
-            weights, self.kernel, in_panels=in_panels, known=problem.known is not None
+            weights, kernel, in_panels=in_panels, known=problem.known is not None
         )
         if problem.known is not None and problem.known.ndim == 2:
             read = partial(_unpacked_weights, packed, problem.weights.type)
@@ -60,7 +64,24 @@ class TiledRoute(Route):
         ProductSchedule(builder, loop, self.isa).write()
 
     def loop(self, emitter: CpuEmitter, node: Node, variant: Any) -> TileLoop:
-        return TileLoop(emitter, node, self.kernel, in_panels=variant)
+        assert isinstance(node.op, Product)
+        return TileLoop(emitter, node, self.fitted(node.op.geometry.columns), in_panels=variant)
+
+    def fitted(self, columns: Dim) -> Microkernel:
+        """A tile of another width, where the usual one would multiply much padding."""
+        usual = self.kernel
+        if not isinstance(columns, int):
+            return usual
+
+        def of(vectors: int) -> Microkernel:
+            rows = min(usual.rows // usual.m, (self.isa.registers - vectors - 1) // vectors)
+            return replace(usual, vectors=vectors, rows=rows * usual.m)
+
+        def time(kernel: Microkernel) -> float:
+            return (columns + -columns % kernel.columns) * _OTHER_TILE_COSTS[kernel.vectors]
+
+        best = min(map(of, _OTHER_TILE_COSTS), key=time)
+        return best if time(best) < columns + -columns % usual.columns else usual
 
     def operands(self, problem: Problem) -> Operands:
         data, k = self.kernel.data, self.kernel.k
@@ -70,15 +91,7 @@ class TiledRoute(Route):
         node = problem.node
         problem.store(*operands)
         sums = Product(self, node.op.name, node.type, geometry, variant)(*operands)
-        if self.kernel.weights != I8 or problem.data.dtype == self.kernel.data:
-            return sums
-        # Flipping the sign bit moved every code by 128.
-        assert problem.known is not None
-        summed = tuple(range(3)) if isinstance(node.op, ops.Convolution) else -2
-        shift = 128 if problem.data.dtype == U8 else -128
-        return build.math(
-            "add", sums, build.constant(problem.known.sum(summed, I32, keepdims=True) * shift)
-        )
+        return problem.unflipped(sums, self.kernel.data)
 
 
 class BytePairRoute(TiledRoute):

@@ -112,8 +112,8 @@ class WinogradRoute(Route):
 
     def pack(self, problem: Problem) -> Node:
         assert problem.known is not None
-        kernel, (channels, outputs) = self._points.kernel, problem.known.shape[2:]
-        points = WinogradInput(self)(problem.data)
+        channels, outputs = problem.known.shape[2:]
+        points, kernel = WinogradInput(self)(problem.data), self._points.fitted(outputs)
         weights = packed_weights(build.constant(transformed_weights(problem.known)), kernel)
         result = TensorType(I32, (points.shape[0], POINTS, outputs))
         rows = ((points.shape[0], POINTS * channels),)
