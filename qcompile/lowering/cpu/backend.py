@@ -57,7 +57,7 @@ class CpuBackend(Backend):
                 name = next(filter(None, (schedule(writer) for schedule in SCHEDULES)))
             is_scalar = name.startswith("single")
             names.append(", ".join([name, *self._table_methods(nest, is_scalar)]))
-            work.append(nest.size * (SCALAR_COST if is_scalar else builder.result.dtype.itemsize))
+            work.append(nest.size * (SCALAR_COST if is_scalar else writer.widest_bytes))
             work += _bytes_reduced(nest)
         pieces = piece_count(total(work), PIECE_BYTES * (1 + len(nests) // 8))
         builder.add(emitter.function.launch(pieces, whole.size), *names)

@@ -8,6 +8,8 @@ from qcompile.ir.polynomial import Dim
 # Work is counted in bytes of a plain copy. Waking a thread costs about as much as one piece.
 PIECE_BYTES = 1 << 15
 _MOST_PIECES = 1 << 12
+# A shared loop of this many steps divides evenly enough between 32 threads.
+ENOUGH_STEPS = 64
 
 
 def piece_count(work: Dim, piece: int = PIECE_BYTES) -> Dim:

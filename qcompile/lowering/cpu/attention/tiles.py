@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from qcompile.ir.arithmetic import ceil_divide
+from qcompile.ir.arithmetic import ceil_divide, maximum, minimum
 from qcompile.ir.polynomial import Dim
 from qcompile.ir.types import F32, F64, I64
 from qcompile.lowering.codegen.memory import Memory, Variable
@@ -22,7 +22,7 @@ from qcompile.lowering.cpu.attention.operands import (
     shift_for,
 )
 from qcompile.lowering.cpu.isa.record import InstructionSet
-from qcompile.lowering.cpu.pieces import piece_count
+from qcompile.lowering.cpu.pieces import ENOUGH_STEPS, piece_count
 from qcompile.lowering.cpu.schedules.transposes import transposed
 from qcompile.lowering.planning.kernel import Launch
 
@@ -32,7 +32,7 @@ _MOST_TILES = 8  # that share a staged block
 _PANEL_BYTES = (
     (_BLOCK + _SIDE) * _SIDE * FLOAT
 )  # no power of two, which would crowd the cache's sets
-_TERMS_PER_PIECE = 1 << 18
+_TERMS_PER_PIECE = 1 << 14
 
 
 class Tiles:
@@ -59,7 +59,8 @@ class Tiles:
     def launch(self, work: Dim) -> Launch:
         x, code, emitter = self._x, self._code, self._emitter
         tiles = ceil_divide(self._count, self._vectors)
-        band = x.new_loop(ceil_divide(tiles, _MOST_TILES))
+        wanted = ceil_divide(ENOUGH_STEPS, maximum(x.batch.extent * x.group.extent, 1))
+        band = x.new_loop(maximum(ceil_divide(tiles, _MOST_TILES), minimum(tiles, wanted)))
         with emitter.shared_out([x.batch, x.group, band]), emitter.guarded():
             number, whole = emitter.index_value(band.value), emitter.index_value(tiles)
             self._first, stop = (

@@ -58,6 +58,8 @@ class ClippedRoute(BytePairRoute):
 
 
 class ClippedLoop(TileLoop):
+    fewest_block_columns = 128  # each block clips the rows anew
+
     def __init__(self, emitter: CpuEmitter, node: Node, route: ClippedRoute, group: int) -> None:
         """`group` is how many steps are added in 16 bits."""
         super().__init__(emitter, node, route.kernel)

@@ -10,7 +10,7 @@ from qcompile.ir.arithmetic import ceil_divide, maximum, minimum
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.codegen.values import Index, Value
 from qcompile.lowering.cpu.isa.record import InstructionSet
-from qcompile.lowering.cpu.pieces import piece_count
+from qcompile.lowering.cpu.pieces import ENOUGH_STEPS, piece_count
 from qcompile.lowering.cpu.products.tile_loop import Block, TileLoop
 from qcompile.lowering.products.epilogue import Epilogue
 from qcompile.lowering.products.instruction import WORD
@@ -20,7 +20,8 @@ _FEWEST_BLOCKS = 32
 _FEWEST_BLOCK_ROWS = 64
 _RESULT_WEIGHT = 4  # a byte that another core wrote costs as much as four that are only read
 _ROWS_PER_READ = 12
-_TERMS_PER_PIECE = 1 << 19
+_TERMS_PER_PIECE = 1 << 18
+_EPILOGUE_TERMS = 32  # finishing a sum takes about as long as this many of its terms
 # The next block of weights is fetched during this many tiles.
 _PREFETCHING_TILES = 8
 
@@ -34,7 +35,8 @@ class ProductSchedule:
         tiles = typical(ceil_divide(self._row_count, loop.tile_rows))
         self._fetching_tiles = min(1 << max(tiles.bit_length() - 1, 0), _PREFETCHING_TILES)
         self._block_panels = self._panels_per_block(
-            max(typical(geometry.words), 1) * kernel.row_bytes
+            max(typical(geometry.words), 1) * kernel.row_bytes,
+            max(typical(geometry.batch[0] * ceil_divide(self._row_count, self._rows)), 1),
         )
         weight_bytes = typical(loop.node.inputs[1].type.nbytes)
         data_bytes, result_bytes = (
@@ -50,7 +52,8 @@ class ProductSchedule:
             tiles_in_cache = isa.second_level_bytes * 3 // 8 // (row_bytes * self._rows)
             self._block_tiles = 4 * max(tiles_in_cache, _PREFETCHING_TILES)
 
-    def _panels_per_block(self, sum_bytes: int) -> int:
+    def _panels_per_block(self, sum_bytes: int, bands: int) -> int:
+        """Each block meets `bands` sets of rows."""
         width = self._kernel.columns
         if self._loop.streams_weights:  # a block need only be small enough to share
             assert isinstance(self._panels, int)
@@ -66,6 +69,8 @@ class ProductSchedule:
         )
         if not isinstance(self._panels, int):
             return most
+        shareable = self._panels * bands // ENOUGH_STEPS
+        most = min(most, max(shareable, self._loop.fewest_block_columns // width, 1))
         if self._panels <= most:
             return self._panels
         even = (
@@ -128,7 +133,8 @@ class ProductSchedule:
                     epilogue.finish(sums, at_row * width, first_column, count)
         # Reading a weight from memory takes as long as multiplying several rows by it.
         weighted = maximum(self._row_count, _ROWS_PER_READ)
-        terms = geometry.batch[0] * weighted * geometry.columns * geometry.words * geometry.depth
+        each = geometry.words * WORD + _EPILOGUE_TERMS  # a word of bytes or of one float alike
+        terms = geometry.batch[0] * weighted * geometry.columns * each
         self._builder.add(
             emitter.function.launch(piece_count(terms, _TERMS_PER_PIECE), result.type.size),
             f"{self._loop.name}, {self._loop.tile_rows} x {self._kernel.columns} tiles",

@@ -32,6 +32,13 @@ class CpuNestWriter(NestWriter):
             return 2 * width  # eight registers of sums for each pass over the indices
         return natural_lanes(self.nest.value, width)
 
+    @property
+    def widest_bytes(self) -> int:
+        """Of the elements that stream through the innermost loop."""
+        value, inner = self.nest.value, set(self.nest.loops[-1:])
+        loads = (x for x in walk(value) if isinstance(x, Load) and inner & x.symbols)
+        return max(x.dtype.itemsize for x in (value, *loads))
+
     def where_it_fits(
         self, margins: Sequence[Dim], fast: Callable[[], object], plain: Callable[[], object]
     ) -> None:
@@ -73,7 +80,7 @@ class CpuNestWriter(NestWriter):
         """Gives the start and length of each run of the inner loop; a long one is cut to share
         it.
         """
-        chunk = max(4 * _GRAIN // weight, 64)
+        chunk = max(4 * _GRAIN // (weight * self.widest_bytes), 64)
         others = product([loop.extent for loop in outer if loop not in self.nest.ordered])
         is_brief = isinstance(inner.extent, int) and inner.extent < 2 * chunk
         if is_brief or (isinstance(others, int) and others >= 64):
