@@ -35,6 +35,7 @@ class Target:
 
 # Best first. Each has a record of the same name in `lowering/cpu/isa`.
 CPU_TARGETS = (
+    Target("x86-avx512vbmi", "x86_64", (*_AVX2, *_AVX512, "avx512vbmi")),
     Target("x86-avx512vnni", "x86_64", _AVX2 + _AVX512),
     Target("x86-avxvnni", "x86_64", (*_AVX2, "avx_vnni")),
     Target("x86-avx2", "x86_64", _AVX2),

@@ -155,6 +155,7 @@ def empty(choice, draw):
 # The products that each route must accept. Any route that is not named multiplies bytes.
 KINDS = {
     "empty": [empty],
+    "two activations": [two_activations],
     "depthwise tiles": [depthwise_tiles, float_depthwise_tiles],
     "depthwise": [depthwise],
     "winograd": [winograd],
@@ -179,7 +180,7 @@ def is_shared(choice):
     """Whether the route's code is that of a target which this one extends."""
     extends = choice.target.name in ("x86-avxvnni", "arm-i8mm", "arm-dotprod")
     is_own = re.search("vnni|arm |grouped|tiles", choice.route)
-    return choice.route == "empty" or (extends and not is_own)
+    return choice.route == "empty" or "vbmi" in choice.target.name or (extends and not is_own)
 
 
 @pytest.mark.parametrize(("choice", "kind"), CASES)

@@ -4,8 +4,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import qcompile
 from qcompile.lowering.codegen.fixed_point import find_line
 from qcompile.targets import find_target
+from tests import c_runner
 from tests.graphs import IN, dq, matches_eager, q, schedule_of
 from tests.routes import NATIVE_TARGETS
 
@@ -49,3 +51,21 @@ def test_every_code_in_every_width(method, function, source, target):
     assert method in schedule_of(compiled)
     if method == "table" and "avx2" in find_target(target).flags:
         assert "byte-shuffle" in schedule_of(compiled)
+
+
+@pytest.mark.skipif(not c_runner.HAS_ARM, reason="needs a cross compiler and QEMU")
+def test_arm_rounds_and_looks_up_as_eager_does():
+    def model(x):
+        forms = [(torch.uint8, 37, (0, 255)), (torch.int8, -5, (-100, 20)), (torch.int8, 0, None)]
+        rounded = [
+            q(x.view(-1, width).flip(0), 0.5, zero, dtype, *filter(None, [limits])).flatten()
+            for width in (4, 12, 96)
+            for dtype, zero, limits in forms
+        ]
+        looked_up = q((dq(q(x, 0.5, 128)) * 9).sin(), 0.008, 128)
+        return torch.cat([each.to(torch.int16) for each in (*rounded, looked_up)])
+
+    x = torch.arange(-384, 384) / 4
+    x[:6] = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e10, -1e10, 20000])
+    compiled = qcompile.compile(model, (x,), "arm-dotprod")
+    assert torch.equal(c_runner.run(compiled, x), model(x))

@@ -70,6 +70,7 @@ class CpuEmitter(Emitter):
 
     def __init__(self, isa: InstructionSet) -> None:
         super().__init__(CpuFunction(isa.intrinsics))
+        self.isa = isa
 
     @contextmanager
     def shared_out(self, loops: Sequence[Loop]) -> Iterator[None]:

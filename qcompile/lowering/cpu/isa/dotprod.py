@@ -12,7 +12,7 @@ from qcompile.lowering.cpu.isa.record import ByteDot, Microkernel
 
 
 def _sdot(sums: Value, data: Value, weights: Value) -> Value:
-    return sums.call("llvm.aarch64.neon.sdot", data, weights, lanes=4)
+    return sums.call("llvm.aarch64.neon.sdot", weights, data, lanes=4)
 
 
 def _dot(largest: int) -> ByteDot:

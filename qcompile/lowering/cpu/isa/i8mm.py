@@ -14,7 +14,7 @@ def _smmla(sums: Value, data: Value, weights: Value) -> Value:
     return sums.call("llvm.aarch64.neon.smmla", data, weights, lanes=4)
 
 
-_SMMLA = Microkernel("arm i8mm", I8, I8, 2, 2, 8, _smmla, rows=8, vectors=4, cost=0.16)
+_SMMLA = Microkernel("arm i8mm", I8, I8, 2, 2, 8, _smmla, rows=6, vectors=6, cost=0.16)
 
 I8MM = replace(
     DOTPROD,

@@ -82,6 +82,8 @@ class InstructionSet:
     byte_pairs: BytePairs | None = None
     # Takes 16 floats in memory, and gives those that the low four bits of each word pick.
     pick_floats: Callable[[Memory, Value], Value] = pick_by_lanes
+    # Repeats a word in as many lanes, for a multiply.
+    broadcast: Callable[[Value, int], Value] = Value.spread
     registers: int = 16  # for vectors
     # The data caches of one core.
     first_level_bytes: int = 32 << 10

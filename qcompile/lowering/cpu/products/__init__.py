@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from qcompile.lowering.cpu.isa.record import InstructionSet
+from qcompile.lowering.cpu.products.centred import CentredRoute
 from qcompile.lowering.cpu.products.clipped import ClippedRoute
 from qcompile.lowering.cpu.products.depthwise import DepthwiseTilesRoute
 from qcompile.lowering.cpu.products.grouped import GroupedRoute
@@ -16,7 +17,7 @@ from qcompile.lowering.products.route import Route
 
 
 def routes_for(isa: InstructionSet) -> list[Route]:
-    wide = TiledRoute(isa, isa.wide)
+    wide, exact_bytes = TiledRoute(isa, isa.wide), [TiledRoute(isa, x) for x in isa.bytes]
     routes: list[Route] = [
         *COMMON_ROUTES,
         DepthwiseTilesRoute(isa),
@@ -26,7 +27,8 @@ def routes_for(isa: InstructionSet) -> list[Route]:
         UnpackedRoute(isa),
         wide,
         WinogradRoute(wide),
-        *(TiledRoute(isa, kernel) for kernel in isa.bytes),
+        *exact_bytes,
+        *map(CentredRoute, exact_bytes),
     ]
     if isa.byte_pairs:
         routes += [ClippedRoute(isa, isa.byte_pairs), PairedRoute(isa, isa.byte_pairs)]

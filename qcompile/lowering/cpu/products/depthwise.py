@@ -32,7 +32,7 @@ from qcompile.lowering.products.route import RoutedOp
 
 _WIDEST_WINDOW = 32
 _MOST_BLOCK_CHANNELS, _CHANNEL_STEP = 256, 32
-_FEWEST_LANES = 8
+_FEWEST_LANES, _FEWEST_PIXELS = 8, 4
 _MOST_CLAMPED_PIXELS = 8  # where the width is symbolic, each column's offset takes a register
 _TERMS_PER_PIECE = 1 << 16
 
@@ -100,7 +100,8 @@ class _Writer:
         self._emitter = CpuEmitter(isa)
         self._kernel, self._lanes = node.op.kernel, _lanes(node.op.kernel)
         self._image, self._channels = node.inputs[0], node.shape[3]
-        most, width = (isa.registers // 2 - 2) * self._kernel.n // self._lanes, node.shape[2]
+        room, width = isa.registers * self._kernel.n // self._lanes, node.shape[2]
+        most = max(room // 2 - max(node.op.window[1] - 1, 2), _FEWEST_PIXELS)
         self._pixels = (
             _even_share(width, most) if isinstance(width, int) else min(most, _MOST_CLAMPED_PIXELS)
         )
@@ -199,7 +200,12 @@ class _Writer:
             return rows[0]
         if lanes > kernel.n:  # narrow vectors interleave in one instruction; wide ones do not
             rows += rows[-1:] * (kernel.k - len(rows))
-            return shuffle(rows, [row * lanes + at for at, row in np.ndindex(lanes, kernel.k)])
+            while len(rows) > 1:
+                picks = [side * lanes + at for at, side in np.ndindex(lanes, 2)]
+                wider = U16 if rows[0].dtype.itemsize == 1 else U32
+                pairs = zip(rows[::2], rows[1::2], strict=True)
+                rows = [shuffle(pair, picks).bits_as(wider) for pair in pairs]
+            return rows[0].bits_as(kernel.data)
         unsigned, bits = (U16, 16) if kernel.k == 2 else (U8, 8)
         shifted = (row.bits_as(unsigned).to(U32) << bits * at for at, row in enumerate(rows))
         return reduce(Value.__or__, shifted).bits_as(kernel.data)

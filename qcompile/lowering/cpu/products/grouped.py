@@ -174,7 +174,7 @@ class GroupedLoop(StreamingLoop):
         return (zeros - (sums << 16)).bits_as(I16)
 
     def _data(self, offset: Value) -> Value:
-        return self.data.load(offset, I32).spread(self.kernel.n).bits_as(I8)
+        return self.word(self.data, offset).bits_as(I8)
 
     def _add(self, total: Variable, sums: Value, scales: Value | None, entry: Value) -> None:
         if scales is None:

@@ -137,7 +137,8 @@ class TileLoop:
         """The data of one instruction, from where each of its rows lies."""
         kernel = self.kernel
         words = [memory.load(at, I32 if kernel.row_bytes == WORD else I64) for at in offsets]
-        return (joined(words) if kernel.m > 1 else words[0].spread(kernel.n)).bits_as(kernel.data)
+        whole = joined(words) if kernel.m > 1 else self.emitter.isa.broadcast(words[0], kernel.n)
+        return whole.bits_as(kernel.data)
 
     def vectors(self, memory: Memory, offset: Value) -> list[Value]:
         kernel = self.kernel

@@ -24,8 +24,7 @@ from qcompile.lowering.products.problem import Problem
 from qcompile.lowering.products.route import Route
 
 _SAMPLED_PANELS = 4
-# By their number of vectors: the time for each column, where the usual tile's is 1.
-_OTHER_TILE_COSTS = {1: 1.4, 2: 1.1, 3: 1.05}
+_OTHER_TILE_COST = 1.05  # at least, for each column, where the usual tile's is 1
 
 
 class TiledRoute(Route):
@@ -78,9 +77,10 @@ class TiledRoute(Route):
             return replace(usual, vectors=vectors, rows=rows * usual.m)
 
         def time(kernel: Microkernel) -> float:
-            return (columns + -columns % kernel.columns) * _OTHER_TILE_COSTS[kernel.vectors]
+            loads = (1 + 1 / kernel.vectors) / (1 + 1 / usual.vectors)
+            return (columns + -columns % kernel.columns) * max(loads, _OTHER_TILE_COST)
 
-        best = min(map(of, _OTHER_TILE_COSTS), key=time)
+        best = min(map(of, range(1, max(usual.vectors, 3) + 1)), key=time)
         return best if time(best) < columns + -columns % usual.columns else usual
 
     def operands(self, problem: Problem) -> Operands:
