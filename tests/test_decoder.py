@@ -182,7 +182,9 @@ def test_validate_accepts_integer_layers_and_sees_other_weights():
     assert not qcompile.validate(decoder, model, (tokens,)).ok
 
 
-def test_generate_under_the_backend_shares_its_weights(monkeypatch):
+@pytest.mark.parametrize(("dynamic", "graphs"), [(None, 3), (True, 2)])
+def test_generate_under_the_backend_shares_its_weights(dynamic, graphs, monkeypatch):
+    torch.compiler.reset()
     config = ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32))
     model, built = language_model(config=config, num_hidden_layers=1, vocab_size=2000), []
     options = {"max_new_tokens": 6, "cache_implementation": "static", "max_cache_len": 32}
@@ -192,12 +194,15 @@ def test_generate_under_the_backend_shares_its_weights(monkeypatch):
     monkeypatch.setattr(
         api, "compile_captured", lambda *x: built.append(compile_captured(*x)) or built[-1]
     )
+    few_guards = {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}
     model.forward = torch.compile(
-        model.forward, backend="qcompile", dynamic=True, options={"strict": True}
+        model.forward, backend="qcompile", dynamic=dynamic, options={"strict": True, **few_guards}
     )
     for prompt, tokens in zip(prompts, expected, strict=True):
         assert torch.equal(model.generate(prompt, **options), tokens)
-    first, second = (x._program for x in built)
-    assert first.shared and all(map(operator.is_, first.shared, second.shared))
-    assert second.weights.nbytes < first.weights.nbytes / 2
+    first, *others = (x._program for x in built)
+    assert first.shared and len(built) == graphs
+    for other in others:
+        assert all(map(operator.is_, first.shared, other.shared))
+        assert other.weights.nbytes < first.weights.nbytes / 2
     assert built[1]._shortcuts

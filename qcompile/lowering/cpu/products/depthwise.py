@@ -135,8 +135,8 @@ class _Writer:
                         place = at + (pixel * self._block + part * self._kernel.n)
                         sums.store(place * WORD, vector.get())
             kept = (emitter.index(width) - left).at_most(self._pixels)
-            with code.loop(kept) as pixel, emitter.at(column, left + pixel):
-                epilogue.finish(sums, pixel * self._block, first, self._block)
+            with code.loop(kept) as offset, emitter.at(column, left + offset):
+                epilogue.finish(sums, offset * self._block, first, self._block)
         height, width = self._op.window
         pieces = piece_count(node.type.size * height * width, _TERMS_PER_PIECE)
         builder.add(
