@@ -69,7 +69,7 @@ SCORINGS = {
     st.sampled_from(list(SCORINGS)),
     st.sampled_from([1, 3, 7, 8, 9, 25, 210]),
     st.sampled_from([2, 7, 33, 128, 300]),
-    st.sampled_from([(8, 8), (20, 4), (64, 64), (16, 112)]),
+    st.sampled_from([(8, 8), (20, 4), (7, 13), (64, 64), (16, 112)]),
     st.sampled_from([(1, 1), (3, 1), (4, 4), (14, 2)]),
 )
 def test_any_shape_and_scoring(name, rows, keys, widths, counts):
@@ -135,10 +135,10 @@ def test_a_long_row_does_not_drift(rows):
     check(sdpa, q, k, torch.full_like(k, 0.1))
 
 
-@pytest.mark.parametrize("rows", [1, 30])
+@pytest.mark.parametrize(("rows", "depth"), [(1, 16), (1, 23), (30, 16), (30, 23)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int8])
-def test_a_narrow_cache_is_read_as_it_is(dtype, rows):
-    q, *cache = heads(rows, 90)
+def test_a_narrow_cache_is_read_as_it_is(dtype, rows, depth):
+    q, *cache = heads(rows, 300, depth)
     cache = [codes(*x.shape, dtype=dtype) if dtype == torch.int8 else x.to(dtype) for x in cache]
 
     def model(q, *cache):

@@ -33,7 +33,7 @@ def check(compiled, model, inputs, least_decibels=30):
 
 
 def products(compiled):
-    """The schedules of the matrix products and the dense convolutions."""
+    """The schedules of the matrix products and the convolutions."""
     return [
         k.schedule
         for k in compiled.report.kernels
@@ -62,7 +62,7 @@ def test_a_convolutional_network(options, tmp_path):
     model = models.pt2e(models.Mobile(), (x,), shapes, **options)
     torch.export.save(torch.export.export(model, (x,), dynamic_shapes=shapes), tmp_path / "m.pt2")
     compiled = qcompile.compile(tmp_path / "m.pt2")
-    assert integer_products(compiled) == len(products(compiled)) == 6
+    assert integer_products(compiled) == len(products(compiled)) == 7
     for each in (x, torch.randn(3, 3, 61, 29)):
         check(compiled, model, (each,))
 
@@ -188,7 +188,7 @@ def test_an_eager_mode_converted_model(monkeypatch):
     prepared(x)
     model = ao.convert(prepared)
     compiled = qcompile.compile(model, (x,))
-    assert integer_products(compiled) == len(products(compiled)) == 4
+    assert integer_products(compiled) == len(products(compiled)) == 5
     check(compiled, model, (x,))
 
 
@@ -206,7 +206,7 @@ def test_a_model_from_convert_fx():
     prepared(x)
     model = quantize_fx.convert_fx(prepared)
     compiled = qcompile.compile(model, (x,))
-    assert integer_products(compiled) == len(products(compiled)) == 6
+    assert integer_products(compiled) == len(products(compiled)) == 7
     check(compiled, model, (x,))
 
 

@@ -7,7 +7,12 @@ from qcompile.ir.arithmetic import choose
 from qcompile.ir.graph import Graph, Node
 from qcompile.ir.views import without_reshapes
 from qcompile.lowering.backend import KernelBuilder
-from qcompile.lowering.cpu.attention.operands import FEWEST_LANES, Operands, SplitAttention
+from qcompile.lowering.cpu.attention.operands import (
+    FEWEST_LANES,
+    Operands,
+    SplitAttention,
+    whole_vectors,
+)
 from qcompile.lowering.cpu.attention.splits import Splits, merge
 from qcompile.lowering.cpu.attention.tiles import Tiles
 from qcompile.lowering.cpu.isa.record import InstructionSet
@@ -16,24 +21,19 @@ from qcompile.lowering.products.geometry import padded
 
 
 def prepare_attention(model: Graph, isa: InstructionSet) -> Graph:
-    """Pads the heads to whole vectors, and adds the memory for partial results."""
+    """Pads the queries to whole vectors, and adds the memory for partial results."""
     lanes = max(isa.floats.n, FEWEST_LANES)
 
     def restated(_: Node, node: Node) -> Node:
         if type(node.op) is not ops.Attention:
             return node
-        heads = (padded(x, x.rank - 1, _whole_vectors(x, lanes)) for x in node.inputs[:3])
+        queries = padded(node.inputs[0], 4, whole_vectors(node.inputs[0].shape[4], lanes))
         both = SplitAttention(node.op.scoring, node.op.safe, node.op.clears_nan, lanes)(
-            *heads, *node.inputs[3:]
+            queries, *node.inputs[1:]
         )
         return build.take_slice(build.results(both)[0], 4, 0, node.shape[4])
 
     return model.map_graphs(lambda graph: graph.map_nodes(restated))
-
-
-def _whole_vectors(x: Node, lanes: int) -> int:
-    assert isinstance(x.shape[-1], int)
-    return -(-x.shape[-1] // lanes) * lanes
 
 
 def stored_operands(model: Graph) -> set[Node]:

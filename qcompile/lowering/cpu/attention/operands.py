@@ -13,7 +13,7 @@ from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim
 from qcompile.ir.types import F32, I32, TensorType, TupleType
 from qcompile.lowering.backend import KernelBuilder
-from qcompile.lowering.codegen.values import Index, Value
+from qcompile.lowering.codegen.values import Index, Value, joined
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa.record import InstructionSet
 from qcompile.lowering.loops.scalar import Load, Provided, Scalar, walk
@@ -28,9 +28,17 @@ _POWER_OF_TWO = (0.0013266970, 0.0096754596, 0.0555074262, 0.2402212179, 0.69314
 _ROUNDER = 12582912.0 + 127  # adding it leaves a biased exponent in the low bits
 
 
+def whole_vectors(width: Dim, lanes: int) -> int:
+    assert isinstance(width, int)
+    return -(-width // lanes) * lanes
+
+
 @dataclass(frozen=True)
 class SplitAttention(ops.Attention):
-    """Its second result is scratch: each split's sums, its top score and its total weight."""
+    """Its second result is scratch: each split's sums, its top score and its total weight.
+
+    Queries and results have whole vectors. Keys and values need not, so no cache is copied.
+    """
 
     lanes: int = FEWEST_LANES  # fewer rows than this run in splits
 
@@ -39,7 +47,11 @@ class SplitAttention(ops.Attention):
         return "attention"
 
     def infer(self, *operands: TensorType) -> TensorType:
-        result = super().infer(*operands)
+        cached = (
+            TensorType(x.dtype, (*x.shape[:3], whole_vectors(x.shape[3], self.lanes)))
+            for x in operands[1:3]
+        )
+        result = super().infer(operands[0], *cached, *operands[3:])
         batch, rows, groups, heads, width = result.shape
         wanted = minimum(
             ceil_divide(operands[1].shape[2], _SHORTEST_SPLIT),
@@ -61,14 +73,14 @@ class Operands:
         shape, expander = (*queries.shape[:4], keys.shape[2]), builder.expander
         loops = tuple(map(self.new_loop, shape))
         self.batch, self.group, self.head, self.row, self.key = loops
-        widths = keys.shape[3], values.shape[3]
-        assert (
-            isinstance(widths[0], int) and isinstance(widths[1], int) and isinstance(shape[2], int)
+        assert isinstance(shape[2], int)
+        self.heads = shape[2]
+        self.depth, self.width = (whole_vectors(x.shape[3], self.lanes) for x in (keys, values))
+        self.query_term, self.term, self.column = (
+            self.new_loop(x.shape[-1]) for x in (queries, keys, values)
         )
-        self.heads, self.depth, self.width = shape[2], widths[0], widths[1]
-        self.term, self.column = map(self.new_loop, widths)
         at = tuple(0 if loop.extent == 1 else loop.value for loop in loops)
-        self.queries = expander.read(queries, (*at[:4], self.term.value))
+        self.queries = expander.read(queries, (*at[:4], self.query_term.value))
         self.keys = expander.read(keys, (*at[:2], at[4], self.term.value))
         self.values = expander.read(values, (*at[:2], at[4], self.column.value))
         self._reach = expander.read(first, at), expander.read(stop, at)
@@ -86,9 +98,26 @@ class Operands:
             yield
 
     def vector(self, scalar: Scalar, loop: Loop, start: Index, lanes: int = 0) -> Value:
+        """From a constant start, lanes past the end of the loop are zero."""
         lanes = lanes or self.lanes
+        assert isinstance(loop.extent, int)
+        if isinstance(start, int) and start + lanes > loop.extent:
+            if start >= loop.extent:
+                return self.code.constant(0, F32).spread(lanes)
+            half = lanes // 2
+            return joined([self.vector(scalar, loop, start + at, half) for at in (0, half)])
         with self.emitter.at(loop, self.code.value(start), lanes):
             return self.emitter.value(scalar).spread(lanes)
+
+    def starts(self, loop: Loop) -> Iterator[Index]:
+        """Of the vectors along a head: in a loop over the whole ones, and then of the rest."""
+        assert isinstance(loop.extent, int)
+        whole, rest = divmod(loop.extent, self.lanes)
+        if whole:
+            with self.code.loop(whole, step=self.lanes) as start:
+                yield start
+        if rest:
+            yield whole * self.lanes
 
     def prefetch(self, scalar: Scalar, loop: Loop, width: int) -> None:
         """The current key's row of the keys or the values."""

@@ -78,7 +78,7 @@ class Splits:
             high.set(high.get().at_least(stop))
             with code.loop(x.depth // x.lanes, step=x.lanes) as term:
                 place = (head * x.depth + term) * FLOAT
-                self._queries.store(place, x.vector(x.queries, x.term, term))
+                self._queries.store(place, x.vector(x.queries, x.query_term, term))
             with code.loop(x.width // x.lanes, head * x.width, x.lanes) as column:
                 self._sums.store(column * F64.itemsize, zero.spread(x.lanes))
             self._totals.store(head * F64.itemsize, zero)
@@ -90,7 +90,7 @@ class Splits:
         with code.loop(count) as key, self._emitter.at(x.key, block + key):
             x.prefetch(x.values, x.column, x.width)
             sums = [Variable(code, zero) for _ in range(self._count)]
-            with code.loop(x.depth // x.lanes, step=x.lanes) as term:
+            for term in x.starts(x.term):
                 vector = x.vector(x.keys, x.term, term)
                 for head, variable in enumerate(sums):
                     query = self._queries.load((term + head * x.depth) * FLOAT, F32, x.lanes)

@@ -115,7 +115,7 @@ class Tiles:
                 pieces = []
                 for at in range(x.lanes):
                     with x.at(head, row + at):
-                        pieces.append(x.vector(x.queries, x.term, term, _SIDE))
+                        pieces.append(x.vector(x.queries, x.query_term, term, _SIDE))
                 pairs = [joined(pieces[at::_SIDE]) for at in range(_SIDE)]
                 for at, column in enumerate(transposed(pairs)):
                     self._queries.store(self._slot(tile, vector, x.depth, term + at), column)
@@ -132,13 +132,12 @@ class Tiles:
     def _stage(self, block: Value, first: Value, stop: Value) -> None:
         x, code = self._x, self._code
         with code.loop(stop - first, first) as key, self._emitter.at(x.key, key):
-            with code.loop(x.depth // x.lanes, step=x.lanes) as term:
+            for term in x.starts(x.term):
                 place = ((key - block) * x.depth + term) * FLOAT
                 self._keys.store(place, x.vector(x.keys, x.term, term))
-            with code.loop(x.width // x.lanes) as vector:
-                parts = x.vector(x.values, x.column, vector * x.lanes).parts(_SIDE)
-                for at, part in enumerate(parts):
-                    panel = vector * len(parts) + at
+            for column in x.starts(x.column):
+                for at, part in enumerate(x.vector(x.values, x.column, column).parts(_SIDE)):
+                    panel = unsigned_divided(code.value(column), _SIDE) + at
                     self._values.store(panel * _PANEL_BYTES + (key - block) * (_SIDE * FLOAT), part)
 
     def _product(
