@@ -25,6 +25,7 @@ from qcompile.passes.folding import (
 from qcompile.passes.folding.chains import describe_chains
 from qcompile.passes.in_place import write_in_place
 from qcompile.passes.products import contractions, epilogues, heads, reductions, tables
+from qcompile.passes.unread_rows import skip_unread_rows
 from qcompile.report import Chain
 
 # Is told the name of each pass, and the graph after it.
@@ -100,5 +101,7 @@ def optimize(
     if ops.Attention.lowering in lowerings:
         tuning = {"attention": [fuse_attention], **tuning}
     tuned = run(folded, tuning, tidy)
+    if not as_stored and (narrowed := skip_unread_rows(tuned)) is not tuned:
+        tuned = run(narrowed, {"unread-rows": []}, tidy)
     verify(tuned)
     return tuned, describe_chains(original, folded)
