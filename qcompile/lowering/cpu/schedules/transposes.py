@@ -16,6 +16,8 @@ from qcompile.lowering.loops.scalar import Load, walk
 
 _LANE_BYTES = 16
 _MOST_STAGED_COLUMNS = 4096
+# Rows this far apart share so few sets of the first-level cache that more of them evict each other.
+_CROWDED_PITCH, _MOST_CROWDED_ROWS = 1024, 32
 
 
 def transposed(vectors: list[Value]) -> list[Value]:
@@ -41,6 +43,10 @@ def transposed(vectors: list[Value]) -> list[Value]:
 def _tile_shape(writer: CpuNestWriter, rows: Loop) -> tuple[int, int]:
     size = writer.result.dtype.itemsize
     side, wide = _LANE_BYTES // size, writer.emitter.function.intrinsics.vector_bytes // size
+    loads = [x for x in walk(writer.nest.value) if isinstance(x, Load)]
+    steps = [stride(x, rows) for x in (writer.nest.target, *(load.offset for load in loads))]
+    if any(isinstance(step, int) and step and step * size % _CROWDED_PITCH == 0 for step in steps):
+        wide = min(wide, _MOST_CROWDED_ROWS)
     return wide if not isinstance(rows.extent, int) or rows.extent >= wide else side, side
 
 
