@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 from torchao import quantization as ao
+from torchao.prototype.awq import AWQConfig
 from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
 from torchao.quantization import to_nf4
 
@@ -68,6 +69,14 @@ def test_nf4(target):
 def test_packed_int4(dtype):
     model = linear(PrototypeInt4WeightOnlyConfig(group_size=32), dtype)
     check(model, "4-bit weights", 6, dtype, 1e-5 if dtype == torch.float32 else 2e-2)
+
+
+def test_awq():
+    base = PrototypeInt4WeightOnlyConfig(group_size=32)
+    model = linear(AWQConfig(base, step="prepare"))
+    model(torch.randn(8, 512) * torch.rand(512) * 4)
+    ao.quantize_(model, AWQConfig(base, step="convert"))
+    check(model, "4-bit weights", 6.1)
 
 
 def test_packed_int4_with_a_ragged_block_and_a_scale_of_zero():
