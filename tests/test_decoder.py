@@ -184,7 +184,7 @@ def test_validate_accepts_integer_layers_and_sees_other_weights():
 
 @pytest.mark.parametrize(("dynamic", "graphs"), [(None, 3), (True, 2)])
 def test_generate_under_the_backend_shares_its_weights(dynamic, graphs, monkeypatch):
-    torch.compiler.reset()
+    torch.manual_seed(graphs)  # equal weights would be shared with the other case's, if they live
     config = ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32))
     model, built = language_model(config=config, num_hidden_layers=1, vocab_size=2000), []
     options = {"max_new_tokens": 6, "cache_implementation": "static", "max_cache_len": 32}

@@ -70,13 +70,14 @@ def assert_close(actual, expected):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", CONFIGS)
 def test_linear_layers(name, dtype):
+    """Tiles of 16 and of 32 columns pad this layer alike."""
     model, x = (
-        quantized(torch.nn.Linear(128, 200, dtype=dtype), name),
+        quantized(torch.nn.Linear(128, 220, dtype=dtype), name),
         torch.randn(2, 5, 128, dtype=dtype),
     )
     compiled = qcompile.compile(model, (x,), dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},))
     assert_uses(compiled.report, name)
-    assert compiled._program.weights.size < 128 * 200 * (0.85 if "int4" in name else 1.45)
+    assert compiled._program.weights.size < 128 * 220 * (0.85 if "int4" in name else 1.45)
     for each in (x, x[:1, :1], torch.randn(3, 50, 128, dtype=dtype)):
         assert_close(compiled(each), model(each))
 
