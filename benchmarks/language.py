@@ -60,9 +60,7 @@ def measure(name: str) -> None:
             for decoder in decoders.values() if past else ():
                 run(decoder, 0, tokens[:past])
             calls = {who: partial(run, x, past, tokens[:count]) for who, x in decoders.items()}
-            rates = {
-                who: 1e3 * count / ms for who, ms in side_by_side(calls, 7 if past else 1).items()
-            }
+            rates = {who: 1e3 * count / ms for who, ms in side_by_side(calls).items()}
             ours, best = rates.pop("qcompile"), max(rates.values())
             print_row([name, label, round(ours), round(best), ours / best, round(seconds)])
 
