@@ -217,6 +217,14 @@ def test_quantize_dynamic():
     check(compiled, model, inputs, 50)
 
 
+def test_a_dynamically_quantized_layer_takes_an_empty_batch():
+    model, x = ao.quantize_dynamic(nn.Sequential(nn.Linear(6, 4)).eval()), torch.randn(3, 6)
+    compiled = qcompile.compile(model, (x,), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    assert integer_products(compiled) == 1
+    for each in (x, x[:0]):
+        torch.testing.assert_close(compiled(each), model(each))
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8])
 def test_native_add_and_mul_have_eagers_bits(dtype):
     def model(a, b):

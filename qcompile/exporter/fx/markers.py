@@ -72,6 +72,8 @@ fma = _define("fma(Tensor a, Tensor b, Tensor c) -> Tensor", _stand_in)
 nearest = _define(
     "nearest(Tensor x, SymInt[]? size, float[]? factors, bool exact) -> Tensor", _nearest, _nearest
 )
+# Unlike `min` and `max`, it takes an empty tensor, whose extremes are infinite.
+extreme = _define("extreme(Tensor x, str function) -> Tensor", lambda x, _: x.new_empty(()))
 scaled_codes = _define(
     "scaled_codes(Tensor codes, Tensor scale, Tensor bias, bool misread) -> Tensor", _stand_in
 )

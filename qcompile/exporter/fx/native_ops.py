@@ -70,7 +70,8 @@ def _linear_dynamic(x: Any, packed: Any, reduce_range: bool = False, *, relu: bo
     scale: Any
     zero: Any
     top = 127 if reduce_range else 255
-    least, most = x.min().clamp(max=0).double(), x.max().clamp(min=0).double()
+    least = markers.extreme(x, "min").clamp(max=0).double()
+    most = markers.extreme(x, "max").clamp(min=0).double()
     exact = (most - least) / top
     scale = torch.where(exact.float() == 0, 0.1, exact).clamp(min=SMALLEST_SCALE)
     zero = (-least / torch.where(exact.float() == 0, 0.1, exact)).round().clamp(0, top)

@@ -73,6 +73,11 @@ def amax(call: Call, x: Node, dim: Axes = None, *_: Any) -> Node:
     return results(call, extreme(call, "max" if "max" in call.name else "min", x, _axes(x, dim)))
 
 
+@translates("qcompile::extreme")
+def extreme_of_all(call: Call, x: Node, function: Reducer) -> Node:
+    return results(call, build.reduce(function, widened(x), range(x.rank)))
+
+
 @translates("aminmax.default")
 def aminmax(call: Call, x: Node, *, dim: Axes = None, keepdim: bool = False) -> list[Node]:
     return results(
