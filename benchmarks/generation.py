@@ -4,20 +4,18 @@ import time
 from functools import partial
 
 import torch
-import transformers
 from torchao import quantization as ao
 
 import qcompile
+from benchmarks.decoders import FORMATS, LENGTH, smollm
 from benchmarks.timing import chosen_rows, print_row, side_by_side
-from examples.generate_text import MODEL
 
-LENGTH, PROMPT, NEW = 2048, 32, 64
-CONFIGS = {"w4a8": ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32))}
+PROMPT, NEW = 32, 64
 
 
 def measure(name: str) -> None:
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    ao.quantize_(model, CONFIGS[name])
+    model, (_, config) = smollm(), FORMATS[name]
+    ao.quantize_(model, config)
     decoder, prompt = qcompile.compile_decoder(model, LENGTH), torch.arange(100, 100 + PROMPT)
     options = {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}
     model.forward = torch.compile(model.forward, backend="qcompile", options=options)
@@ -32,7 +30,7 @@ def measure(name: str) -> None:
 
 
 def main() -> None:
-    names = chosen_rows(__doc__, CONFIGS)
+    names = chosen_rows(__doc__, ["w4a8"])
     print_row(["Format", "generate()", "Decoder", "Ratio", "First call, s"], header=True)
     for name in names:
         measure(name)
