@@ -67,6 +67,17 @@ def test_symbolic_sizes_around_every_tile(kind):
         assert_same(compiled(*inputs), model(*inputs))
 
 
+@pytest.mark.parametrize(("width", "rows"), [(1000, 64), (1024, 32)])
+def test_rows_that_share_cache_sets_are_turned_in_narrower_bands(width, rows):
+    def model(x, i):
+        return q(dq(x)[:, i])
+
+    inputs = (x := codes(70, width), picks(x, 1, width))
+    wide = qcompile.compile(model, inputs, "x86-avx512vnni")
+    assert f"bands of {rows} rows" in schedule_of(wide)
+    matches_eager(model, *inputs)
+
+
 def test_pixel_shuffle_weaves_vectors():
     compiled = matches_eager(lambda x: q(F.pixel_shuffle(dq(x), 2)), codes(2, 8, 5, 45))
     assert schedule_of(compiled) == "interleave 2 streams, fixed-point rescale"
