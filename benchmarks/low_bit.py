@@ -27,14 +27,14 @@ CONFIGS = {
 class Row(NamedTuple):
     model: Callable[..., Any]
     inputs: tuple[torch.Tensor, ...]
-    for_inductor: Callable[..., Any] | None  # None where Dynamo cannot trace the model
+    for_inductor: list[Callable[..., Any]]  # the fastest counts; none if Dynamo cannot trace it
     for_eager: Callable[..., Any] | None = None  # if it is not the model
 
 
 def table(bits: int) -> Row:
     model = torch.nn.Sequential(torch.nn.Embedding(30522, 384))
     ao.quantize_(model, CONFIGS[f"int{bits}"], lambda layer, _: layer is model[0])
-    return Row(model, (torch.randint(30522, (8, 128)),), model)
+    return Row(model, (torch.randint(30522, (8, 128)),), [model])
 
 
 def bag(bits: int, width: int, weighted: bool = False) -> Row:
@@ -50,31 +50,31 @@ def bag(bits: int, width: int, weighted: bool = False) -> Row:
     return Row(
         model,
         (ids, offsets, *[torch.rand(len(ids))] * weighted),
-        None,
+        [],
     )
 
 
 def cache_step() -> Row:
     cache = beam_cache.BeamCache(length=2048)
-    return Row(cache, beam_cache.step_inputs(2000), copy.deepcopy(cache))
+    return Row(cache, beam_cache.step_inputs(2000), [copy.deepcopy(cache)])
 
 
 def cache_reorder() -> Row:
     reorder = beam_cache.BeamCache(length=2048).reorder
-    return Row(reorder, (torch.tensor([2, 0, 0, 3]),), reorder)
+    return Row(reorder, (torch.tensor([2, 0, 0, 3]),), [reorder])
 
 
 def dynamic_minilm() -> Row:
-    """Inductor gets the float model, which it runs faster than the quantized one."""
+    """Inductor gets the float model too, which it runs faster on some processors."""
     model, batches = networks.minilm(128)
     quantized = copy.deepcopy(model)
     ao.quantize_(quantized, ao.Int8DynamicActivationInt8WeightConfig())
-    return Row(quantized, batches[0], model)
+    return Row(quantized, batches[0], [model, quantized])
 
 
 def attention() -> Row:
     model = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
-    return Row(lambda *heads: model(*heads), tuple(torch.randn(3, 1, 8, 4000, 64)), None)
+    return Row(lambda *heads: model(*heads), tuple(torch.randn(3, 1, 8, 4000, 64)), [])
 
 
 def layer(kind: str, rows: int) -> Row:
@@ -85,7 +85,7 @@ def layer(kind: str, rows: int) -> Row:
         narrow[0].weight = torch.nn.Parameter(ao.to_nf4(model[0].weight), requires_grad=False)
     else:
         ao.quantize_(narrow, CONFIGS[kind])
-    return Row(narrow, (torch.randn(rows, 4096),), None, model)
+    return Row(narrow, (torch.randn(rows, 4096),), [], model)
 
 
 ROWS: dict[str, Callable[[], Row]] = {
@@ -112,11 +112,10 @@ def measure(name: str) -> None:
     model, inputs, for_inductor, for_eager = ROWS[name]()
     compiled = qcompile.compile(model, inputs)
     calls = {"qcompile": partial(compiled, *inputs), "eager": partial(for_eager or model, *inputs)}
-    if for_inductor is not None:
-        calls["inductor"] = rivals.with_inductor(for_inductor, inputs)
-    times = side_by_side(calls)
-    ours = times.pop("qcompile")
-    print_row([name, ours, times["eager"], times.get("inductor", ""), min(times.values()) / ours])
+    for number, each in enumerate(for_inductor):
+        calls[f"inductor {number}"] = rivals.with_inductor(each, inputs)
+    ours, eager, *inductor = side_by_side(calls).values()
+    print_row([name, ours, eager, min(inductor, default=""), min([eager, *inductor]) / ours])
 
 
 def main() -> None:
