@@ -4,12 +4,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from torch.export import Dim
+from hypothesis import given
 
 import qcompile
-from qcompile.lowering.cpu.products import clipping, pairing
+from qcompile.lowering.cpu.products import pairing
 from qcompile.targets import find_target
 from tests import c_runner, graphs
 from tests.graphs import codes, dq, q, schedule_of
@@ -50,7 +48,7 @@ def test_winograd_is_used_up_to_its_26_bits_and_no_further(channels, is_used):
 @needs_avx2
 @pytest.mark.parametrize(
     ("depth", "spread", "kernel"),
-    [(24, 15, "paired"), (24, 999, "16-bit"), (256, 9, "groups of 8"), (256, 999, "groups of 1")],
+    [(24, 15, "paired"), (24, 999, "16-bit"), (256, 999, "clipped")],
 )
 def test_the_kernel_is_chosen_by_the_weights(depth, spread, kernel):
     w = (torch.randn(64, depth) * spread).clamp(-128, 127).to(torch.int8)
@@ -58,58 +56,6 @@ def test_the_kernel_is_chosen_by_the_weights(depth, spread, kernel):
         lambda x: F.linear(dq(x), dq(w, 0.1, 0)), (codes(64, depth),), "x86-avx2"
     )
     assert kernel in schedule_of(compiled)
-
-
-@needs_avx2
-@settings(max_examples=14)
-@given(
-    draws=st.data(),
-    group=st.sampled_from([1, 2, 3, 4, 6, 8]),
-    channels=st.sampled_from([32, 35, 64, 100]),
-    columns=st.sampled_from([48, 49, 272, 300]),
-    window=st.sampled_from([(1, 1, 1), (3, 2, 1), (2, 1, 2)]),
-)
-def test_clipped_bytes_are_exact_for_any_share_of_outliers(draws, group, channels, columns, window):
-    size, stride, groups = window
-    w = draws.draw(weights(columns * groups, channels, size, size))
-
-    def convolve(x, w):
-        return F.conv2d(x, w, None, stride, 0, 1, groups)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(clipping, "_GROUPS", (group,))
-        compiled = qcompile.compile(
-            lambda x: convolve(dq(x, 1.0, 128), dq(w, 1.0, 0)),
-            (codes(1, channels * groups, 9, 9),),
-            "x86-avx2",
-            dynamic_shapes=({2: Dim.AUTO, 3: Dim.AUTO},),
-        )
-    assert f"groups of {group}" in schedule_of(compiled)
-    for width, (centre, share) in enumerate(
-        [(0, 0.01), (128, 0.02), (255, 0.003), (90, 1), (0, 0)], 5
-    ):
-        x = (
-            (torch.randn(1, channels * groups, 5, width) * 20 + centre)
-            .clamp(0, 255)
-            .to(torch.uint8)
-        )
-        x = torch.where(torch.rand(x.shape) < share, codes(*x.shape) // 85 * 85, x)
-        assert torch.equal(compiled(x), convolve(x.double() - 128, w.double()).float())
-
-
-@given(weights(3, 40, 64), st.sampled_from([2, 3, 8]))
-def test_grouped_weights_sum_to_the_originals_and_cannot_overflow(panels, group):
-    arranged = clipping.arrange(panels.numpy(), group)
-    rebuilt = arranged.weights.astype(int)
-    for steps, most in (
-        (rebuilt.reshape(-1, group, 32, 2), 128),
-        (arranged.extras.reshape(-1, 1, 32, 2), 255),
-    ):
-        assert (most * np.maximum(steps, 0).sum((1, 3)) <= 32767).all()
-        assert (most * np.minimum(steps, 0).sum((1, 3)) >= -32768).all()
-    owners = np.arange(3).repeat(np.diff(arranged.first_extras))
-    np.add.at(rebuilt, (owners, arranged.extra_words), arranged.extras)
-    assert np.array_equal(rebuilt[:, :40], panels) and not rebuilt[:, 40:].any()
 
 
 @given(weights(3, 40, 64))

@@ -62,6 +62,9 @@ class LlvmMemory(Memory):
     def pointer(self, offset: Index = 0) -> Any:
         return tirx.address_of(tirx.BufferLoad(self._buffer, self._span(offset, 1)))
 
+    def address(self, offset: Index = 0) -> Value:
+        return self._code.bind(tirx.reinterpret("uint64", self.pointer(offset)), U64).to(I64)
+
     def prefetch(self, offset: Index, level: int = 1) -> None:
         read, keep_close, data = (immediate(flag, I32) for flag in (0, 4 - level, 1))
         self._code.effect("llvm.prefetch", self.pointer(offset), read, keep_close, data)

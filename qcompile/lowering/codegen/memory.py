@@ -35,6 +35,10 @@ class Memory(ABC):
         """For an intrinsic that takes an address."""
         raise NotImplementedError
 
+    def address(self, offset: Index = 0) -> Value:
+        """As an integer, for a routine."""
+        raise NotImplementedError
+
 
 class Words(ABC):
     """An aligned table of words. On a CPU, addresses must be read from one of these."""

@@ -81,8 +81,10 @@ class CpuBackend(Backend):
         return toolchain.linker(self.compiler, self.isa.processor)
 
     def listing(self, number: int, kernel: Launch) -> tuple[str, str]:
-        name = f"{toolchain.KERNEL_PREFIX}{number}"
-        return "s", generate({name: kernel.function}, self.isa.processor).inspect_source("asm")
+        functions = {f"{toolchain.KERNEL_PREFIX}{number}": kernel.function}
+        functions |= {routine.name: routine.function for routine in kernel.routines}
+        modules = (generate({name: x}, self.isa.processor) for name, x in functions.items())
+        return "s", "".join(module.inspect_source("asm") for module in modules)
 
 
 def _bytes_reduced(nest: Nest) -> Iterator[Dim]:

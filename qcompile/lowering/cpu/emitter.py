@@ -20,11 +20,11 @@ from qcompile.lowering.codegen.kernel_function import KernelFunction
 from qcompile.lowering.codegen.llvm import LlvmCode
 from qcompile.lowering.codegen.memory import Memory, Variable
 from qcompile.lowering.codegen.summation import BlockedSums
-from qcompile.lowering.codegen.values import Value, folded, unsigned_divided
+from qcompile.lowering.codegen.values import Index, Value, folded, unsigned_divided
 from qcompile.lowering.cpu.isa.record import InstructionSet
 from qcompile.lowering.loops.scalar import Reduction
 from qcompile.lowering.planning.arena import aligned
-from qcompile.lowering.planning.kernel import Launch, ThreadScratch
+from qcompile.lowering.planning.kernel import Launch, Routine, ThreadScratch
 
 # The same on every target and for symbolic sizes, so that a float sum always has one order.
 REDUCTION_LANES = 32
@@ -44,6 +44,7 @@ class CpuFunction(KernelFunction):
         self._thread = self.code.integer_parameter()
         self._scratch_bytes = self._stack_bytes = 0
         self.steps: Dim = 1
+        self._routines: dict[str, Routine] = {}
 
     def scratch(self, size: int) -> Memory:
         """Memory of this thread's own. A caller's stack may be small, so most is in the arena."""
@@ -57,12 +58,17 @@ class CpuFunction(KernelFunction):
         offset, self._scratch_bytes = self._scratch_bytes, aligned(self._scratch_bytes + size)
         return self.code.memory_at(first + self._thread * stride + offset)
 
+    def call(self, routine: Routine, *arguments: Index) -> None:
+        self._routines[routine.name] = routine
+        self.code.extern(routine.name, *map(self.code.value, arguments))
+
     def _next_argument(self) -> Value:
         return self._table.load(len(self._arguments))
 
     def launch(self, pieces: Dim, work: Dim) -> Launch:
         function, arguments = self.code.function(), tuple(self._arguments)
-        return Launch(function, arguments, pieces, work, self._scratch_bytes, self.steps)
+        routines = tuple(self._routines.values())
+        return Launch(function, arguments, pieces, work, self._scratch_bytes, self.steps, routines)
 
 
 class CpuEmitter(Emitter):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
@@ -13,7 +13,7 @@ from typing import Any
 from qcompile.lowering.backend import Linker
 from qcompile.lowering.codegen.llvm import LlvmCode, Processor, write_object
 from qcompile.lowering.commands import build_folder, run
-from qcompile.lowering.planning.kernel import Launch
+from qcompile.lowering.planning.kernel import Launch, Routine
 from qcompile.lowering.progress import with_progress
 from qcompile.runtime import frame
 
@@ -24,6 +24,7 @@ _LINK_FLAGS = ("-shared", "-s", "-Wl,-Bsymbolic", "-nodefaultlibs", "-Wl,--no-as
 # Each library of glibc 2.28 that a model needs, and the version of its symbols in `old_glibc.c`.
 _GLIBC = {"libm.so.6": "GLIBC_2.27", "libpthread.so.0": "GLIBC_2.17", "libc.so.6": "GLIBC_2.14"}
 _STATIC_LIBRARIES = ("-l:libc_nonshared.a", "-lgcc")
+_routine_objects: dict[tuple[Routine, Processor], bytes] = {}
 
 
 def _dispatcher(count: int) -> Any:
@@ -42,6 +43,15 @@ def _dispatcher(count: int) -> Any:
     return code.function()
 
 
+def _write_routine(routine: Routine, processor: Processor, path: Path) -> None:
+    """It is the same in every model, so a process generates it once."""
+    if code := _routine_objects.get((routine, processor)):
+        path.write_bytes(code)
+        return
+    write_object({routine.name: routine.function}, processor, path)
+    _routine_objects[routine, processor] = path.read_bytes()
+
+
 class _Linker(Linker):
     """LLVM works on other threads, from the time that a module's worth of kernels is written."""
 
@@ -57,19 +67,23 @@ class _Linker(Linker):
         )
         self._support = pool.submit(_support_objects, tuple(compiler))
         self._waiting: dict[str, Any] = {}
+        self._routines: set[str] = set()
         self._objects: dict[str, Future[None]] = {}
 
-    def _start(self, functions: Mapping[str, Any]) -> None:
+    def _start(self, generate: Callable[[Any, Processor, Path], None], source: Any) -> None:
         name = f"{len(self._objects)}.o"
-        self._objects[name] = self._pool.submit(
-            write_object, functions, self._processor, self._folder / name
-        )
+        path = self._folder / name
+        self._objects[name] = self._pool.submit(generate, source, self._processor, path)
 
     def add(self, kernel: Launch) -> None:
+        for routine in kernel.routines:
+            if routine.name not in self._routines:
+                self._routines.add(routine.name)
+                self._start(_write_routine, routine)
         self._waiting[f"{KERNEL_PREFIX}{len(self.kernels)}"] = kernel.function
         super().add(kernel)
         if len(self._waiting) == _KERNELS_PER_MODULE:
-            self._start(self._waiting)
+            self._start(write_object, self._waiting)
             self._waiting = {}
 
     def link(self, entries: Mapping[str, Any]) -> bytes:
@@ -78,7 +92,7 @@ class _Linker(Linker):
             "qcompile_run"
         )  # launch.c runs it on its threads
         for module in filter(None, (functions, self._waiting)):
-            self._start(module)
+            self._start(write_object, module)
         for written in with_progress(self._objects.values(), len(self._objects), "generating code"):
             written.result()
         for name, code in self._support.result().items():

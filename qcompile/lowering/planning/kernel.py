@@ -33,6 +33,14 @@ class ThreadScratch:
 Argument = Node | Dim | CheckNumber | CallFrame | ThreadScratch
 
 
+@dataclass(frozen=True, eq=False)
+class Routine:
+    """A function of integers that kernels call by name. A program has one copy of it."""
+
+    name: str
+    function: Any
+
+
 @dataclass(frozen=True)
 class Launch:
     """The function runs once for each piece, in any order: on any thread, or as a GPU's blocks."""
@@ -43,6 +51,7 @@ class Launch:
     work: Dim  # nothing is launched where this is zero
     scratch_bytes: int = 0  # for each thread
     steps: Dim = 1  # of the longest loop that the pieces share; any further pieces are empty
+    routines: tuple[Routine, ...] = ()  # that the function calls
 
 
 @dataclass(eq=False)

@@ -81,11 +81,9 @@ BYTE_PAIRS = BytePairs(
     _byte_sums,
     _sign_bits,
     paired_cost=0.66,
-    step_cost=17,
-    group_cost=8,
-    extra_cost=32,
+    unit_cost=26,
     finding_cost=60,
-    adding_cost=9,
+    adding_cost=14,
 )
 AVX2 = InstructionSet(
     "x86-avx2",

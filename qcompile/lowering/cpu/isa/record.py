@@ -49,11 +49,9 @@ class BytePairs:
     sign_bits: Callable[[Value], Value]  # of each byte, as one integer
     # The time of a step that shares its widening with another. One that does not takes 1.
     paired_cost: float
-    # In instructions for one tile of clipped data: each step, each widening and each extra step.
-    step_cost: int
-    group_cost: int
-    extra_cost: int
-    # In instructions: to find one outlier, and to add it to one panel.
+    # In instructions: to multiply 16 bytes of a row by one panel, to find one outlier, and to add
+    # that to one panel.
+    unit_cost: int
     finding_cost: int
     adding_cost: int
 

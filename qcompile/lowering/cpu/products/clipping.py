@@ -1,83 +1,69 @@
-"""Arranges constant weights for data that is clipped to seven bits.
+"""How large the data may be, for a run of byte products to add up in 16 bits.
 
-AVX2's byte multiply gives 16-bit sums. Against data of at most 128, these hold a group of steps as
-long as the positive weights of each lane total at most 255, and the negative ones likewise. Where
-a group breaks that rule, weights move out of it into extra steps, which are safe for any data.
+A 16-bit lane sums two terms of each step. By Cauchy and Schwarz, its sum over a run of steps is at
+most the root of two energies multiplied: the sum of the squares of its weights, and that of its
+data. The weights' energies are known, so each run has a limit on the data's.
 """
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from qcompile.ir.types import I8, I16, I32, Array
-from qcompile.lowering.cpu.isa.record import BytePairs
+from qcompile.ir.types import I32, U8, U16, Array
 
-_GROUP_LIMIT, _EXTRA_LIMIT = 255, 128
-_GROUPS = (8, 6, 4, 3, 2, 1)
+UNIT_STEPS, UNIT_BYTES = 4, 16  # the shortest run, and its data in one row
+LEVELS = 3  # a run at level n has 2^n units
+CHUNK, SPAN = 32, 128  # the data in one vector, and the data whose units' energies fill one
+WEIGHT_OFFSET = 128  # makes the weights unsigned
+LARGEST_PAIR = 128  # two codes whose sum is within this cannot saturate a step
+_LARGEST_SUM = 32767
+_MOST_ENERGY = 0xFFFE  # a measured energy saturates just above this
 
 
 class Arranged(NamedTuple):
-    weights: Array  # [panel, word, byte], padded to whole groups
-    totals: Array  # [panel, column]: the sum of those weights
-    extras: Array  # a row of weights for each extra step
-    extra_words: Array  # which word of the data each multiplies
-    first_extras: Array  # for each panel, and one past the last
+    weights: Array  # [panel, word, byte], unsigned and padded to whole units
+    totals: Array  # [panel, column]: the sum of the weights
+    limits: Array  # [span, level, unit, lane]: for the run that holds the unit
+    bound: Array  # codes of at most this size are within the limit of every unit
 
 
-def best_group(panels: Array, pairs: BytePairs) -> int:
-    def cost(group: int) -> float:
-        arranged = arrange(panels, group)
-        steps = arranged.weights.shape[0] * arranged.weights.shape[1]
-        return (
-            steps * (pairs.step_cost + pairs.group_cost / group)
-            + len(arranged.extras) * pairs.extra_cost
-        )
-
-    return min(_GROUPS, key=cost)
+def pitch_of(words: int) -> int:
+    """The bytes of a staged row. Rows may share a span."""
+    terms = words * UNIT_BYTES // UNIT_STEPS
+    return terms + -terms % CHUNK
 
 
-def _loads(steps: Array) -> Array:
-    """For each 16-bit lane of each step, the total of its positive and of its negative weights."""
-    wide = steps.astype(I16)
-    sides = np.concatenate([np.maximum(wide, 0), np.maximum(-wide, 0)], axis=-1)
-    return sides[..., ::2] + sides[..., 1::2]
+def _limits(energies: Array) -> Array:
+    """From [unit, column, lane], to [span, level, unit, lane] for as many rows as fill spans."""
+    units, levels = len(energies), []
+    for level in range(LEVELS):
+        if units % (1 << level):  # rows are never cut into such runs
+            levels.append(np.zeros((units, 2), int))
+            continue
+        energies = energies[::2] + energies[1::2] if level else energies
+        most = np.maximum(energies.max(1), 1)
+        levels.append(np.minimum(_LARGEST_SUM**2 // most, _MOST_ENERGY).repeat(1 << level, 0))
+    rows = np.tile(np.stack(levels), (1, SPAN // math.gcd(units * UNIT_BYTES, SPAN), 1))
+    spans = rows.reshape(LEVELS, -1, SPAN // UNIT_BYTES, 2).swapaxes(0, 1)
+    return np.ascontiguousarray(spans, U16)
 
 
-def _movable(steps: Array) -> Array:
-    """As much of each step as is safe for any data: of two large weights, only the larger."""
-    pairs = steps.reshape(*steps.shape[:-1], -1, 2).astype(I16)
-    first, second = pairs[..., 0], pairs[..., 1]
-    is_unsafe = np.abs(first + second) > _EXTRA_LIMIT
-    is_first_larger = np.abs(first) >= np.abs(second)
-    dropped = np.stack([is_unsafe & ~is_first_larger, is_unsafe & is_first_larger], axis=-1)
-    return np.where(dropped.reshape(steps.shape), 0, steps).astype(I8)
-
-
-def arrange(panels: Array, group: int) -> Arranged:
+def arrange(panels: Array) -> Arranged:
     """`panels` is int8, [panel, word, byte]: in each word, four weights for each column."""
     count, words, width = panels.shape
-    weights = np.pad(panels, ((0, 0), (0, -words % group), (0, 0)))
-    groups = weights.reshape(-1, group, width)
-    extras, places = [np.zeros((0, width), I8)], [np.zeros(0, int)]
-    unsafe = np.arange(len(groups) if group > 1 else 0)  # one step alone always fits
-    while unsafe.size:
-        loads = _loads(groups[unsafe]).sum(1, I16)
-        is_over = (loads > _GROUP_LIMIT).any(1)
-        unsafe, loads = unsafe[is_over], loads[is_over]
-        if unsafe.size:
-            movable = _movable(groups[unsafe])
-            step = np.maximum(loads[:, None] - _loads(movable) - _GROUP_LIMIT, 0).sum(2).argmin(1)
-            extras.append(movable[np.arange(len(unsafe)), step])
-            places.append(unsafe * group + step)
-            groups[unsafe, step] -= extras[-1]
-    order = np.argsort(np.concatenate(places), kind="stable")
-    panel, word = np.divmod(np.concatenate(places)[order], weights.shape[1])
+    weights = np.pad(panels, ((0, 0), (0, -words % UNIT_STEPS), (0, 0)))
+    steps = weights.reshape(count, -1, UNIT_STEPS, width)
+    squares = np.square(steps, dtype=np.int16).sum(2, I32).swapaxes(0, 1)
+    energies = np.zeros((pitch_of(words) // UNIT_BYTES, count, width // 2), I32)
+    np.add(squares[..., ::2], squares[..., 1::2], out=energies[: len(squares)])
+    limits = _limits(energies.reshape(len(energies), -1, 2))
+    bound = min(int(np.sqrt(limits[:, 0].min() / (2 * UNIT_STEPS))), LARGEST_PAIR // 2)
     return Arranged(
-        weights,
+        weights.view(U8) ^ np.uint8(WEIGHT_OFFSET),
         weights.sum(1, I32).reshape(count, -1, 4).sum(2, I32),
-        np.concatenate(extras)[order],
-        word.astype(I32),
-        np.searchsorted(panel, np.arange(count + 1)).astype(I32),
+        limits,
+        np.array([bound], U8),
     )

@@ -64,8 +64,10 @@ class ProductSchedule:
                 _MOST_BLOCK_COLUMNS // width,
                 self._panels,
             )
+        times = self._loop.block_widening
         most = max(
-            min(self._isa.second_level_bytes // 4 // sum_bytes, _MOST_BLOCK_COLUMNS) // width,
+            min(self._isa.second_level_bytes // 4 * times // sum_bytes, _MOST_BLOCK_COLUMNS * times)
+            // width,
             32 // width,
             1,
         )

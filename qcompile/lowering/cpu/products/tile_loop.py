@@ -65,7 +65,7 @@ class TileLoop:
 
     # Whether each weight is read only once, so that blocks of them need not fit a cache.
     streams_weights = False
-    fewest_block_columns = 32
+    fewest_block_columns, block_widening = 32, 1
 
     def __init__(
         self, emitter: CpuEmitter, node: Node, kernel: Microkernel, *, in_panels: bool = True
