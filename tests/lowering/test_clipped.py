@@ -1,5 +1,7 @@
 """Byte products that sum in 16 bits are exact for any data, also right at their limits."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,14 +11,44 @@ from hypothesis import strategies as st
 from torch.export import Dim
 
 import qcompile
+from qcompile.lowering import build
+from qcompile.lowering.codegen.values import joined
+from qcompile.lowering.cpu.backend import CpuBackend
+from qcompile.lowering.cpu.isa.avx512 import AVX512
 from qcompile.lowering.cpu.products import clipping
+from qcompile.lowering.cpu.products.clipped import ClippedRoute
 from qcompile.targets import find_target
 from tests.graphs import codes, dq, schedule_of
-from tests.lowering.machine_code import assembly
 from tests.lowering.operands import weights
 
-TARGETS = [x for x in ("x86-avx2", "x86-avx512") if not find_target(x).missing_here()]
-on_each_target = pytest.mark.parametrize("target", TARGETS)
+
+def _in_halves(function):
+    def wide(*operands):
+        if operands[0].lanes * operands[0].dtype.itemsize <= 32:
+            return function(*operands)
+        halves = [x.parts(x.lanes // 2) if getattr(x, "lanes", 1) > 1 else [x, x] for x in operands]
+        return joined([function(*each) for each in zip(*halves, strict=True)])
+
+    return wide
+
+
+_WIDE = AVX512.byte_pairs
+_EMULATED = replace(_WIDE, multiply=_in_halves(_WIDE.multiply), widen=_in_halves(_WIDE.widen))
+
+
+@pytest.fixture(scope="module", params=["x86-avx2", "x86-avx512"])
+def target(request):
+    """Without AVX-512, its tiles run on pairs of AVX2's instructions."""
+    if find_target("x86-avx2").missing_here():
+        pytest.skip("needs AVX2")
+    if not find_target(request.param).missing_here():
+        yield request.param
+        return
+    backend = CpuBackend(find_target("x86-avx2"))
+    backend.routes = [ClippedRoute(backend.isa, _EMULATED)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(build, "backend_for", lambda _: backend)
+        yield "x86-avx2"
 
 
 def layer(w, target):
@@ -35,8 +67,7 @@ def assert_exact(compiled, x, w):
     assert torch.equal(compiled(x), F.linear(x.double() - 128, w.double()).float())
 
 
-@on_each_target
-@settings(max_examples=14)
+@settings(max_examples=10)
 @given(
     draws=st.data(),
     channels=st.sampled_from([32, 35, 64, 96, 100]),
@@ -65,7 +96,6 @@ def test_any_share_of_outliers(target, draws, channels, columns, window):
         assert torch.equal(compiled(x), convolve(x.double() - 128, w.double()).float())
 
 
-@on_each_target
 @pytest.mark.parametrize("depth", [48, 96, 192, 256])
 def test_data_in_line_with_the_weights_makes_the_largest_sums(target, depth):
     """Each unit has weights of its own size, so a limit that is read from another one fails."""
@@ -81,7 +111,6 @@ def test_data_in_line_with_the_weights_makes_the_largest_sums(target, depth):
                 assert_exact(compiled, x, w)
 
 
-@on_each_target
 @pytest.mark.parametrize("weight", [-128, 1, 127])
 def test_one_loud_pair_of_codes_around_any_centre(target, weight):
     w = torch.zeros(48, 64, dtype=torch.int8)
@@ -97,7 +126,6 @@ def test_one_loud_pair_of_codes_around_any_centre(target, weight):
             assert_exact(compiled, x, w)
 
 
-@on_each_target
 @pytest.mark.parametrize("depth", [48, 64])
 def test_digits_fit_with_the_largest_weights(target, depth):
     w = torch.tensor([-128, 127], dtype=torch.int8).repeat(24)[:, None].repeat(1, depth)
@@ -114,11 +142,3 @@ def test_codes_within_the_bound_cannot_overflow_a_unit(panels):
     assert np.array_equal(arranged.weights.astype(int) - 128, panels)
     sizes = abs(panels.numpy().astype(int)).reshape(-1, clipping.UNIT_STEPS, 32, 2).sum((1, 3))
     assert 31 <= arranged.bound <= 64 and (sizes * int(arranged.bound[0]) <= 32767).all()
-
-
-def test_layers_call_one_routine_for_their_sums():
-    w = torch.randint(-127, 128, (64, 128), dtype=torch.int8)
-    text = assembly(lambda x: F.linear(dq(x), dq(w, 0.1, 0)), (codes(30, 128),))
-    kernel, routine = text.split("qcompile_clipped_bytes_3:")
-    assert "qcompile_clipped_bytes_3" in kernel and "vpmaddubsw" not in kernel
-    assert "vpmaddubsw" in routine

@@ -1,11 +1,13 @@
-"""The inner loop of a float product keeps its sums in registers, however long they are."""
+"""Inner loops keep their sums in registers, however long they are."""
 
 import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
+from tests.graphs import codes, dq
 from tests.lowering.machine_code import assembly
 
 PRODUCTS = {
@@ -26,3 +28,11 @@ def test_no_vector_is_spilled_with_sixteen_registers(name):
     tiles = [body.splitlines() for _, body in loops if body.count("vfmadd") >= 12]
     assert tiles
     assert not [line for body in tiles for line in body if "%ymm" in line and "(%rsp)" in line]
+
+
+def test_layers_call_one_routine_for_their_sums():
+    w = torch.randint(-127, 128, (64, 128), dtype=torch.int8)
+    text = assembly(lambda x: F.linear(dq(x), dq(w, 0.1, 0)), (codes(30, 128),))
+    kernel, routine = text.split("qcompile_clipped_bytes_3:")
+    assert "qcompile_clipped_bytes_3" in kernel and "vpmaddubsw" not in kernel
+    assert "vpmaddubsw" in routine

@@ -15,7 +15,7 @@ import numpy as np
 from tvm import tirx
 from tvm.ir import PrimType
 
-from qcompile.ir.types import BF16, BOOL, F16, I32, I64, U8, U16, Array, DType, is_float
+from qcompile.ir.types import BF16, BOOL, F16, F32, F64, I32, I64, U8, U16, Array, DType, is_float
 
 U32: DType = np.dtype(np.uint32)
 U64: DType = np.dtype(np.uint64)
@@ -171,6 +171,10 @@ class Value:
         twice.
         """
         return self.call("llvm.arithmetic.fence")
+
+    def hidden(self) -> Value:
+        """An integer whose origin LLVM cannot see, and so cannot regroup."""
+        return self.bits_as(F64 if self.lanes == 1 else F32).unfused().bits_as(self.dtype)
 
 
 Operand = Value | int | float

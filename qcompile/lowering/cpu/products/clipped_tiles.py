@@ -9,7 +9,7 @@ from __future__ import annotations
 from functools import cache
 from typing import Generic, NamedTuple, TypeVar
 
-from qcompile.ir.types import F32, I8, I16, I32, U8
+from qcompile.ir.types import I8, I16, I32, U8
 from qcompile.lowering.codegen.llvm import LlvmCode
 from qcompile.lowering.codegen.memory import Variable
 from qcompile.lowering.codegen.values import U32, Value, unsigned_divided
@@ -118,7 +118,9 @@ class _Tiles:
         unit_size = UNIT_STEPS * self._step_bytes
         fetch_size = code.constant(unit_size) >> shift
         with code.loop(planes) as plane:
-            starts = [plane * given.plane + (row + at) * given.pitch for at in range(rows)]
+            # Seen to be evenly spaced, the rows would share one register, and be loaded early.
+            top = plane * given.plane + row * given.pitch
+            starts = [(top + at * given.pitch).hidden() for at in range(rows)]
             for total in (x for line in tile for x in line):
                 total.set(total.get() << DIGIT_BITS)
             firsts = list(map(self._staging.start_of, starts))
@@ -146,7 +148,7 @@ class _Tiles:
                 for at, vector in enumerate(vectors):
                     total = line[at] + self._pairs.multiply(vector, data)
                     # LLVM would otherwise regroup the sum, and run out of registers.
-                    line[at] = total.bits_as(F32).unfused().bits_as(I16)
+                    line[at] = total.hidden()
 
     def _add_outlier(self, place: Value, excess: Value) -> None:
         code, given, pairs, lanes = self._code, self._given, self._pairs, self._kernel.n

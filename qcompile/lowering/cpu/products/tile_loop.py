@@ -10,7 +10,7 @@ from functools import partial
 from qcompile.ir.arithmetic import ceil_divide, interval
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, product
-from qcompile.ir.types import F64, I32, I64
+from qcompile.ir.types import I32, I64
 from qcompile.ir.views import without_reshapes
 from qcompile.lowering.codegen.memory import Memory, Variable
 from qcompile.lowering.codegen.summation import PRODUCT_BLOCK, BlockedSums
@@ -136,8 +136,8 @@ class TileLoop:
         ):
             # If LLVM sees that these move together, it gives them one register, loads every row
             # before it changes that register, and so spills the sums at each step.
-            first = _hidden(tap * count + done)
-            firsts = [_hidden(start + offset + done * stride) for start in starts]
+            first = (tap * count + done).hidden()
+            firsts = [(start + offset + done * stride).hidden() for start in starts]
             with code.loop(turns) as step:
                 yield first + step, [start + step * stride for start in firsts]
 
@@ -203,10 +203,6 @@ def walk(
                 offset += at * index(stride * element_bytes)
                 number = number * index(extent) + at
         yield number, offset
-
-
-def _hidden(offset: Value) -> Value:
-    return offset.bits_as(F64).unfused().bits_as(I64)
 
 
 def _tile_rows(most: int, count: Dim) -> int:
