@@ -67,7 +67,7 @@ class CpuFunction(KernelFunction):
 
     def launch(self, pieces: Dim, work: Dim) -> Launch:
         function, arguments = self.code.function(), tuple(self._arguments)
-        routines = tuple(self._routines.values())
+        routines, pieces = tuple(self._routines.values()), minimum(pieces, self.steps)
         return Launch(function, arguments, pieces, work, self._scratch_bytes, self.steps, routines)
 
 

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from qcompile.ir.arithmetic import Loop, ceil_divide, maximum, minimum, remainder
+from qcompile.ir.polynomial import Dim
 from qcompile.lowering.backend import KernelBuilder
-from qcompile.lowering.codegen.values import Index, Value
+from qcompile.lowering.codegen.values import Index, Value, unsigned_divided
 from qcompile.lowering.cpu.isa.record import InstructionSet
 from qcompile.lowering.cpu.pieces import ENOUGH_STEPS, piece_count
 from qcompile.lowering.cpu.products.tile_loop import Block, TileLoop
@@ -110,6 +111,18 @@ class ProductSchedule:
         code.either(left >= self._rows, in_line, one_by_one)
         return starts.load
 
+    def _band(self, number: Dim, count: Dim) -> tuple[Value, Value]:
+        """Its first row, and how many rows it has. Bands of several tiles are of about one height."""
+        index, height = self._loop.emitter.index_value, self._loop.tile_rows
+        if self._rows == height:
+            first = index(number * height)
+            return first, (index(self._row_count) - first).at_most(height)
+        tiles = index(ceil_divide(self._row_count, height))
+        first, stop = (
+            unsigned_divided(index(number + end) * tiles, index(count)) * height for end in (0, 1)
+        )
+        return first, stop.at_most(index(self._row_count)) - first
+
     def write(self) -> None:
         geometry, emitter, result = self._geometry, self._loop.emitter, self._builder.result
         code, new_loop = emitter.code, self._builder.expander.loop
@@ -130,10 +143,9 @@ class ProductSchedule:
 
         with emitter.shared_out([*outer, block, tile]):
             number = emitter.index_value(tile.value)
-            first_row = emitter.index_value(
-                (row_block.value * tile.extent + tile.value) * self._rows
+            first_row, rows = self._band(
+                row_block.value * tile.extent + tile.value, row_blocks * tile.extent
             )
-            rows = (emitter.index_value(self._row_count) - first_row).at_most(self._rows)
 
             with code.when(rows > 0), emitter.guarded():
                 is_whole = isinstance(geometry.columns, int) and (
