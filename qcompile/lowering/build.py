@@ -68,4 +68,4 @@ def build_program(graph: Graph, backend: Backend, parameter_outputs: Sequence[in
 
 def _most_pieces(kernels: Sequence[LoweredKernel], typical: Substitution) -> int:
     launches = (x for kernel in kernels for x in kernel.launches if typical.integer(x.work))
-    return max((min(map(typical.integer, (x.pieces, x.steps))) for x in launches), default=0)
+    return max((typical.integer(x.pieces) for x in launches), default=0)

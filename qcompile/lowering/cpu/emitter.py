@@ -43,7 +43,7 @@ class CpuFunction(KernelFunction):
         self.pieces = self.code.integer_parameter()
         self._thread = self.code.integer_parameter()
         self._scratch_bytes = self._stack_bytes = 0
-        self.steps: Dim = 1
+        self.steps: Dim = 1  # of the longest loop that the pieces share
         self._routines: dict[str, Routine] = {}
 
     def scratch(self, size: int) -> Memory:
@@ -68,7 +68,7 @@ class CpuFunction(KernelFunction):
     def launch(self, pieces: Dim, work: Dim) -> Launch:
         function, arguments = self.code.function(), tuple(self._arguments)
         routines, pieces = tuple(self._routines.values()), minimum(pieces, self.steps)
-        return Launch(function, arguments, pieces, work, self._scratch_bytes, self.steps, routines)
+        return Launch(function, arguments, pieces, work, self._scratch_bytes, routines)
 
 
 class CpuEmitter(Emitter):

@@ -50,7 +50,6 @@ class Launch:
     pieces: Dim
     work: Dim  # nothing is launched where this is zero
     scratch_bytes: int = 0  # for each thread
-    steps: Dim = 1  # of the longest loop that the pieces share; any further pieces are empty
     routines: tuple[Routine, ...] = ()  # that the function calls
 
 

@@ -29,7 +29,16 @@ from qcompile.lowering.products.heads import shift_for
 _BLOCK = 128  # keys
 _SIDE = 4  # the keys, or the columns of values, in a tile of registers
 _MOST_TILES = 8  # that share a staged block
+_LOADING_COST = 0.5  # of a tile, where multiplying one vector costs 1
 _TERMS_PER_PIECE = 1 << 14
+
+
+def _tile_vectors(most: int, count: Dim) -> int:
+    """A shorter tile loads more for each multiply, but may leave fewer rows idle."""
+    if not isinstance(count, int):
+        return most
+    heights = range(most, min(most - 1, 1), -1)
+    return min(count, min(heights, key=lambda n: -(-count // n) * (n + _LOADING_COST)))
 
 
 class Tiles:
@@ -39,7 +48,7 @@ class Tiles:
             ceil_divide(operands.row.extent, operands.lanes) * operands.heads
         )  # of vectors
         most = max(isa.floats.rows * isa.floats.columns // (_SIDE * operands.lanes), 1)
-        self._vectors = min(most, self._count) if isinstance(self._count, int) else most
+        self._vectors = _tile_vectors(most, self._count)
         self.rows, self._step = (
             self._vectors * operands.lanes,
             self._vectors * operands.vector_bytes,
