@@ -16,11 +16,12 @@ from qcompile.lowering.cpu.isa import INSTRUCTION_SETS
 from qcompile.lowering.products.instruction import MatrixInstruction
 from qcompile.targets import CPU_TARGETS
 from tests import c_runner
-from tests.graphs import codes, dq, schedule_of
+from tests.graphs import codes, dq, dq_channels, schedule_of
 from tests.lowering.operands import COLUMNS, DEPTHS, ROWS, data, grouped_weights, weights
 from tests.routes import every_choice
 
 CHOICES = list(every_choice())
+MIDDLES = [(torch.int8, 0), (torch.uint8, 128)]
 
 
 def whole_numbers(*shape):
@@ -128,6 +129,21 @@ def grouped(choice, draw):
         torch.testing.assert_close(compiled(rows), expected.float(), rtol=3e-7, atol=0.5)
 
 
+def symmetric(choice, draw):
+    reach, (dtype, zero) = 2 ** draw(st.integers(1, 7)), draw(st.sampled_from(MIDDLES))
+    w = torch.randint(-reach, reach, (draw(COLUMNS) * 9 + 9, 32), dtype=torch.int8)
+    scales, x = 2.0 ** (torch.arange(len(w)) % 2), codes(draw(ROWS) + 2, 288, dtype=dtype)
+
+    def real():
+        return dq_channels(w, scales, torch.zeros(len(w), dtype=torch.long), 0).view(-1, 288)
+
+    shapes = ({0: Dim.DYNAMIC},)
+    compiled = choice.compile(lambda x: F.linear(dq(x, 1.0, zero), real()), x, shapes=shapes)
+    assert "symmetric" in schedule_of(compiled)
+    for rows in x, x[:1]:
+        assert torch.equal(compiled(rows).double(), (rows.double() - zero) @ real().double().T)
+
+
 def narrow_integers(choice, draw):
     depth, reach = draw(DEPTHS), 2 ** draw(st.integers(0, 5))
     w = torch.randint(-reach, reach, (draw(COLUMNS), depth), dtype=torch.int8)
@@ -153,7 +169,7 @@ KINDS = {
     "float": [floats],
     "unpacked": [floats],
     "weight-only": [weight_only],
-    "grouped": [grouped, narrow_integers],
+    "grouped": [grouped, symmetric, narrow_integers],
     "limbs": [two_activations],
     "16-bit": [linear, convolution, two_activations],
 }

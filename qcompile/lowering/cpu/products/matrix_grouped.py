@@ -16,7 +16,8 @@ from qcompile.lowering.codegen.memory import Variable
 from qcompile.lowering.codegen.values import Value
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa.record import InstructionSet, MatrixUnit
-from qcompile.lowering.cpu.products.grouped import Data, GroupedLoop, GroupedRoute, group_words
+from qcompile.lowering.cpu.products.grouped import Data, GroupedRoute, group_words
+from qcompile.lowering.cpu.products.grouped_loop import GroupedLoop
 from qcompile.lowering.cpu.products.matrix_tiles import (
     LINE,
     MatrixTiles,
@@ -48,8 +49,9 @@ class MatrixGroupedRoute(GroupedRoute):
         most = int(packed.source.max()) - packed.shift - packed.zeros.min()
         return found if most <= 127 and packed.zeros.max() <= 128 else None
 
-    def staged(self, data: Data, groups: int, size: int) -> list[Node]:
+    def staged(self, data: Data, groups: int, form: Format) -> list[Node]:
         """In whole strips, and then any zero points. Only a few rows need their groups' words."""
+        size = form.group
         groups += -(-gap_after(groups * size) // size)
         rows, (codes, zero) = data.codes.shape[0], data.signed(groups * size)
         whole, few = in_strips(rows, _FEW, rows), choose(_FEW - rows, rows, 0)

@@ -112,7 +112,7 @@ class ProductSchedule:
         return starts.load
 
     def _band(self, number: Dim, count: Dim) -> tuple[Value, Value]:
-        """Its first row, and how many rows it has. Bands of several tiles are of about one height."""
+        """Its first row and its number of rows. Bands of several tiles are about equally high."""
         index, height = self._loop.emitter.index_value, self._loop.tile_rows
         if self._rows == height:
             first = index(number * height)
