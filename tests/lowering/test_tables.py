@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -5,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qcompile
-from qcompile.lowering.codegen.fixed_point import find_line
+from qcompile.lowering.codegen.fixed_point import find_line, results_of
 from qcompile.targets import find_target
 from tests import c_runner
-from tests.graphs import IN, dq, matches_eager, q, schedule_of
+from tests.graphs import IN, dq, dq_channels, matches_eager, q, schedule_of
 from tests.routes import NATIVE_TARGETS
 
 ALL = torch.arange(256).to(torch.uint8)
@@ -25,7 +27,7 @@ def test_calibrated_parameters_have_a_fixed_point_form(seed):
     table = q(dq(ALL, scales[0], zeros[0]), scales[1], zeros[1]).numpy()
     line = find_line(table.tobytes())
     assert line is not None
-    assert np.array_equal(np.clip(line.unclamped(), line.low, line.high), table)
+    assert np.array_equal(np.clip(results_of(line), table[0], table[-1]), table)
 
 
 def test_ties_to_even_lie_on_no_line():
@@ -69,3 +71,31 @@ def test_arm_rounds_and_looks_up_as_eager_does():
     x[:6] = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e10, -1e10, 20000])
     compiled = qcompile.compile(model, (x,), "arm-dotprod")
     assert torch.equal(c_runner.run(compiled, x), model(x))
+
+
+@pytest.mark.parametrize("target", [*NATIVE_TARGETS, *["arm-dotprod"] * c_runner.HAS_ARM])
+@pytest.mark.parametrize(
+    ("source", "result"),
+    [(torch.uint8, (0.5, 33, torch.uint8)), (torch.int8, (0.5, -9, torch.int8, (-100, 20)))],
+)
+def test_each_channel_has_its_own_line_or_else_its_formula(source, result, target):
+    scales, zeros = torch.randn(40).mul(2).exp(), torch.randint(0, 128, (40,))
+    scales[[3, 39]] = 0.25  # ties, which round to even
+
+    def model(x, index):
+        return q(dq_channels(x, scales, zeros, 1)[:, index], *result)
+
+    x, index = torch.arange(300).to(torch.uint8).view(source).repeat(2, 40, 1), torch.randperm(40)
+    compiled = qcompile.compile(model, (x, index), target)
+    assert "fixed-point rescale by channel" in schedule_of(compiled)
+    run = compiled if target in NATIVE_TARGETS else partial(c_runner.run, compiled)
+    assert torch.equal(run(x, index), model(x, index))
+
+
+def test_channels_that_lie_side_by_side_keep_the_formula():
+    scales, zeros = torch.rand(64) + 0.1, torch.randint(0, 128, (64,))
+    x = ALL[:, None].repeat(1, 64)
+    compiled = matches_eager(lambda x: q(dq_channels(x, scales, zeros, 1).flip(0), 0.7, 9), x)
+    assert "fixed-point" not in schedule_of(compiled)
+    turned = x.T.contiguous()
+    matches_eager(lambda x: q(dq_channels(x, scales, zeros, 0).T.contiguous(), 0.7, 9), turned)

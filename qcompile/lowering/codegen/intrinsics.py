@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from qcompile.ir import ops
 from qcompile.lowering.codegen.fixed_point import Line
 from qcompile.lowering.codegen.memory import Memory
-from qcompile.lowering.codegen.values import Value
+from qcompile.lowering.codegen.values import Operand, Value
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Intrinsics:
     # One vector of codes, looked up in a table of 256 bytes.
     look_up: Callable[[Memory, Value], Value] | None = None
     # One vector of codes, rescaled along a fixed-point line.
-    rescale: Callable[[Line, Value], Value] | None = None
+    rescale: Callable[[Line[Operand], Value], Value] | None = None
     # Whole vectors of float32 steps and a small zero point, rounded and saturated to bytes. The
     # last operand says that no step is NaN.
     round_to_bytes: Callable[[ops.Quantize, Value, int, bool], Value] | None = None

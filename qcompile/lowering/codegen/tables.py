@@ -6,18 +6,18 @@ import numpy as np
 
 from qcompile.ir import ops
 from qcompile.ir.types import I8, I64, U8, U16, Array, DType
-from qcompile.lowering.codegen.fixed_point import Line, find_line
+from qcompile.lowering.codegen.fixed_point import Line, find_line, results_of
 from qcompile.lowering.codegen.intrinsics import Intrinsics
 from qcompile.lowering.codegen.kernel_function import KernelFunction
-from qcompile.lowering.codegen.values import U32, Value, joined, shuffle
+from qcompile.lowering.codegen.values import U32, Operand, Value, joined, shuffle
 
-_SIGN = 0x80
+SIGN = 0x80
 
 
 def _unsigned_table(op: ops.Lookup, source: DType) -> Array:
     """Flipping the sign bit turns the order of signed codes into that of unsigned ones."""
-    table = np.frombuffer(op.table, U8)[np.arange(256) ^ (_SIGN if source == I8 else 0)]
-    return table ^ np.uint8(_SIGN if op.dtype == I8 else 0)
+    table = np.frombuffer(op.table, U8)[np.arange(256) ^ (SIGN if source == I8 else 0)]
+    return table ^ np.uint8(SIGN if op.dtype == I8 else 0)
 
 
 def _shift(table: Array) -> int:
@@ -61,32 +61,34 @@ def emit_lookup(function: KernelFunction, op: ops.Lookup, codes: Value, source: 
             .bits_as(op.dtype)
         )
     table = _unsigned_table(op, source)
-    codes = codes ^ _SIGN if source == I8 else codes
+    codes = codes ^ SIGN if source == I8 else codes
     if how == "saturating add":
         shift = _shift(table)
         result, unclamped = _offset(codes, shift), np.clip(np.arange(256) + shift, 0, 255)
     else:
         line = find_line(table.tobytes())
         assert line is not None
-        result = (
-            joined([intrinsics.rescale(line, part) for part in intrinsics.vectors_of(codes)])
-            if intrinsics.rescale and codes.lanes % width == 0
-            else _line(line, codes)
-        )
-        unclamped = line.unclamped()
+        result, unclamped = rescaled(intrinsics, line, codes), results_of(line)
     result = result.at_least(int(table[0])) if unclamped[0] < table[0] else result
     result = result.at_most(int(table[-1])) if unclamped[-1] > table[-1] else result
-    return (result ^ _SIGN if op.dtype == I8 else result).bits_as(op.dtype)
+    return (result ^ SIGN if op.dtype == I8 else result).bits_as(op.dtype)
 
 
 def _offset(x: Value, amount: int) -> Value:
     return x.call("llvm.uadd.sat" if amount > 0 else "llvm.usub.sat", abs(amount)) if amount else x
 
 
-def along_line(line: Line, words: Value) -> Value:
-    products = ((words.to(U32) * line.multiplier) >> 16).to(U16)
-    return _offset(products, line.offset) >> line.shift
+def rescaled(intrinsics: Intrinsics, line: Line[Operand], codes: Value) -> Value:
+    """From unsigned to unsigned codes."""
+    if intrinsics.rescale and codes.lanes % intrinsics.narrowest_bytes == 0:
+        return joined([intrinsics.rescale(line, part) for part in intrinsics.vectors_of(codes)])
+    words = (codes.to(U16) << 8) | line.fraction
+    products = words.to(U32) * words.like(line.multiplier).to(U32)
+    return finish_line(line, (products >> 16).to(U16)).at_most(255).to(U8)
 
 
-def _line(line: Line, codes: Value) -> Value:
-    return along_line(line, (codes.to(U16) << 8) | line.fraction).at_most(255).to(U8)
+def finish_line(line: Line[Operand], products: Value) -> Value:
+    for intrinsic, amount in (("llvm.uadd.sat", line.raised), ("llvm.usub.sat", line.lowered)):
+        if isinstance(amount, Value) or amount:
+            products = products.call(intrinsic, amount)
+    return products >> line.shift

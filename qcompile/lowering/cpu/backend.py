@@ -8,9 +8,10 @@ from functools import partial
 
 from qcompile.ir import ops
 from qcompile.ir.graph import Graph, Node
-from qcompile.ir.polynomial import Dim, product, total
+from qcompile.ir.polynomial import Dim, Substitution, product, total
 from qcompile.lowering.backend import Backend, KernelBuilder, Linker
 from qcompile.lowering.codegen import tables
+from qcompile.lowering.codegen.channel_lines import AlongLines, with_lines
 from qcompile.lowering.codegen.llvm import LlvmCode, generate
 from qcompile.lowering.codegen.memory import BufferWords
 from qcompile.lowering.codegen.values import Value
@@ -38,6 +39,8 @@ class CpuBackend(Backend):
         self.lowerings = {**LOWERINGS, "attention": partial(lower_attention, self.isa)}
 
     def prepare(self, graph: Graph) -> tuple[Graph, set[Node]]:
+        typical = Substitution(graph.hints)
+        graph = graph.map_graphs(lambda x: x.map_nodes(lambda _, node: with_lines(node, typical)))
         graph, stored = prepare_products(prepare_attention(graph, self.isa), self.routes)
         return graph, stored | stored_operands(graph)
 
@@ -69,7 +72,8 @@ class CpuBackend(Backend):
             for op, codes in lookups
             if isinstance(op, ops.Lookup)
         )
-        return list(dict.fromkeys(methods))
+        has_lines = not is_scalar and any(isinstance(op, AlongLines) for op, _ in lookups)
+        return [*dict.fromkeys(methods), *["fixed-point rescale by channel"] * has_lines]
 
     def failure_address(self, call: BufferWords, call_address: Value) -> Value:
         return call_address

@@ -14,6 +14,7 @@ from qcompile.ir.ops.reduction import identity
 from qcompile.ir.polynomial import Dim, product
 from qcompile.ir.types import I32, is_float
 from qcompile.lowering.codegen import functions
+from qcompile.lowering.codegen.channel_lines import AlongLines, along, line_in
 from qcompile.lowering.codegen.emitter import Emitter, is_vectorizable
 from qcompile.lowering.codegen.intrinsics import Intrinsics
 from qcompile.lowering.codegen.kernel_function import KernelFunction
@@ -22,7 +23,7 @@ from qcompile.lowering.codegen.memory import Memory, Variable
 from qcompile.lowering.codegen.summation import BlockedSums
 from qcompile.lowering.codegen.values import Index, Value, folded, unsigned_divided
 from qcompile.lowering.cpu.isa.record import InstructionSet
-from qcompile.lowering.loops.scalar import Reduction
+from qcompile.lowering.loops.scalar import Apply, Reduction, Scalar
 from qcompile.lowering.planning.arena import aligned
 from qcompile.lowering.planning.kernel import Launch, Routine, ThreadScratch
 
@@ -113,6 +114,26 @@ class CpuEmitter(Emitter):
                     stack.enter_context(self.at(loop, coordinate))
             stack.enter_context(self.at(last, stack.enter_context(code.loop(end - begin, begin))))
             yield
+
+    def _emit(self, scalar: Scalar) -> Value:
+        if not isinstance(scalar, Apply) or not isinstance(op := scalar.op, AlongLines):
+            return super()._emit(scalar)
+        codes, lines, formula = scalar.children
+        if self._vector_loop(lines) or not self._vector_loop(codes):
+            return self.value(formula)
+        given, packed, intrinsics = self.value(codes), self.value(lines), self.isa.intrinsics
+        line, result = line_in(packed), Variable(self.code, given.bits_as(scalar.dtype))
+
+        def by_formula() -> None:
+            with self.guarded():
+                result.set(self.value(formula))
+
+        self.code.either(
+            (line.multiplier > 0).call("llvm.expect", True),
+            lambda: result.set(along(intrinsics, op, line, given, scalar.dtype)),
+            by_formula,
+        )
+        return result.get()
 
     def _reduction(self, reduction: Reduction) -> Value:
         vector = self._vector_loop(reduction)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from qcompile.ir import ops
 from qcompile.ir.types import I8, I16, I32, U8, U16, DType, limits
 from qcompile.lowering.codegen.fixed_point import Line
-from qcompile.lowering.codegen.tables import along_line
-from qcompile.lowering.codegen.values import Value, joined, shuffle
+from qcompile.lowering.codegen.tables import finish_line
+from qcompile.lowering.codegen.values import Operand, Value, joined, shuffle
 
 _LANE_BYTES = 16
 _CURRENT_ROUNDING = 4
@@ -26,14 +26,16 @@ def _to_words(x: Value) -> Value:
     return x.call("llvm.x86.avx512.mask.cvtps2dq.512", *rest, dtype=I32, lanes=16)
 
 
-def rescale(line: Line, codes: Value) -> Value:
+def rescale(line: Line[Operand], codes: Value) -> Value:
     """Nine instructions. Unpacking and packing both keep to 16-byte lanes, so none crosses one."""
     count = codes.lanes
-    fractions, halves = codes.like(line.fraction).spread(count), []
+    fractions, halves = codes.like(line.fraction).to(U8).spread(count), []
+    upper_half = "llvm.x86.avx512.pmulhu.w.512" if count == 64 else "llvm.x86.avx2.pmulhu.w"
     for start in (0, 8):
         places = (lane + start + at for lane in range(0, count, _LANE_BYTES) for at in range(8))
         words = shuffle([codes, fractions], [at for place in places for at in (count, place)])
-        halves.append(along_line(line, words.bits_as(U16)).bits_as(I16))
+        products = words.bits_as(U16).call(upper_half, line.multiplier)
+        halves.append(finish_line(line, products).bits_as(I16))
     return _pack("packuswb", halves[0], halves[1], U8)
 
 
