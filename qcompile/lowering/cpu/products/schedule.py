@@ -65,12 +65,9 @@ class ProductSchedule:
                 _MOST_BLOCK_COLUMNS // width,
                 self._panels,
             )
-        times = self._loop.block_widening
-        most = max(
-            min(self._isa.second_level_bytes // 4 * times // sum_bytes, _MOST_BLOCK_COLUMNS * times)
-            // width,
-            32 // width,
-            1,
+        cached = min(self._isa.second_level_bytes // 4 // sum_bytes, _MOST_BLOCK_COLUMNS)
+        most = (
+            max(cached * self._loop.block_widening, self._loop.fewest_block_columns, width) // width
         )
         if not isinstance(self._panels, int):
             return most

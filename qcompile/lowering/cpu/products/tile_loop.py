@@ -65,6 +65,7 @@ class TileLoop:
 
     # Whether each weight is read only once, so that blocks of them need not fit a cache.
     streams_weights = False
+    # Blocks of weights are wider where each costs work on the rows.
     fewest_block_columns, block_widening = 32, 1
 
     def __init__(
