@@ -8,12 +8,17 @@ from qcompile.ir.polynomial import Dim
 # Work is counted in bytes of a plain copy. Waking a thread costs about as much as one piece.
 PIECE_BYTES = 1 << 15
 _MOST_PIECES = 1 << 12
-# A shared loop of this many steps divides evenly enough between 32 threads.
-ENOUGH_STEPS = 64
+_MANY_THREADS = 32
+ENOUGH_STEPS = 2 * _MANY_THREADS  # a shared loop of this many divides evenly enough between them
 
 
 def piece_count(work: Dim, piece: int = PIECE_BYTES) -> Dim:
     return minimum(maximum(floor_divide(work, piece), 1), _MOST_PIECES)
+
+
+def divides_evenly(steps: int) -> bool:
+    """Whether many threads that share these steps are idle for at most a quarter of the time."""
+    return steps >= 3 * (-steps % _MANY_THREADS)
 
 
 # The cost of one element outside a vector, in bytes of a plain copy.

@@ -13,7 +13,7 @@ from qcompile.ir.polynomial import Dim
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.codegen.values import Index, Value, unsigned_divided
 from qcompile.lowering.cpu.isa.record import InstructionSet
-from qcompile.lowering.cpu.pieces import ENOUGH_STEPS, piece_count
+from qcompile.lowering.cpu.pieces import ENOUGH_STEPS, divides_evenly, piece_count
 from qcompile.lowering.cpu.products.tile_loop import Block, TileLoop
 from qcompile.lowering.products.epilogue import Epilogue
 from qcompile.lowering.products.instruction import WORD
@@ -75,10 +75,10 @@ class ProductSchedule:
         most = min(most, max(shareable, self._loop.fewest_block_columns // width, 1))
         if self._panels <= most:
             return self._panels
-        even = (
-            n for n in range(most, most // 2, -1) if self._panels % n == 0 and n * width % 32 == 0
-        )
-        return next(even, most)
+        sizes = range(most, (most - 1) // 2, -1)
+        whole = [n for n in sizes if self._panels % n == 0 and n * width % 32 == 0]
+        shared = (n for n in whole if divides_evenly(self._panels // n * bands))
+        return next(shared, whole[0] if whole and whole[0] * 2 > most else most)
 
     def _row_starts(self, batch: Loop, first_row: Value) -> Callable[[Index], Value]:
         """Where each row of a tile lies in the data."""
