@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from qcompile.ir.arithmetic import ceil_divide, maximum, minimum
 from qcompile.ir.polynomial import Dim
@@ -28,17 +29,9 @@ from qcompile.lowering.products.heads import shift_for
 
 _BLOCK = 128  # keys
 _SIDE = 4  # the keys, or the columns of values, in a tile of registers
+_LONE_SIDE = 8  # the same beside a single vector, for enough sums to hide a multiply's latency
 _MOST_TILES = 8  # that share a staged block
-_LOADING_COST = 0.5  # of a tile, where multiplying one vector costs 1
 _TERMS_PER_PIECE = 1 << 14
-
-
-def _tile_vectors(most: int, count: Dim) -> int:
-    """A shorter tile loads more for each multiply, but may leave fewer rows idle."""
-    if not isinstance(count, int):
-        return most
-    heights = range(most, min(most - 1, 1), -1)
-    return min(count, min(heights, key=lambda n: -(-count // n) * (n + _LOADING_COST)))
 
 
 class Tiles:
@@ -48,7 +41,7 @@ class Tiles:
             ceil_divide(operands.row.extent, operands.lanes) * operands.heads
         )  # of vectors
         most = max(isa.floats.rows * isa.floats.columns // (_SIDE * operands.lanes), 1)
-        self._vectors = _tile_vectors(most, self._count)
+        self._vectors = min(most, self._count) if isinstance(self._count, int) else most
         self.rows, self._step = (
             self._vectors * operands.lanes,
             self._vectors * operands.vector_bytes,
@@ -58,7 +51,7 @@ class Tiles:
         self._sums = scratch(tiles * operands.width * self._step * 2)  # [tile, column, row]
         self._keys = scratch(_BLOCK * operands.depth * FLOAT)  # [key, term]
         self._values = scratch(_BLOCK * operands.width * FLOAT)  # [vector of columns, key, column]
-        self._scores = scratch((_BLOCK + _SIDE) * self._step)  # [key, row]
+        self._scores = scratch((_BLOCK + _LONE_SIDE) * self._step)  # [key, row]
         self._tops, self._totals = scratch(tiles * self._step), scratch(tiles * self._step * 2)
         self._decays, self._reaches = scratch(self._step), scratch(tiles * 2 * I64.itemsize)
 
@@ -90,15 +83,35 @@ class Tiles:
                     first, last = first.at_least(block), last.at_most(block + _BLOCK)
                     with code.when(last > first):
                         self._attend(tile, block, first - block, last - first)
-            with code.loop(count) as tile, code.loop(self._vectors) as vector:
+            with code.loop(count) as tile, code.loop(self._filled(tile)) as vector:
                 self._finish(tile, vector)
         terms = work * x.key.extent * 2
         return x.function.launch(piece_count(terms, _TERMS_PER_PIECE), work)
 
+    def _filled(self, tile: Value) -> Index:
+        """How many vectors it has. The last tile may be short."""
+        if isinstance(self._count, int) and self._count % self._vectors == 0:
+            return self._vectors
+        left = self._emitter.index_value(self._count) - (self._first + tile) * self._vectors
+        return left.at_most(self._vectors)
+
+    def _in_registers(self, tile: Value, write: Callable[[Index, int, int], None]) -> None:
+        """`write` takes a first vector, a number of vectors and the other side of its sums."""
+        filled, whole = self._filled(tile), partial(write, 0, self._vectors, _SIDE)
+
+        def one_by_one() -> None:
+            with self._code.loop(filled) as vector:
+                write(vector, 1, _LONE_SIDE)
+
+        if isinstance(filled, int) or self._vectors == 1:
+            whole()
+        else:
+            self._code.either(filled.equals(self._vectors), whole, one_by_one)
+
     def _place(self, tile: Value, vector: Value) -> tuple[Value, Value]:
         """A vector's head and its first row. The last ones overlap those before them."""
         x, index, heads = self._x, self._emitter.index, self._x.heads
-        number = ((self._first + tile) * self._vectors + vector).at_most(index(self._count - 1))
+        number = (self._first + tile) * self._vectors + vector
         down = unsigned_divided(number, heads)
         return number - down * heads, (down * x.lanes).at_most(index(x.row.extent - x.lanes))
 
@@ -111,7 +124,7 @@ class Tiles:
         x, code = self._x, self._code
         low = Variable(code, self._emitter.index_value(x.key.extent))
         high, zero = Variable(code, code.constant(0)), code.constant(0, F64).spread(x.lanes)
-        with code.loop(self._vectors) as vector:
+        with code.loop(self._filled(tile)) as vector:
             head, row = self._place(tile, vector)
             with code.loop(x.lanes, row) as each, x.at(head, each):
                 first, stop = x.reach()
@@ -146,55 +159,67 @@ class Tiles:
                 self._values.store(place, x.vector(x.values, x.column, column))
 
     def _product(
-        self, steps: Index, vectors: Memory, start: Index, number: Callable[[Value, int], Value]
+        self,
+        steps: Index,
+        vectors: tuple[Memory, Value, int],
+        numbers: tuple[Memory, list[Value], int],
     ) -> list[list[Value]]:
-        """`_SIDE` numbers by the tile's vectors, summed over the steps."""
+        """Each number by each vector, summed over the steps.
+
+        The vectors have a start and a count. The numbers have their starts, and a step's bytes.
+        """
         x, code = self._x, self._code
+        (rows, first, count), (factors, starts, stride) = vectors, numbers
         zero = code.constant(0, F32).spread(x.lanes)
-        tile = [[Variable(code, zero) for _ in range(self._vectors)] for _ in range(_SIDE)]
+        sums = [[Variable(code, zero) for _ in range(count)] for _ in starts]
         with code.loop(steps) as step:
-            first = step * self._step + start
-            loaded = [
-                vectors.load(first + at * x.vector_bytes, F32, x.lanes)
-                for at in range(self._vectors)
-            ]
-            for at, line in enumerate(tile):
-                factor = number(step, at)
+            loaded = [rows.load(first + self._slot(step, at), F32, x.lanes) for at in range(count)]
+            for start, line in zip(starts, sums, strict=True):
+                factor = factors.load(start + step * stride, F32)
                 for variable, vector in zip(line, loaded, strict=True):
                     variable.set(factor.call("llvm.fmuladd", vector, variable.get()))
-        return [[variable.get() for variable in line] for line in tile]
+        return [[variable.get() for variable in line] for line in sums]
 
     def _attend(self, tile: Value, block: Value, first: Value, count: Value) -> None:
         """To `count` keys, from the block's `first` on."""
+        self._in_registers(tile, partial(self._multiply, tile, first, count))
+        with self._code.loop(self._filled(tile)) as number:
+            self._softmax(tile, number, block + first, count)
+        self._in_registers(tile, partial(self._mix, tile, first, count))
+
+    def _multiply(
+        self, tile: Value, first: Value, count: Value, lowest: Index, vectors: int, side: int
+    ) -> None:
         x, code = self._x, self._code
-        with code.loop((count + (_SIDE - 1)) / _SIDE, step=_SIDE) as key:
+        with code.loop((count + (side - 1)) / side, step=side) as key:
             starts = [
-                ((key + at).at_most(count - 1) + first) * (x.depth * FLOAT) for at in range(_SIDE)
+                ((key + at).at_most(count - 1) + first) * (x.depth * FLOAT) for at in range(side)
             ]
             products = self._product(
                 code.opaque(x.depth),
-                self._queries,
-                self._slot(tile, 0, x.depth),
-                lambda term, at: self._keys.load(starts[at] + term * FLOAT, F32),
+                (self._queries, self._slot(tile, lowest, x.depth), vectors),
+                (self._keys, starts, FLOAT),
             )
             for at, line in enumerate(products):
                 for vector, value in enumerate(line):
-                    self._scores.store(self._slot(key + at, vector), value)
-        with code.loop(self._vectors) as number:
-            self._softmax(tile, number, block + first, count)
-        with code.loop(x.width // _SIDE) as panel:
-            within = panel * _SIDE & x.lanes - 1
-            start = ((panel * _SIDE - within) * _BLOCK + first * x.lanes + within) * FLOAT
+                    self._scores.store(self._slot(key + at, lowest + vector), value)
+
+    def _mix(
+        self, tile: Value, first: Value, count: Value, lowest: Index, vectors: int, side: int
+    ) -> None:
+        x, code = self._x, self._code
+        with code.loop(code.opaque(x.width // side), step=side) as column:
+            within = column & x.lanes - 1
+            start = ((column - within) * _BLOCK + first * x.lanes + within) * FLOAT
             mixed = self._product(
                 count,
-                self._scores,
-                0,
-                lambda key, at: self._values.load(start + key * x.vector_bytes + at * FLOAT, F32),
+                (self._scores, self._slot(0, lowest), vectors),
+                (self._values, [start + at * FLOAT for at in range(side)], x.vector_bytes),
             )
-            for vector in range(self._vectors):
-                decay = self._decays.load(vector * x.vector_bytes, F32, x.lanes).to(F64)
+            for vector in range(vectors):
+                decay = self._decays.load(self._slot(0, lowest + vector), F32, x.lanes).to(F64)
                 for at, line in enumerate(mixed):
-                    place = self._slot(tile, vector, x.width, panel * _SIDE + at) * 2
+                    place = self._slot(tile, lowest + vector, x.width, column + at) * 2
                     before = self._sums.load(place, F64, x.lanes)
                     self._sums.store(place, before * decay + line[vector].to(F64))
 
@@ -202,7 +227,7 @@ class Tiles:
         """Turns a vector's products into powers, and notes how much its earlier sums decay."""
         x, code, slot = self._x, self._code, self._slot(tile, vector)
         before = self._tops.load(slot, F32, x.lanes)
-        top, total = Variable(code, before), Variable(code, before.like(0.0).spread(x.lanes))
+        top, other = Variable(code, before), Variable(code, before)
         with (
             x.at(*self._place(tile, vector), x.lanes),
             code.loop(count) as key,
@@ -210,8 +235,12 @@ class Tiles:
         ):
             score = x.score(self._scores.load(self._slot(key, vector), F32, x.lanes))
             self._scores.store(self._slot(key, vector), score)
-            top.set(larger(top.get(), score))
-        shift = shift_for(top.get())
+            # Two maxima take turns, so that no key waits for the one before it.
+            raised = larger(other.get(), score)
+            other.set(top.get())
+            top.set(raised)
+        top.set(larger(top.get(), other.get()))
+        shift, total = shift_for(top.get()), Variable(code, before.like(0.0).spread(x.lanes))
         with code.loop(count) as key:
             share = power(self._scores.load(self._slot(key, vector), F32, x.lanes) - shift)
             self._scores.store(self._slot(key, vector), share)
