@@ -3,6 +3,7 @@
 import platform
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pytest
 
@@ -10,6 +11,7 @@ import qcompile
 from qcompile.ir.types import I32
 from qcompile.lowering import build
 from qcompile.lowering.codegen.values import shuffle
+from qcompile.lowering.cpu.attention import lower_attention
 from qcompile.lowering.cpu.backend import CpuBackend
 from qcompile.lowering.cpu.isa import instruction_set_for
 from qcompile.lowering.cpu.isa.generic import GENERIC_X86
@@ -56,6 +58,7 @@ def backend_of(target, *, emulates=False):
         pick_floats=GENERIC_X86.pick_floats,
     )
     host.routes = routes_for(host.isa)
+    host.lowerings = {**host.lowerings, "attention": partial(lower_attention, host.isa)}
     return host
 
 

@@ -15,6 +15,7 @@ from qcompile.lowering.cpu.attention.operands import (
 )
 from qcompile.lowering.cpu.attention.splits import Splits, merge
 from qcompile.lowering.cpu.attention.tiles import Tiles
+from qcompile.lowering.cpu.attention.unit_tiles import UnitTiles, suits_unit
 from qcompile.lowering.cpu.isa.record import InstructionSet
 from qcompile.lowering.planning.fusion import is_given
 from qcompile.lowering.products.geometry import padded
@@ -49,8 +50,10 @@ def lower_attention(isa: InstructionSet, builder: KernelBuilder, node: Node) -> 
     # Each call runs one of the two, so the other has no work.
     many, few = choose(rows - node.op.lanes, size, 0), choose(rows - node.op.lanes, 0, size)
     if many != 0:
-        tiles = Tiles(Operands(isa, builder, node), isa)
-        builder.add(tiles.launch(many), f"attention in tiles of {tiles.rows} rows")
+        operands = Operands(isa, builder, node)
+        is_for_unit = suits_unit(operands, isa, node, builder.typical)
+        tiles = UnitTiles(operands, isa, node) if is_for_unit else Tiles(operands, isa)
+        builder.add(tiles.launch(many), tiles.name)
     if few != 0:
         builder.add(Splits(Operands(isa, builder, node)).launch(few), "attention in splits of keys")
         builder.add(merge(Operands(isa, builder, node), few))

@@ -70,6 +70,7 @@ class Operands(Heads):
         super().__init__(self.emitter, builder, node)
         self.code, self.function = self.emitter.code, self.emitter.function
         self.depth, self.width = (whole_vectors(x.shape[3], self.lanes) for x in node.inputs[1:3])
+        self.vectors_of_rows = ceil_divide(self.row.extent, self.lanes) * self.heads
 
     def vector(self, scalar: Scalar, loop: Loop, start: Index, lanes: int = 0) -> Value:
         """From a constant start, lanes past the end of the loop are zero."""

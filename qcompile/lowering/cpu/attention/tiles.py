@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from qcompile.ir.arithmetic import ceil_divide, maximum, minimum
 from qcompile.ir.polynomial import Dim
@@ -27,39 +28,67 @@ from qcompile.lowering.cpu.schedules.transposes import transposed
 from qcompile.lowering.planning.kernel import Launch
 from qcompile.lowering.products.heads import shift_for
 
-_BLOCK = 128  # keys
-_SIDE = 4  # the keys, or the columns of values, in a tile of registers
+BLOCK = 128  # keys
+SIDE = 4  # the keys, or the columns of values, in a tile of registers
 _LONE_SIDE = 8  # the same beside a single vector, for enough sums to hide a multiply's latency
 _MOST_TILES = 8  # that share a staged block
 _TERMS_PER_PIECE = 1 << 14
 
 
+def columns_of(pieces: list[Value]) -> list[Value]:
+    """Transposes rows of `SIDE` floats."""
+    return transposed([joined(pieces[at::SIDE]) for at in range(SIDE)])
+
+
+def _most_vectors(x: Operands, isa: InstructionSet) -> int:
+    return max(isa.floats.rows * isa.floats.columns // (SIDE * x.lanes), 1)
+
+
+def band_count(x: Operands, isa: InstructionSet) -> Dim:
+    """For one group of heads. The rows of a band share each block of keys that is staged."""
+    tiles = ceil_divide(x.vectors_of_rows, _most_vectors(x, isa))
+    wanted = ceil_divide(ENOUGH_STEPS, maximum(x.batch.extent * x.group.extent, 1))
+    return maximum(ceil_divide(tiles, _MOST_TILES), minimum(tiles, wanted))
+
+
+class Sight(NamedTuple):
+    """What one tile sees of one block of keys."""
+
+    tile: Value
+    block: Value
+    first: Value  # within the block
+    length: Value
+
+
 class Tiles:
     def __init__(self, operands: Operands, isa: InstructionSet) -> None:
         self._x, self._code, self._emitter = operands, operands.code, operands.emitter
-        self._count = (
-            ceil_divide(operands.row.extent, operands.lanes) * operands.heads
-        )  # of vectors
-        most = max(isa.floats.rows * isa.floats.columns // (_SIDE * operands.lanes), 1)
-        self._vectors = min(most, self._count) if isinstance(self._count, int) else most
-        self.rows, self._step = (
-            self._vectors * operands.lanes,
-            self._vectors * operands.vector_bytes,
-        )
-        scratch, tiles = operands.function.scratch, _MOST_TILES
+        self._count = operands.vectors_of_rows
+        self._most, self._bands = _most_vectors(operands, isa), band_count(operands, isa)
+        self._vectors = self._tile_vectors()
+        self._step = self._vectors * operands.vector_bytes
+        self._band_tiles = tiles = _MOST_TILES * self._most // self._vectors
+        if isinstance(self._count, int):
+            self._band_tiles = tiles = min(tiles, -(-self._count // self._vectors))
+        scratch = operands.function.scratch
         self._queries = scratch(tiles * operands.depth * self._step)  # [tile, term, row]
         self._sums = scratch(tiles * operands.width * self._step * 2)  # [tile, column, row]
-        self._keys = scratch(_BLOCK * operands.depth * FLOAT)  # [key, term]
-        self._values = scratch(_BLOCK * operands.width * FLOAT)  # [vector of columns, key, column]
-        self._scores = scratch((_BLOCK + _LONE_SIDE) * self._step)  # [key, row]
+        self._keys = scratch(BLOCK * operands.depth * FLOAT)  # [key, term]
+        self._values = scratch(BLOCK * operands.width * FLOAT)  # [vector of columns, key, column]
+        self._scores = scratch((BLOCK + _LONE_SIDE) * self._step)  # [key, row]
         self._tops, self._totals = scratch(tiles * self._step), scratch(tiles * self._step * 2)
         self._decays, self._reaches = scratch(self._step), scratch(tiles * 2 * I64.itemsize)
 
+    @property
+    def name(self) -> str:
+        return f"attention in tiles of {self._vectors * self._x.lanes} rows"
+
+    def _tile_vectors(self) -> int:
+        return min(self._most, self._count) if isinstance(self._count, int) else self._most
+
     def launch(self, work: Dim) -> Launch:
         x, code, emitter = self._x, self._code, self._emitter
-        tiles = ceil_divide(self._count, self._vectors)
-        wanted = ceil_divide(ENOUGH_STEPS, maximum(x.batch.extent * x.group.extent, 1))
-        band = x.new_loop(maximum(ceil_divide(tiles, _MOST_TILES), minimum(tiles, wanted)))
+        tiles, band = ceil_divide(self._count, self._vectors), x.new_loop(self._bands)
         with emitter.shared_out([x.batch, x.group, band]), emitter.guarded():
             number, whole = emitter.index_value(band.value), emitter.index_value(tiles)
             self._first, stop = (
@@ -75,35 +104,49 @@ class Tiles:
                 first, last = self._begin(tile)
                 low.set(low.get().at_most(first))
                 high.set(high.get().at_least(last))
-            start = low.get() & -_BLOCK
-            with code.loop((high.get() - start + (_BLOCK - 1)) / _BLOCK, start, _BLOCK) as block:
-                self._stage(block, block.at_least(low.get()), (block + _BLOCK).at_most(high.get()))
-                with code.loop(count) as tile:
-                    first, last = (self._reaches.load(tile * 16 + at, I64) for at in (0, 8))
-                    first, last = first.at_least(block), last.at_most(block + _BLOCK)
-                    with code.when(last > first):
-                        self._attend(tile, block, first - block, last - first)
+            self._prepare(count)
+            start = low.get() & -BLOCK
+            with code.loop((high.get() - start + (BLOCK - 1)) / BLOCK, start, BLOCK) as block:
+                end = (block + BLOCK).at_most(high.get())
+                self._take_block(count, block, block.at_least(low.get()), end)
             with code.loop(count) as tile, code.loop(self._filled(tile)) as vector:
                 self._finish(tile, vector)
         terms = work * x.key.extent * 2
         return x.function.launch(piece_count(terms, _TERMS_PER_PIECE), work)
 
+    def _prepare(self, tiles: Value) -> None:
+        """For any further work on a band's queries."""
+
+    def _take_block(self, tiles: Value, block: Value, first: Value, stop: Value) -> None:
+        """Of its keys, the band sees those from `first` to `stop`."""
+        self._stage(block, first, stop)
+        self._for_tiles(tiles, block, self._attend)
+
+    def _for_tiles(self, tiles: Value, block: Value, attend: Callable[[Sight], None]) -> None:
+        with self._code.loop(tiles) as tile:
+            first, stop = (self._reaches.load(tile * 16 + at, I64) for at in (0, 8))
+            first, stop = first.at_least(block), stop.at_most(block + BLOCK)
+            with self._code.when(stop > first):
+                attend(Sight(tile, block, first - block, stop - first))
+
     def _filled(self, tile: Value) -> Index:
         """How many vectors it has. The last tile may be short."""
-        if isinstance(self._count, int) and self._count % self._vectors == 0:
+        if self._vectors == 1 or (isinstance(self._count, int) and not self._count % self._vectors):
             return self._vectors
         left = self._emitter.index_value(self._count) - (self._first + tile) * self._vectors
         return left.at_most(self._vectors)
 
     def _in_registers(self, tile: Value, write: Callable[[Index, int, int], None]) -> None:
         """`write` takes a first vector, a number of vectors and the other side of its sums."""
-        filled, whole = self._filled(tile), partial(write, 0, self._vectors, _SIDE)
+        filled, whole = self._filled(tile), partial(write, 0, self._vectors, SIDE)
 
         def one_by_one() -> None:
             with self._code.loop(filled) as vector:
                 write(vector, 1, _LONE_SIDE)
 
-        if isinstance(filled, int) or self._vectors == 1:
+        if self._vectors == 1 < self._most:
+            one_by_one()
+        elif isinstance(filled, int):
             whole()
         else:
             self._code.either(filled.equals(self._vectors), whole, one_by_one)
@@ -130,13 +173,12 @@ class Tiles:
                 first, stop = x.reach()
                 low.set(low.get().at_most(first))
                 high.set(high.get().at_least(stop))
-            with code.loop(x.depth // _SIDE, step=_SIDE) as term:
+            with code.loop(x.depth // SIDE, step=SIDE) as term:
                 pieces = []
                 for at in range(x.lanes):
                     with x.at(head, row + at):
-                        pieces.append(x.vector(x.queries, x.query_term, term, _SIDE))
-                pairs = [joined(pieces[at::_SIDE]) for at in range(_SIDE)]
-                for at, column in enumerate(transposed(pairs)):
+                        pieces.append(x.vector(x.queries, x.query_term, term, SIDE))
+                for at, column in enumerate(columns_of(pieces)):
                     self._queries.store(self._slot(tile, vector, x.depth, term + at), column)
             with code.loop(x.width) as line:
                 self._sums.store(self._slot(tile, vector, x.width, line) * 2, zero)
@@ -155,7 +197,7 @@ class Tiles:
                 place = ((key - block) * x.depth + term) * FLOAT
                 self._keys.store(place, x.vector(x.keys, x.term, term))
             for column in x.starts(x.column):
-                place = (column * _BLOCK + (key - block) * x.lanes) * FLOAT
+                place = (column * BLOCK + (key - block) * x.lanes) * FLOAT
                 self._values.store(place, x.vector(x.values, x.column, column))
 
     def _product(
@@ -180,17 +222,14 @@ class Tiles:
                     variable.set(factor.call("llvm.fmuladd", vector, variable.get()))
         return [[variable.get() for variable in line] for line in sums]
 
-    def _attend(self, tile: Value, block: Value, first: Value, count: Value) -> None:
-        """To `count` keys, from the block's `first` on."""
-        self._in_registers(tile, partial(self._multiply, tile, first, count))
-        with self._code.loop(self._filled(tile)) as number:
-            self._softmax(tile, number, block + first, count)
-        self._in_registers(tile, partial(self._mix, tile, first, count))
+    def _attend(self, sight: Sight) -> None:
+        self._in_registers(sight.tile, partial(self._multiply, sight))
+        with self._code.loop(self._filled(sight.tile)) as vector:
+            self._softmax(sight, vector, partial(self._powers, sight, vector))
+        self._in_registers(sight.tile, partial(self._mix, sight))
 
-    def _multiply(
-        self, tile: Value, first: Value, count: Value, lowest: Index, vectors: int, side: int
-    ) -> None:
-        x, code = self._x, self._code
+    def _multiply(self, sight: Sight, lowest: Index, vectors: int, side: int) -> None:
+        x, code, (tile, _, first, count) = self._x, self._code, sight
         with code.loop((count + (side - 1)) / side, step=side) as key:
             starts = [
                 ((key + at).at_most(count - 1) + first) * (x.depth * FLOAT) for at in range(side)
@@ -202,36 +241,50 @@ class Tiles:
             )
             for at, line in enumerate(products):
                 for vector, value in enumerate(line):
-                    self._scores.store(self._slot(key + at, lowest + vector), value)
+                    self._scores.store(self._slot(first + key + at, lowest + vector), value)
 
-    def _mix(
-        self, tile: Value, first: Value, count: Value, lowest: Index, vectors: int, side: int
-    ) -> None:
-        x, code = self._x, self._code
+    def _mix(self, sight: Sight, lowest: Index, vectors: int, side: int) -> None:
+        x, code, (tile, _, first, count) = self._x, self._code, sight
         with code.loop(code.opaque(x.width // side), step=side) as column:
             within = column & x.lanes - 1
-            start = ((column - within) * _BLOCK + first * x.lanes + within) * FLOAT
+            start = ((column - within) * BLOCK + first * x.lanes + within) * FLOAT
             mixed = self._product(
                 count,
-                (self._scores, self._slot(0, lowest), vectors),
+                (self._scores, self._slot(first, lowest), vectors),
                 (self._values, [start + at * FLOAT for at in range(side)], x.vector_bytes),
             )
             for vector in range(vectors):
-                decay = self._decays.load(self._slot(0, lowest + vector), F32, x.lanes).to(F64)
-                for at, line in enumerate(mixed):
-                    place = self._slot(tile, lowest + vector, x.width, column + at) * 2
-                    before = self._sums.load(place, F64, x.lanes)
-                    self._sums.store(place, before * decay + line[vector].to(F64))
+                self._add_sums(tile, lowest + vector, column, [line[vector] for line in mixed])
 
-    def _softmax(self, tile: Value, vector: Value, first_key: Value, count: Value) -> None:
-        """Turns a vector's products into powers, and notes how much its earlier sums decay."""
-        x, code, slot = self._x, self._code, self._slot(tile, vector)
+    def _add_sums(self, tile: Value, vector: Index, column: Value, lines: list[Value]) -> None:
+        """One block's, from this column on."""
+        x = self._x
+        decay = self._decays.load(self._slot(0, vector), F32, x.lanes).to(F64)
+        for at, line in enumerate(lines):
+            place = self._slot(tile, vector, x.width, column + at) * 2
+            self._sums.store(place, self._sums.load(place, F64, x.lanes) * decay + line.to(F64))
+
+    def _powers(self, sight: Sight, vector: Value, shift: Value) -> Value:
+        total = Variable(self._code, shift.like(0.0).spread(shift.lanes))
+        with self._code.loop(sight.length, sight.first) as key:
+            share = power(self._scores.load(self._slot(key, vector), F32, shift.lanes) - shift)
+            self._scores.store(self._slot(key, vector), share)
+            total.set(total.get() + share)
+        return total.get()
+
+    def _softmax(self, sight: Sight, vector: Value, powers: Callable[[Value], Value]) -> None:
+        """Turns a vector's products into powers, and notes how much its earlier sums decay.
+
+        `powers` takes what to subtract from the scores. It stores their powers, and gives the sum.
+        """
+        x, code, tile = self._x, self._code, sight.tile
+        slot = self._slot(tile, vector)
         before = self._tops.load(slot, F32, x.lanes)
         top, other = Variable(code, before), Variable(code, before)
         with (
             x.at(*self._place(tile, vector), x.lanes),
-            code.loop(count) as key,
-            self._emitter.at(x.key, first_key + key),
+            code.loop(sight.length, sight.first) as key,
+            self._emitter.at(x.key, sight.block + key),
         ):
             score = x.score(self._scores.load(self._slot(key, vector), F32, x.lanes))
             self._scores.store(self._slot(key, vector), score)
@@ -240,16 +293,13 @@ class Tiles:
             other.set(top.get())
             top.set(raised)
         top.set(larger(top.get(), other.get()))
-        shift, total = shift_for(top.get()), Variable(code, before.like(0.0).spread(x.lanes))
-        with code.loop(count) as key:
-            share = power(self._scores.load(self._slot(key, vector), F32, x.lanes) - shift)
-            self._scores.store(self._slot(key, vector), share)
-            total.set(total.get() + share)
+        shift = shift_for(top.get())
+        total = powers(shift)
         decay = power(before - shift)
         self._tops.store(slot, top.get())
         self._decays.store(vector * x.vector_bytes, decay)
         earlier = self._totals.load(slot * 2, F64, x.lanes)
-        self._totals.store(slot * 2, earlier * decay.to(F64) + total.get().to(F64))
+        self._totals.store(slot * 2, earlier * decay.to(F64) + total.to(F64))
 
     def _finish(self, tile: Value, vector: Value) -> None:
         x, code = self._x, self._code
@@ -259,9 +309,9 @@ class Tiles:
         for at in range(x.lanes):
             with x.at(head, row + at):
                 starts.append(x.offset(x.result, 0))
-        with code.loop(x.width // _SIDE, step=_SIDE) as column:
-            slots = (self._slot(tile, vector, x.width, column + at) * 2 for at in range(_SIDE))
+        with code.loop(x.width // SIDE, step=SIDE) as column:
+            slots = (self._slot(tile, vector, x.width, column + at) * 2 for at in range(SIDE))
             lines = [normalised(self._sums.load(slot, F64, x.lanes)).to(F32) for slot in slots]
             for at, pair in enumerate(transposed(lines)):
-                for start, half in zip(starts[at::_SIDE], pair.parts(_SIDE), strict=True):
+                for start, half in zip(starts[at::SIDE], pair.parts(SIDE), strict=True):
                     x.function.memory(x.result).store(start + column * FLOAT, half)

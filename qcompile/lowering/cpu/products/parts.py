@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qcompile.ir import build, ops
+from qcompile.ir.evaluate import known_value
 from qcompile.ir.graph import Node
 from qcompile.ir.types import BF16, F16, F32, I32, U16, Array, is_integer
 from qcompile.lowering.codegen.values import U32, Value
@@ -55,10 +56,19 @@ def _weight_parts(values: Array, zeros: Array) -> int:
     return 1 if not bits & 0xFFFF else 2 if not bits & 0xFF else MatrixUnit.MOST_PARTS
 
 
-def parts_of(data: Node, weights: NarrowWeights, packed: Packed) -> Parts:
-    while isinstance(data.op, ops.Reshape | ops.Permute | ops.Slice):
+def parts_in(data: Node) -> int:
+    """Floats that were widened from 16 bits have fewer, and so has padding."""
+    while isinstance(data.op, ops.Reindex):
         data = data.inputs[0]
+    if isinstance(data.op, ops.Concat):
+        return max(map(parts_in, data.inputs))
+    if data.type.size == 1 and known_value(data) == 0:
+        return 1
     source = data.inputs[0].dtype if isinstance(data.op, ops.Cast) else data.dtype
+    return {BF16: 1, F16: 2}.get(source, MatrixUnit.MOST_PARTS)
+
+
+def parts_of(data: Node, weights: NarrowWeights, packed: Packed) -> Parts:
     form, zeros, values = packed.form, np.unique(packed.zeros), _values(weights) - packed.shift
     is_small = bool(form.planes) and not form.levels and 2**form.bits <= SMALL
     largest = float(np.abs(values).max() + np.abs(zeros).max())
@@ -66,7 +76,7 @@ def parts_of(data: Node, weights: NarrowWeights, packed: Packed) -> Parts:
     # Each term loses 2^-126 a few times over, times its weight, and float32 tells 2^-24 of a sum.
     least_sum = 2.0**-98 * len(weights.codes) * max(largest, 1) * max(scale, 1)
     return Parts(
-        {BF16: 1, F16: 2}.get(source, MatrixUnit.MOST_PARTS),
+        parts_in(data),
         _weight_parts(values, zeros),
         is_small and bool((zeros == np.rint(zeros).clip(0, SMALL)).all()),
         min(max(_USUAL_LEAST_SUM, least_sum), 2.0**127),
