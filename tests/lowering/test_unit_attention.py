@@ -74,19 +74,19 @@ def test_symbolic_sizes_choose_for_each_block(emulates, dtype):
 
 
 def test_numbers_that_the_parts_would_not_hold(emulates):
-    def model(q, k, v):
-        return (q @ k.mT).softmax(-1) @ v
+    def model(q, k, v, scale):
+        return (q @ k.mT * scale).softmax(-1) @ v
 
-    q, k, v = heads(64, 200, 128, count=1, groups=1, batch=1)
-    compiled, q = on_the_unit(emulates, model, (q, k, v)), q / 8
+    (q, k, v), scale = heads(64, 200, 128, count=1, groups=1, batch=1), torch.tensor(0.1)
+    compiled = on_the_unit(emulates, model, (q, k, v, scale))
     endless, undefined = k.clone(), v.clone()
     endless[..., 150, 0], undefined[..., 3, 5] = -math.inf, math.nan
     for inputs in [
-        (q, k, v * 1e-36),
-        (q * 1e-36, k * 1e36, v),
-        (q * 1e36, k * 1e-36, v),
-        (q.abs(), endless, v),
-        (q, k, undefined),
+        (q * 1e-36, k, v, scale * 1e36),
+        (q, k * 1e-36, v, scale * 1e36),
+        (q, k, v * 1e-36, scale),
+        (q.abs(), endless, v, scale),
+        (q, k, undefined, scale),
     ]:
         assert_close(compiled, model, inputs)
 
