@@ -67,6 +67,13 @@ def test_symbolic_sizes_around_every_tile(kind):
         assert_same(compiled(*inputs), model(*inputs))
 
 
+@pytest.mark.parametrize("width", [3, 8, 21])
+def test_single_elements_are_rescaled_in_vectors(width):
+    inputs = (x := codes(40, 300), picks(x, 1, 40, width) % 300)
+    compiled = matches_eager(lambda x, i: q(dq(x).gather(1, i), 0.0147, 58), *inputs)
+    assert "joined into vectors, fixed-point rescale" in schedule_of(compiled)
+
+
 @pytest.mark.parametrize(("width", "rows"), [(1000, 64), (1024, 32)])
 def test_rows_that_share_cache_sets_are_turned_in_narrower_bands(width, rows):
     def model(x, i):

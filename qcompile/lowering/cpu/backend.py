@@ -59,7 +59,8 @@ class CpuBackend(Backend):
             with emitter.code.when(emitter.index_value(nest.size) > 0), emitter.guarded():
                 name = next(filter(None, (schedule(writer) for schedule in SCHEDULES)))
             is_scalar = name.startswith("single")
-            names.append(", ".join([name, *self._table_methods(nest, is_scalar)]))
+            methods = self._table_methods(nest, is_scalar and not name.endswith("vectors"))
+            names.append(", ".join([name, *methods]))
             work.append(nest.size * (SCALAR_COST if is_scalar else writer.widest_bytes))
             work += _bytes_reduced(nest)
         pieces = piece_count(total(work), PIECE_BYTES * (1 + len(nests) // 8))
