@@ -107,6 +107,7 @@ def optimize(
             epilogues.multiply_once,
             partial(reductions.extreme_by_rows, both=reductions.wanting_both_extremes(folded)),
             reductions.normalise_after_product,
+            *([] if as_stored else [reductions.largest_size]),
         ],
         "weights": [
             heads.share_repeated_weights,

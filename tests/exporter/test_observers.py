@@ -73,6 +73,20 @@ def test_one_kernel_reads_the_tensor_for_both_extremes():
     assert observer.min_val.isnan() and observer.max_val.isnan()
 
 
+@pytest.mark.parametrize(("limit", "other", "kernels"), [(0, 0, 1), (0.5, 0, 2), (0, 1, 2)])
+def test_one_kernel_finds_a_symmetric_range(limit, other, kernels):
+    def model(*given):
+        low, high = given[0].amin(1, keepdim=True), given[other].amax(1, keepdim=True)
+        zeros = torch.full_like(low, limit)
+        return torch.max(-torch.min(low, zeros), torch.max(high, zeros))
+
+    x, y = torch.randn(2, 6, 300)
+    x[0], x[1], x[2], x[3, 7], x[4, 299] = x[0].abs(), -x[1].abs(), 0, torch.nan, -torch.inf
+    compiled = qcompile.compile(model, (x, y))
+    assert len(compiled.report.kernels) == kernels
+    torch.testing.assert_close(compiled(x, y), model(x, y), rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_failed_first_call_leaves_a_per_channel_observer_empty(tmp_path):
     observer, x = eager_mode.PerChannelMinMaxObserver(), torch.randn(3, 4)
     compiled = qcompile.compile(observer, (x,))

@@ -10,6 +10,7 @@ from qcompile.ir import build, ops, parameters
 from qcompile.ir.arithmetic import floor_divide
 from qcompile.ir.graph import Graph, Node, Origin
 from qcompile.ir.polynomial import Dim, product
+from qcompile.ir.ranges import value_range
 from qcompile.ir.types import F32, is_float
 
 _SHORTEST_ROW, _LONGEST_ROW = 256, 4096
@@ -71,6 +72,24 @@ def extreme_by_rows(node: Node, both: Container[Origin]) -> Node | None:
     if rows.shape[0] == 1:
         return None
     return build.reshape(build.reduce(function, build.reduce(function, rows, [1]), [0]), node.shape)
+
+
+def largest_size(node: Node) -> Node | None:
+    """A symmetric range is `max(-min(least, 0), max(greatest, 0))`. One pass can find that."""
+    if node.op != ops.Math("max") or node.dtype != F32:
+        return None
+    negated, above = node.inputs
+    if negated.op != ops.Math("neg") or above.op != ops.Math("max"):
+        return None
+    below, (greatest, zero) = negated.inputs[0], above.inputs
+    if not isinstance(op := greatest.op, ops.Reduce) or op.function != "max":
+        return None
+    if below.op != ops.Math("min") or below.inputs[1] is not zero or value_range(zero) != (0, 0):
+        return None
+    least = below.inputs[0]
+    if least.op != ops.Reduce("min", op.axes) or least.inputs != greatest.inputs:
+        return None
+    return build.math("max", op(build.math("abs", greatest.inputs[0])), zero)
 
 
 def normalise_after_product(node: Node) -> Node | None:
