@@ -24,6 +24,11 @@ class Case:
     move: Callable[..., torch.Tensor]
     onnx: str  # the same move, from `real` and `index` to `moved`
     index: tuple[int, tuple[int, ...]] | None = None  # its limit and its shape
+    by_channel: bool = False  # the codes have a scale for each place on axis 1
+
+    @property
+    def scales(self) -> torch.Tensor:
+        return torch.linspace(0.002, 0.022, self.shape[1])
 
     def inputs(self) -> tuple[torch.Tensor, ...]:
         torch.manual_seed(0)
@@ -31,19 +36,25 @@ class Case:
         return (codes, torch.randint(*self.index)) if self.index else (codes,)
 
     def as_function(self, result: tuple[float, int]) -> Callable[..., torch.Tensor]:
+        scales, zeros = self.scales, torch.full(self.shape[1:2], STORED[1])
+
         def chain(codes: torch.Tensor, *index: torch.Tensor) -> torch.Tensor:
-            moved = self.move(
-                ops.dequantize_per_tensor(codes, *STORED, 0, 255, torch.uint8), *index
-            )
+            if self.by_channel:
+                real = ops.dequantize_per_channel(codes, scales, zeros, 1, 0, 255, torch.uint8)
+            else:
+                real = ops.dequantize_per_tensor(codes, *STORED, 0, 255, torch.uint8)
+            moved = self.move(real, *index)
             return ops.quantize_per_tensor(moved, *result, 0, 255, torch.uint8)
 
         return chain
 
     def as_onnx(self, result: tuple[float, int], shape: torch.Size) -> bytes:
         index = f", int64{list(self.index[1])} index" if self.index else ""
+        scales = self.scales.tolist() if self.by_channel else [STORED[0]]
+        size, zeros = [len(scales)] if self.by_channel else "", [STORED[1]] * len(scales)
         text = f"""<ir_version: 9, opset_import: ["": 19]>
             chain (uint8{list(self.shape)} codes{index}) => (uint8{list(shape)} result)
-            <float s = {{{STORED[0]}}}, uint8 z = {{{STORED[1]}}},
+            <float{size} s = {{{str(scales)[1:-1]}}}, uint8{size} z = {{{str(zeros)[1:-1]}}},
              float t = {{{result[0]}}}, uint8 w = {{{result[1]}}}>
             {{ real = DequantizeLinear(codes, s, z) {self.onnx}
                result = QuantizeLinear(moved, t, w) }}"""
@@ -61,6 +72,9 @@ def _with_ints(op: str, values: list[int]) -> str:
 CASES = {
     "table rows": Case((30522, 384), lambda x, i: x[i], _gather(0), (30522, (4096,))),
     "channels": Case((8, 256, 56, 56), lambda x, i: x[:, i], _gather(1), (256, (128,))),
+    "channels with their own scales": Case(
+        (8, 256, 56, 56), lambda x, i: x[:, i], _gather(1), (256, (128,)), by_channel=True
+    ),
     "beams": Case((8, 12, 512, 64), lambda x, i: x.index_select(0, i), _gather(0), (8, (8,))),
     "repeat": Case(
         (4, 32, 56, 56), lambda x: x.repeat(1, 4, 2, 2), _with_ints("Tile", [1, 4, 2, 2])
@@ -113,7 +127,8 @@ def main() -> None:
     print_row(["Chain", *contenders, "x fastest peer", "x copy", "Compile, s"], header=True)
     for name in names:
         for kind, result in RESULTS.items():
-            print_row([f"{name}, {kind}", *measure(CASES[name], result)])
+            if kind != "same" or not CASES[name].by_channel:
+                print_row([f"{name}, {kind}", *measure(CASES[name], result)])
 
 
 if __name__ == "__main__":
