@@ -86,6 +86,15 @@ def test_the_longest_sum_that_cannot_overflow_is_exact():
     )
 
 
+@pytest.mark.parametrize(("product", "window"), [(F.linear, ()), (F.conv2d, (1, 1))])
+def test_subnormal_weights_are_dropped_only_beside_ordinary_ones(product, window):
+    w = torch.tensor([[1e-39, 0.5, 2e-38], [1e-39, -1e-40, 1e-20]]).view(2, 3, *window)
+    x = torch.eye(3).view(3, 3, *window)
+    compiled, expected = qcompile.compile(lambda x: product(x, w), (x,)), product(x, w)
+    expected[0, 0] = 0
+    assert torch.equal(compiled(x), expected)
+
+
 def test_bias_residual_activation_and_quantize_join_the_epilogue():
     w, bias, parameters = (
         codes(48, 48, 1, 1, dtype=torch.int8),

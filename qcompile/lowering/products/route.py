@@ -12,6 +12,7 @@ from qcompile.ir.graph import Fusion, Graph, Node, Op
 from qcompile.ir.polynomial import Substitution
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.products.problem import Problem, Shared
+from qcompile.lowering.products.subnormals import without_subnormal_weights
 from qcompile.lowering.products.tied import read_tables_from_weights
 
 
@@ -76,7 +77,7 @@ def prepare_products(model: Graph, routes: Sequence[Route]) -> tuple[Graph, set[
     def routed(_: Node, node: Node) -> Node:
         if not isinstance(node.op, ops.Contraction):
             return node
-        problem = Problem(node, shared)
+        problem = Problem(without_subnormal_weights(node), shared)
         return cheapest(routes, problem).pack(problem)
 
     model = model.map_graphs(lambda graph: graph.map_nodes(routed))
