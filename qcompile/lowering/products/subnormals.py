@@ -1,4 +1,4 @@
-"""Weight decay leaves subnormal weights, and Intel's cores take 30 times as long to multiply one."""
+"""Training leaves subnormal weights, and each one stalls the multiplier of an Intel core."""
 
 from __future__ import annotations
 
