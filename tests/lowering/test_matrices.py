@@ -138,15 +138,24 @@ def on_the_unit(target="x86-amx"):
     return compiled, x
 
 
+_SHAPES = """
+void load(char* shapes) { __asm__("ldtilecfg %0" : : "m"(*(char (*)[64])shapes)); }
+void store(char* shapes) { __asm__("sttilecfg %0" : "=m"(*(char (*)[64])shapes)); }
+"""
+
+
 @needs_amx
-def test_a_call_leaves_no_shapes_for_other_libraries_to_find(tmp_path):
-    source = 'void shapes(char* out) { __asm__("sttilecfg %0" : "=m"(*(char (*)[64])out)); }'
+def test_a_call_leaves_the_shapes_that_other_libraries_set(tmp_path):
     command = ["cc", "-shared", "-xc", "-", "-o", tmp_path / "shapes.so"]
-    subprocess.run(command, input=source, text=True, check=True)
-    (compiled, x), found = on_the_unit(), ctypes.create_string_buffer(b"?" * 64)
-    compiled(x)
-    ctypes.CDLL(tmp_path / "shapes.so").shapes(found)
-    assert not any(found.raw)
+    subprocess.run(command, input=_SHAPES, text=True, check=True)
+    (compiled, x), registers = on_the_unit(), ctypes.CDLL(tmp_path / "shapes.so")
+    expected, one_register = compiled(x), bytearray(64)
+    one_register[0], one_register[16], one_register[48] = 1, 32, 8  # a palette, bytes and rows
+    for shapes in bytes(one_register), bytes(64):
+        registers.load(shapes)
+        assert torch.equal(compiled(x), expected)
+        registers.store(found := ctypes.create_string_buffer(b"?" * 64, 64))
+        assert found.raw == shapes
 
 
 _WITH_A_SMALL_SIGNAL_STACK = """
