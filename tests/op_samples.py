@@ -22,7 +22,7 @@ _UNDEFINED = ("empty", "new_empty", "topk", "resize_", "jiterator")
 # Slices that hold NaN have no order in its `unique` and `mode`. Which results of a Fourier
 # transform an infinity spares depends on the algorithm.
 _UNDEFINED_IF_NOT_FINITE = {
-    "nan": ("margin_loss", "unique", "mode"),
+    "nan": ("margin_loss", "unique", "mode", "irfft", ".hfft"),
     "infinite": ("margin_loss", "attention", "fft", "fft2", "fftn"),
 }
 # Of equal elements, eager gives the position of any. `test_selection.py` checks positions.
