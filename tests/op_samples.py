@@ -20,7 +20,7 @@ settings.load_profile(_PROFILE)
 _UNDEFINED = ("empty", "new_empty", "topk", "resize_", "jiterator")
 # PyTorch's own kernels, or its kernel and its definition, disagree on these.
 # Slices that hold NaN have no order in its `unique` and `mode`. Which results of a Fourier
-# transform an infinity spares depends on the algorithm.
+# transform an infinity or a NaN spares depends on the algorithm.
 _UNDEFINED_IF_NOT_FINITE = {
     "nan": ("margin_loss", "unique", "mode", "irfft", ".hfft"),
     "infinite": ("margin_loss", "attention", "fft", "fft2", "fftn"),

@@ -12,6 +12,9 @@ from hypothesis import strategies as st
 from torch.export import Dim
 
 import qcompile
+from qcompile.ir import build, ops
+from qcompile.ir.types import BF16, F32, TensorType
+from qcompile.lowering.cpu.products.parts import parts_in
 from qcompile.targets import find_target
 from tests.graphs import codes, dq, schedule_of
 from tests.lowering.operands import data, grouped_weights, weights
@@ -111,6 +114,14 @@ def test_floats_have_as_many_parts_as_their_bits_need(emulates, dtype, parts):
     )
     assert f"{parts} by {parts} parts" in schedule_of(compiled)
     assert_within_tolerance(compiled(x), x.double() @ w.double().T)
+
+
+def test_parts_are_counted_through_a_long_chain_of_shared_concats():
+    half, single = (ops.Input(at, TensorType(x, (2, 8)))() for at, x in enumerate((BF16, F32)))
+    x = build.cast(half, F32)
+    for _ in range(2000):
+        x = build.concat([build.take_slice(x, 0, at, 1) for at in (1, 0)], 0)
+    assert (parts_in(x), parts_in(build.concat([x, single], 0))) == (1, 3)
 
 
 def test_numbers_that_the_unit_cannot_multiply_go_to_vectors(emulates):

@@ -58,14 +58,16 @@ def _weight_parts(values: Array, zeros: Array) -> int:
 
 def parts_in(data: Node) -> int:
     """Floats that were widened from 16 bits have fewer, and so has padding."""
-    while isinstance(data.op, ops.Reindex):
-        data = data.inputs[0]
-    if isinstance(data.op, ops.Concat):
-        return max(map(parts_in, data.inputs))
-    if data.type.size == 1 and known_value(data) == 0:
-        return 1
-    source = data.inputs[0].dtype if isinstance(data.op, ops.Cast) else data.dtype
-    return {BF16: 1, F16: 2}.get(source, MatrixUnit.MOST_PARTS)
+    most, pending, seen = 1, [data], {data}
+    while pending:
+        x = pending.pop()
+        if isinstance(x.op, ops.Reindex | ops.Concat):
+            pending += set(x.inputs) - seen
+            seen.update(x.inputs)
+        elif x.type.size != 1 or known_value(x) != 0:
+            source = x.inputs[0].dtype if isinstance(x.op, ops.Cast) else x.dtype
+            most = max(most, {BF16: 1, F16: 2}.get(source, MatrixUnit.MOST_PARTS))
+    return most
 
 
 def parts_of(data: Node, weights: NarrowWeights, packed: Packed) -> Parts:
