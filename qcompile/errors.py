@@ -15,7 +15,9 @@ class UnsupportedError(Error):
 class InputError(Error, ValueError):
     """An argument does not fit what the model was compiled for."""
 
-    _is_about_sizes = False
+
+class SizeError(InputError):
+    """A call that other sizes would make right."""
 
 
 class ArtifactError(Error):
@@ -46,10 +48,3 @@ def needs_compiler(what: str, cause: ModuleNotFoundError | None = None) -> Error
         f"{what} needs the compiler, but only qcompile-runtime is installed. Run "
         "`pip uninstall qcompile-runtime`, and then `pip install .` in a clone of qcompile."
     )
-
-
-def size_error(message: str) -> InputError:
-    """For a call that other sizes would make right."""
-    error = InputError(message)
-    error._is_about_sizes = True
-    return error

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from qcompile.errors import ArtifactError, InputError
+from qcompile.errors import ArtifactError, InputError, SizeError
 from qcompile.files import replacing
 from qcompile.report import Report
 from qcompile.runtime import artifact, seeds
@@ -139,8 +139,8 @@ class CompiledModel:
             with growing(self._state, self._unsized):
                 arguments = Arguments(self._signature, inputs, named, state, self._program.target)
                 return self._run(arguments, inputs, None if named else key)
-        except InputError as error:
-            variant = self._variants(inputs) if self._variants and error._is_about_sizes else None
+        except SizeError:
+            variant = self._variants(inputs) if self._variants else None
             if variant is None:
                 raise
         variant.defer_index_errors = self.defer_index_errors

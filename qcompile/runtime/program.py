@@ -13,7 +13,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from qcompile.errors import ArtifactError, InputError, size_error
+from qcompile.errors import ArtifactError, InputError, SizeError
 from qcompile.files import memory_file
 from qcompile.report import printable
 from qcompile.runtime import frame
@@ -132,7 +132,7 @@ class Runner(ABC):
         if failure.kind == "value":
             return InputError(printable(failure.text))
         if failure.kind == "size":
-            return size_error(printable(failure.text.format(*table)))
+            return SizeError(printable(failure.text.format(*table)))
         known = layout.symbols[: len(layout.symbols) - layout.stages + 1 + stage]
         values = ", ".join(
             f"{name} = {table[slot]}" for slot, name in enumerate(known, layout.symbols_slot)

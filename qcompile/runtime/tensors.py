@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from qcompile.errors import InputError, size_error
+from qcompile.errors import InputError, SizeError
 from qcompile.runtime.memory import Array, aligned_bytes
 from qcompile.runtime.program import CallSizes, Runner
 from qcompile.runtime.shortcut import Shortcut
@@ -24,7 +24,7 @@ def check_type(spec: TensorSpec, dtype: str, shape: tuple[int, ...]) -> None:
         isinstance(want, int) and want != have for want, have in pairs
     ):
         expected = ", ".join(map(str, spec.shape))
-        raise size_error(
+        raise SizeError(
             f"input {spec.name!r} must have shape ({expected}), not {shape}; "
             "only a dimension that was symbolic when compiling may vary"
         )

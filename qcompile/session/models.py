@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from qcompile.errors import InputError
+from qcompile.errors import InputError, SizeError
 from qcompile.runtime.manifest import Contents
 from qcompile.runtime.memory import Array
 from qcompile.runtime.model import CompiledModel
@@ -32,7 +32,7 @@ def call(model: CompiledModel, feeds: Feeds) -> list[Array]:
 
 def is_about_sizes(error: InputError, model: CompiledModel, feeds: Feeds) -> bool:
     inputs = tuple(map(feeds.__getitem__, model._signature.names))
-    return error._is_about_sizes or not model._takes(inputs)
+    return isinstance(error, SizeError) or not model._takes(inputs)
 
 
 class Stored(Models):
