@@ -1,12 +1,12 @@
 """Attention is one kernel, however it is spelled."""
 
 import math
-from functools import partial
+from functools import partial, reduce
 
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.export import Dim
 
@@ -74,6 +74,50 @@ SCORINGS = {
 )
 def test_any_shape_and_scoring(name, rows, keys, widths, counts):
     check(spelled_out(SCORINGS[name]), *heads(rows, keys, *widths, *counts))
+
+
+LEAST = torch.finfo(torch.float32).min
+STEPS = {
+    "scale": lambda s, pad, bias: s / 4,
+    "negate": lambda s, pad, bias: (s * -1).clamp(max=50),
+    "cap": lambda s, pad, bias: torch.tanh(s / 30) * 30,
+    "bias": lambda s, pad, bias: s + bias,
+    "causal": lambda s, pad, bias: s.masked_fill(distances(s) < 0, -math.inf),
+    "finite causal": lambda s, pad, bias: s.masked_fill(distances(s) < 0, LEAST),
+    "window": lambda s, pad, bias: torch.where(distances(s) < 9, s, -1e37),
+    "added padding": lambda s, pad, bias: s + pad * LEAST,
+    "filled padding": lambda s, pad, bias: s.masked_fill(pad, -math.inf),
+    "mild padding": lambda s, pad, bias: s + pad * -(2.0**40),
+    "unpadding": lambda s, pad, bias: s - pad * LEAST,
+}
+
+
+@given(st.lists(st.sampled_from(list(STEPS)), min_size=2, max_size=4), st.sampled_from([3, 43]))
+@example(["causal", "scale", "added padding"], 43)
+@example(["finite causal", "scale", "added padding"], 43)
+@example(["added padding", "unpadding", "window"], 3)
+@example(["causal", "cap", "filled padding"], 43)
+def test_masks_scales_and_caps_in_any_order(steps, rows):
+    def scoring(scores, *masks):
+        return reduce(lambda s, name: STEPS[name](s, *masks), steps, scores)
+
+    padding = torch.arange(43) < torch.tensor([5, 42]).view(2, 1, 1, 1)
+    model, inputs = spelled_out(scoring), (*heads(rows, 43), padding, torch.randn(rows, 43))
+    compiled = fused(model, *inputs)
+    # In float32, since a wider sum would keep the scores that a mask absorbs.
+    torch.testing.assert_close(compiled(*inputs), model(*inputs), rtol=0, atol=1e-4, equal_nan=True)
+
+
+def test_keys_are_skipped_whichever_side_of_the_scale_their_mask_is():
+    def scoring(scores, padding):
+        return scores.masked_fill(distances(scores) < 0, -math.inf) / 4 + padding
+
+    (q, k, v), model = heads(900, 900, groups=4), spelled_out(scoring)
+    padding = (torch.arange(900) >= 600) * LEAST
+    expected, compiled = model(q, k, v, padding), fused(model, q, k, v, padding)
+    v[:, :, 600:] = math.nan
+    torch.testing.assert_close(compiled(q, k, v, padding), expected)
+    assert compiled.report.arena_bytes < 900 * 900
 
 
 @pytest.mark.parametrize("target", ["cpu", "generic"])

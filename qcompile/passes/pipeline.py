@@ -10,7 +10,7 @@ from qcompile.ir.evaluate import Functions
 from qcompile.ir.graph import Graph
 from qcompile.ir.verify import verify
 from qcompile.passes import control_flow, simplify, stored_forms
-from qcompile.passes.attention import fuse_attention
+from qcompile.passes.attention.fusing import fuse_attention
 from qcompile.passes.driver import Rule, rewrite
 from qcompile.passes.folding import (
     hoist,

@@ -122,8 +122,8 @@ def test_scratch_does_not_grow_with_the_scores():
     [
         (lambda key, row: (key <= row) & (key > row - 5), 0),
         (lambda key, row: (row + 3 > key) & (row <= key), 0),
-        (lambda key, row: (key <= row) & (key != 2), 2),
-        (lambda key, row: (key <= row) | (key > 140), 2),
+        (lambda key, row: (key <= row) & (key != 2), 1),
+        (lambda key, row: (key <= row) | (key > 140), 1),
     ],
 )
 def test_masks_that_compare_positions_are_not_scanned(target, seen, scans):

@@ -95,6 +95,7 @@ def _epilogue(
         waiting.update(graph.users[node])
         end = region[best - 1]
         is_no_wider = node.dtype.itemsize <= end.dtype.itemsize or end.dtype.itemsize >= 4
+        is_no_wider |= node.type.size == anchor.type.size != end.type.size
         if (
             is_only_way_out
             and not isinstance(node.op, ops.Reshape)

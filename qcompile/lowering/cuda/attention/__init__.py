@@ -10,7 +10,6 @@ from qcompile.ir.views import every_place, origin_of, without_reshapes
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.cuda.attention.operands import Operands
 from qcompile.lowering.cuda.attention.plan import Plan, SplitAttention
-from qcompile.lowering.cuda.attention.reach import without_scans
 from qcompile.lowering.cuda.attention.splits import Splits, merge
 from qcompile.lowering.cuda.attention.tiles import Tiles
 from qcompile.lowering.cuda.halves import before_widening
@@ -30,8 +29,7 @@ def prepare_attention(model: Graph) -> Graph:
             dtype = next((x for x in (F16, BF16) if dtypes == {x}), F32)
             op = SplitAttention(node.op.scoring, node.op.safe, node.op.clears_nan, dtype)
             heads = (before_widening(x) or x for x in node.inputs[:3])
-            reach = without_scans(node.inputs[3], node.inputs[4], node.inputs[1].shape[2])
-            return build.cast(build.results(op(*heads, *reach, *node.inputs[5:]))[0], F32)
+            return build.cast(build.results(op(*heads, *node.inputs[3:]))[0], F32)
 
         return graph.map_nodes(restated)
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from functools import partial, reduce
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -12,14 +11,13 @@ from qcompile.ir import build, ops, parameters
 from qcompile.ir.arithmetic import floor_divide
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, Shape, exact_quotient, product
-from qcompile.ir.types import F32, I32, I64, is_float
+from qcompile.ir.types import F32, is_float
 from qcompile.ir.views import unbroadcast
+from qcompile.passes.attention.reach import reach
 from qcompile.passes.products.heads import every, sharing
 
 _MOST_STEPS = 24
 _WIDEST_HEAD = 1024
-# Beside any score that is not as low, one this low has a weight of exactly zero.
-_HIDDEN = -1e37
 
 
 def fuse_attention(node: Node) -> Node | None:
@@ -53,7 +51,7 @@ def fuse_attention(node: Node) -> Node | None:
             build.reshape(every(x, size), (batch, groups, length, x.shape[2]))
             for x in (build.permute(keys, (0, 2, 1)), values)
         ),
-        *_reach(list(_masks(path, shape)), length),
+        *reach(scoring, others, length),
         *others,
     )
     if cleared is not None and not is_by_nan:
@@ -188,43 +186,3 @@ def _scoring(path: Sequence[Node], shape: Shape) -> tuple[ops.Rescale, list[Node
         formula.append((step.op, places))
         latest = number
     return ops.Rescale(tuple(formula) or ((ops.Cast(F32), (0,)),)), others
-
-
-def _is_hiding(node: Node) -> bool:
-    while isinstance(node.op, ops.Reindex):
-        node = node.inputs[0]
-    value = build.value_of(node)
-    return value is not None and bool((value.astype(F32) <= _HIDDEN).all())
-
-
-def _masks(path: Sequence[Node], shape: Shape) -> Iterator[Node]:
-    """Each is false where a step hides a score, and no later step can bring it back."""
-    for scores, step in zip(path[-2::-1], path[::-1], strict=False):
-        others = [_against(x, step, shape) for x in step.inputs if x is not scores]
-        if isinstance(step.op, ops.Where) and len(others) == 2 and _is_hiding(others[1]):
-            yield others[0] if step.inputs[1] is scores else build.math("not", others[0])
-        elif step.op == ops.Math("add") and others:
-            yield build.math("not", build.math("le", others[0], _HIDDEN))
-        elif not isinstance(step.op, ops.Reshape | ops.Cast) and not (
-            step.op == ops.Math("max") and others and _is_hiding(others[0])
-        ):
-            return
-
-
-def _reach(masks: Sequence[Node], length: Dim) -> tuple[Node, Node]:
-    """For each row, its first visible key and one past its last. With none, it takes them all."""
-    whole = build.scalar(0, I64), build.scalar(length, I64)
-    if not (masks := [mask for mask in masks if mask.rank and mask.shape[4] != 1]):
-        return whole
-    visible, keys = (
-        reduce(partial(build.math, "and"), masks),
-        build.cast(build.iota(length, 4, 5), I32),
-    )
-    first = build.reduce("min", build.where(visible, keys, build.scalar(length, I32)), [4])
-    last = build.reduce("max", build.where(visible, keys, build.scalar(-1, I32)), [4])
-    first, last = build.cast(first, I64), build.cast(last, I64)
-    sees_none = build.math("lt", last, 0)
-    return (
-        build.where(sees_none, whole[0], first),
-        build.where(sees_none, whole[1], build.math("add", last, 1)),
-    )

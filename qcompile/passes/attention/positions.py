@@ -1,6 +1,9 @@
-"""Finds the keys that each row sees without reading its mask, if that only compares positions."""
+"""Finds the run of keys that a mask leaves, if it only compares positions."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial, reduce
 
 from qcompile.ir import build, ops
 from qcompile.ir.graph import Node
@@ -9,26 +12,7 @@ from qcompile.ir.types import I64
 from qcompile.ir.views import every_place, origin_of
 
 _MIRRORED = {"le": "ge", "lt": "gt", "ge": "le", "gt": "lt"}
-
-
-def without_scans(first: Node, stop: Node, length: Dim) -> tuple[Node, Node]:
-    """Attention's operands of these names. A row that sees no key still takes them all."""
-    mask = _scanned_by(first)
-    if mask is None or (found := _visible(mask, length)) is None:
-        return first, stop
-    sees_any = build.math("lt", *found)
-    whole = build.scalar(0, I64), build.scalar(length, I64)
-    return build.where(sees_any, found[0], whole[0]), build.where(sees_any, found[1], whole[1])
-
-
-def _scanned_by(first: Node) -> Node | None:
-    """The mask, in the form that the attention pass gives to its search."""
-    node = first
-    for kind, operand in (ops.Where, 2), (ops.Cast, 0), (ops.Reduce, 0), (ops.Where, 0):
-        if not isinstance(node.op, kind):
-            return None
-        node = node.inputs[operand]
-    return node
+_NEGATED = {"le": "gt", "lt": "ge"}
 
 
 def _counts_keys(node: Node, length: Dim) -> bool:
@@ -43,12 +27,15 @@ def _counts_keys(node: Node, length: Dim) -> bool:
     return isinstance(source.op, ops.Iota)
 
 
-def _visible(mask: Node, length: Dim) -> tuple[Node, Node] | None:
-    """The first key for which the mask is true, and one past the last, if those are a run."""
+def run_of(mask: Node, wanted: bool, length: Dim) -> tuple[Node, Node] | None:
+    """The first key for which the mask is as wanted, and one past the last, if those are a run."""
     if mask.shape[-1:] != (length,):
         return None
     rows, function = (*mask.shape[:-1], 1), mask.op.function if type(mask.op) is ops.Math else ""
-    if function in _MIRRORED:
+    if function == "not":
+        return run_of(mask.inputs[0], not wanted, length)
+    if function in _NEGATED:
+        function = function if wanted else _NEGATED[function]
         low, high = build.scalar(0, I64), build.scalar(length, I64)
         keys, limit = mask.inputs
         if not _counts_keys(keys, length):
@@ -63,13 +50,17 @@ def _visible(mask: Node, length: Dim) -> tuple[Node, Node] | None:
         else:
             low = build.math("max", limit, low)
         return build.broadcast(low, rows), build.broadcast(high, rows)
-    if function != "and" and not isinstance(mask.op, ops.Reshape | ops.Broadcast | ops.Cast):
+    needs_both = function == ("and" if wanted else "or")
+    if not needs_both and not isinstance(mask.op, ops.Reshape | ops.Broadcast | ops.Cast):
         return None
-    parts = [x for operand in mask.inputs if (x := _visible(operand, length))]
+    parts = [x for operand in mask.inputs if (x := run_of(operand, wanted, length))]
     if len(parts) < len(mask.inputs):
         return None
-    if function == "and":
-        (low, high), (other_low, other_high) = parts
-        parts = [(build.math("max", low, other_low), build.math("min", high, other_high))]
+    low, high = common_run(parts)
     fit = build.reshape if isinstance(mask.op, ops.Reshape) else build.broadcast
-    return fit(parts[0][0], rows), fit(parts[0][1], rows)
+    return fit(low, rows), fit(high, rows)
+
+
+def common_run(runs: Sequence[tuple[Node, Node]]) -> tuple[Node, Node]:
+    lows, highs = zip(*runs, strict=True)
+    return reduce(partial(build.math, "max"), lows), reduce(partial(build.math, "min"), highs)
