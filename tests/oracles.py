@@ -14,7 +14,7 @@ import qcompile
 from qcompile.api import capture
 from qcompile.ir import ops
 from qcompile.passes.pipeline import optimize
-from qcompile.validation.reference import run_as_written
+from qcompile.validation.references.as_written import run_as_written
 from tests.onnx_graphs import model_of
 
 

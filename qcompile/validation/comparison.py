@@ -32,14 +32,19 @@ from qcompile.validation.compare import (
     distances,
     signal_to_noise,
 )
-from qcompile.validation.eager import Eager
 from qcompile.validation.layers import Layer, measure
 from qcompile.validation.noise import rounding_errors
-from qcompile.validation.onnx_runtimes import OnnxRuntimes
 from qcompile.validation.outcome import Outcome, Sandbox, compare, compare_writes
 from qcompile.validation.overflow import first_overflow
 from qcompile.validation.probe import Probe
-from qcompile.validation.reference import Evaluation, along_taken_branches, run_as_written
+from qcompile.validation.references.as_written import (
+    Evaluation,
+    along_taken_branches,
+    run_as_written,
+)
+from qcompile.validation.references.eager import Eager
+from qcompile.validation.references.onnx_runtime import OnnxRuntimes
+from qcompile.validation.references.saturation import Watch
 from qcompile.validation.results import (
     Results,
     divides_by_scalar,
@@ -47,7 +52,6 @@ from qcompile.validation.results import (
     has_inexact_sizes,
     is_exact,
 )
-from qcompile.validation.saturation import Watch
 from qcompile.validation.translations import Framework, check_translations
 from qcompile.validation.verdict import Validation
 

@@ -9,7 +9,7 @@ from qcompile.ir.graph import Accuracy, Node, topological
 from qcompile.ir.types import F64, Array, is_float
 from qcompile.validation.compare import TOLERANCES, array_difference
 from qcompile.validation.noise import rounding_errors
-from qcompile.validation.reference import Evaluation
+from qcompile.validation.references.as_written import Evaluation
 
 _FUNCTION_ERROR = 1e-6
 _ROUNDING_MARGIN = 3

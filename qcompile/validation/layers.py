@@ -12,7 +12,7 @@ from qcompile.ir.graph import Node
 from qcompile.ir.types import F64, Array, is_float
 from qcompile.validation.compare import signal_to_noise
 from qcompile.validation.probe import Probe
-from qcompile.validation.reference import Evaluation
+from qcompile.validation.references.as_written import Evaluation
 from qcompile.validation.results import Results
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from qcompile.ir.evaluate import Interceptor
 from qcompile.ir.graph import Node
 from qcompile.ir.types import BOOL, F32, F64, Array
-from qcompile.validation.reference import Evaluation
+from qcompile.validation.references.as_written import Evaluation
 from qcompile.validation.results import is_inexact
 
 _LAST_PLACES = 8

@@ -9,7 +9,7 @@ import numpy as np
 
 from qcompile.ir.graph import Node, Origin
 from qcompile.ir.types import BOOL, is_float
-from qcompile.validation.reference import Evaluation
+from qcompile.validation.references.as_written import Evaluation
 from qcompile.validation.results import Results
 
 

@@ -24,7 +24,7 @@ from qcompile.runtime.tensors import NumpyTensors
 from qcompile.targets import Target
 from qcompile.validation.compare import array_difference
 from qcompile.validation.judging import judged
-from qcompile.validation.reference import Evaluation
+from qcompile.validation.references.as_written import Evaluation
 from qcompile.validation.results import Results, has_inexact_sizes, is_inexact
 
 

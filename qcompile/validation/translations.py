@@ -15,7 +15,7 @@ from qcompile.exporter.captured import SourceCall
 from qcompile.ir.graph import Node, topological
 from qcompile.ir.types import Array
 from qcompile.validation.judging import judged
-from qcompile.validation.reference import Evaluation
+from qcompile.validation.references.as_written import Evaluation
 from qcompile.validation.results import is_formula, is_inexact
 
 

@@ -13,7 +13,7 @@ from torch.ao.nn.quantized import functional as qF
 
 import qcompile
 from qcompile.api import capture
-from qcompile.validation.reference import run_as_written
+from qcompile.validation.references.as_written import run_as_written
 from tests.oracles import check, integer_products, randn
 
 ops = torch.ops.quantized

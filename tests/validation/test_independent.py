@@ -12,7 +12,7 @@ from qcompile.exporter.fx import aliasing, native_ops, registry
 from qcompile.exporter.onnx import capture
 from qcompile.exporter.onnx import registry as onnx_registry
 from qcompile.ir import build
-from qcompile.validation import onnx_runtimes
+from qcompile.validation.references import onnx_runtime
 from tests.graphs import codes, dq, native, q
 from tests.onnx_graphs import model_of
 
@@ -68,7 +68,7 @@ def test_a_fault_between_the_ops(monkeypatch):
 @pytest.mark.parametrize("op", ["Softmax", "Neg"])
 def test_a_fault_in_an_onnx_translator(op, has_runtime, monkeypatch):
     if not has_runtime:
-        monkeypatch.setattr(onnx_runtimes, "_onnx_runtime", lambda: None)
+        monkeypatch.setattr(onnx_runtime, "_onnx_runtime", lambda: None)
     name = "ONNX Runtime" if has_runtime else "onnx's reference evaluator"
     model = model_of(f"(float[3, 9] x) => (float[3, 9] y) {{ a = {op}(x) y = Abs(a) }}")
     x = np.random.default_rng(0).standard_normal((3, 9), np.float32)

@@ -19,7 +19,7 @@ from qcompile.ir import ops
 from qcompile.ir.graph import Node
 from qcompile.ir.types import Array
 from qcompile.torch_private import pytree
-from qcompile.validation.saturation import Watch
+from qcompile.validation.references.saturation import Watch
 
 
 class Eager:

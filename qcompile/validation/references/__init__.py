@@ -1,0 +1,1 @@
+"""What a compiled model is compared with: eager, ONNX Runtime, and the captured graph in NumPy."""
