@@ -45,6 +45,10 @@ class Captured:
     diagnostics: tuple[str, ...] = ()
     joined: tuple[tuple[Node, Node], ...] = ()  # parameters that a native cat expects to be equal
     calls: tuple[SourceCall, ...] = ()  # for validation, which runs each in its own framework
+    # Also for validation: what each named tensor of an ONNX graph became, whatever its nodes were
+    # converted to, and what was then done to the whole graph.
+    tensors: Mapping[str, Any] = field(default_factory=dict)
+    finish: Callable[[Graph], Graph] | None = None
 
     # Captures the graph that snapshots hold, where that is not this one.
     stored_form: Callable[[], Graph] | None = None

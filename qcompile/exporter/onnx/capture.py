@@ -79,7 +79,13 @@ def capture(
     )
     measured, conditions = tuple(sizes.measured), tuple(sizes.conditions)
     written = Graph(tuple(nodes), outputs, given_sizes, measured, (), conditions, sizes.hints)
-    captured = Captured(without_inner_rounding(written), signature, calls=tuple(translation.calls))
+    captured = Captured(
+        without_inner_rounding(written),
+        signature,
+        calls=tuple(translation.calls),
+        tensors=translation.latest,
+        finish=without_inner_rounding,
+    )
     return captured.with_seeds(sizes.seeds) if sizes.draws else captured
 
 

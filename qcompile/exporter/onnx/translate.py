@@ -53,6 +53,7 @@ class Translation:
     def __init__(self, opset: int) -> None:
         self.sizes = OnnxSizes()
         self.calls: list[SourceCall] = []
+        self.latest: Scope = {}  # of the graph that ended last, which finally is the model's own
         self.problems: list[tuple[Origin, str]] = []
         self._opset, self._serial = opset, count()
 
@@ -74,6 +75,7 @@ class Translation:
                 self.problems.append((origin, _misfit(error)))
             scope.update(dict.fromkeys(node.output))
             scope.update(zip(node.output, results, strict=False))
+        self.latest = scope
         outputs = (_read(scope, output.name) for output in graph.output)
         return [value for value in outputs if value is not None]
 
