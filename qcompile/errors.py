@@ -1,5 +1,6 @@
 """The exceptions that qcompile raises."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,19 @@ class Error(Exception):
 
 class UnsupportedError(Error):
     """The model uses something that qcompile cannot compile."""
+
+
+class VaryingInputError(UnsupportedError):
+    """The model may compile once the `values` of these inputs, and these `sizes`, are fixed.
+
+    A size is the name of an input, and an axis.
+    """
+
+    def __init__(
+        self, message: str = "", values: Iterable[str] = (), sizes: Iterable[tuple[str, int]] = ()
+    ) -> None:
+        super().__init__(message)
+        self.values, self.sizes = frozenset(values), frozenset(sizes)
 
 
 class InputError(Error, ValueError):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import EncodeError
 from onnx import helper
 from onnx.backend import base
 
@@ -47,8 +48,11 @@ def is_compatible(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) ->
 def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
     if not supports_device(device):
         raise InputError(f"qcompile's ONNX backend runs on the CPU, not on {device!r}")
-    is_proto = isinstance(model, onnx.ModelProto)
-    return _Prepared(InferenceSession(model.SerializeToString() if is_proto else model))
+    try:
+        source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    except (EncodeError, ValueError):
+        raise InputError("the model is over 2 GiB; save its weights as external data") from None
+    return _Prepared(InferenceSession(source))
 
 
 def run_model(

@@ -6,7 +6,6 @@ rows in it, which is wrong for a call with one.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -18,6 +17,7 @@ from qcompile.exporter.captured import Captured
 from qcompile.exporter.fx.capture import as_tensors, capture
 from qcompile.exporter.fx.dimensions import request_for
 from qcompile.ir.digest import digest
+from qcompile.runtime.forks import BuildLock
 from qcompile.runtime.model import CompiledModel
 
 _MOST_VARIANTS = 16
@@ -36,14 +36,16 @@ class Variants:
         self._request = request_for(source, self._examples, dynamic_shapes)
         self._digest = digest(captured.graph)
         self._models: list[CompiledModel] = []
-        self._lock = threading.Lock()
+        self._lock = BuildLock()
 
     def __call__(self, inputs: tuple[Any, ...]) -> CompiledModel | None:
         """None if the caller ruled these sizes out, or the model cannot take them."""
-        if known := next((model for model in self._models if model._takes(inputs)), None):
+        if known := self._known(inputs):
             return known
         examples = as_tensors(inputs)
-        with self._lock, suppress(UnsupportedError, IndexError):
+        with self._lock.held(), suppress(UnsupportedError, IndexError):
+            if known := self._known(inputs):  # another thread has just built it
+                return known
             if len(self._models) < _MOST_VARIANTS and self._request.admits(examples):
                 captured = capture(self._source, examples, self._request.loosened(Dim.AUTO))
                 first = capture(self._source, self._examples, self._request.shapes)
@@ -55,3 +57,6 @@ class Variants:
                     self._models.append(model)
                     return model
         return None
+
+    def _known(self, inputs: tuple[Any, ...]) -> CompiledModel | None:
+        return next((model for model in self._models if model._takes(inputs)), None)

@@ -14,6 +14,7 @@ import torch
 
 import qcompile
 from qcompile import api, onnx_backend
+from qcompile.errors import VaryingInputError
 from qcompile.runtime import threads
 from qcompile.session import specialising
 from tests.onnx_graphs import model_of
@@ -130,12 +131,90 @@ def test_a_size_of_one_broadcasts():
 
 
 def test_unknown_ranks_and_operands_that_must_be_constant_wait_for_the_call(monkeypatch):
-    monkeypatch.setattr(specialising, "MOST_VARIANTS", 3)
+    monkeypatch.setattr(specialising, "MOST_VARIANTS", 2)
     pair = sessions(
         model_of("(float[] x, int64[1] axes) => (float[] y) { y = ReduceMax(x, axes) }")
     )
-    assert_alike(pair, *({"x": f(2, 3), "axes": np.int64([axis])} for axis in (0, 1)))
-    assert len(pair[0]._models._variants) == 3
+    assert_alike(pair, *({"x": f(2, 3), "axes": np.int64([axis])} for axis in (0, 1, -1)))
+    assert len(pair[0]._models._variants) == 2
+    with pytest.raises(qcompile.InputError, match="no axis 2"):
+        pair[0].run(None, {"x": f(2, 3), "axes": np.int64([2])})
+
+
+@pytest.mark.parametrize("axes", ["Identity(given)", "ArgMin(ids)"])
+def test_a_callers_data_is_never_compiled_in(axes, builds, tmp_path, monkeypatch):
+    monkeypatch.setenv("QCOMPILE_CACHE_DIR", str(tmp_path))
+    pair = sessions(
+        model_of(f"""(float[n,4] x, int64[1] given, int64[2] ids) => (float[a] y, int64[2] z)
+            {{ axes = {axes}  y = ReduceMax<keepdims=0>(x, axes)  z = Add(ids, ids) }}""")
+    )
+    secrets = np.int64([[987654321, 123456789], [555666777, 31337313]])
+    for n, ids in enumerate(secrets, 2):
+        assert_alike(pair, {"x": f(n, 4), "given": np.int64([1]), "ids": ids})
+    stored = b"".join(path.read_bytes() for path in tmp_path.iterdir())
+    assert len(builds) == (1 if "given" in axes else 2) and b"ELF" in stored
+    for number in (*secrets.flat, *(2 * secrets).flat):
+        assert np.int32(number).tobytes() not in stored and str(number).encode() not in stored
+
+
+def test_a_refusal_names_the_inputs_that_decide_it():
+    model = model_of(
+        """(float[n,c,w] x, float[4,c,k] kernel, int64[1] axes, float[1] gain)
+        => (float[] y, float[] z)
+        { y = Conv(x, kernel)  g = Mul(x, gain)  z = ReduceMax(g, axes) }"""
+    )
+    with pytest.raises(VaryingInputError, match="dimension 2 of input 'kernel'") as refusal:
+        qcompile.compile(model)
+    assert (refusal.value.values, refusal.value.sizes) == ({"axes"}, {("kernel", 2)})
+
+
+SQUEEZE = """(float[b,c,s] x) => (float[] y) {
+    shape = Shape(x)  channels = Gather(shape, one)  is_mono = Equal(channels, one)
+    y = If(is_mono) <then_branch = g () => (float[] p) { p = Squeeze(x, one) },
+        else_branch = g () => (float[] q) { q = Identity(x) }> }"""
+
+
+def test_branches_of_different_ranks_fix_only_the_size_that_chooses(builds):
+    pair = sessions(model_of(SQUEEZE, one=np.int64([1])))
+    assert_alike(pair, *({"x": f(b, c, s)} for c in (1, 3) for b, s in [(2, 5), (4, 3)]))
+    assert len(builds) == 2
+
+
+def test_a_flag_may_choose_a_rank_or_rule_out_a_branch_that_cannot_run():
+    def model(otherwise, choice="Identity(flag)"):
+        text = f"""(bool flag, float[3,3] x) => (float[] y) {{ c = {choice}
+            y = If(c) <then_branch = g () => (float[] p) {{ p = Neg(x) }},
+                else_branch = g () => (float[] q) {{ q = {otherwise} }}> }}"""
+        return model_of(text)
+
+    calls = [{"flag": np.array(flag), "x": f(3, 3)} for flag in (True, False)]
+    assert_alike(sessions(model("ReduceMax<keepdims=0>(x)")), *calls)
+    session = qcompile.InferenceSession(model("Det(x)").SerializeToString())
+    assert np.array_equal(session.run(None, calls[0])[0], -f(3, 3))
+    with pytest.raises(qcompile.UnsupportedError, match="Det"):
+        session.run(None, calls[1])
+    by_data = model("Det(x)", "Cast<to=9>(top)  top = ReduceMax<keepdims=0>(x)")
+    with pytest.raises(qcompile.UnsupportedError, match="Det"):
+        qcompile.InferenceSession(by_data.SerializeToString())
+
+
+def test_a_second_start_finds_its_variant_without_the_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("QCOMPILE_CACHE_DIR", str(tmp_path / "cache"))
+    onnx.save(model_of(SQUEEZE, one=np.int64([1])), path := tmp_path / "m.onnx")
+    qcompile.InferenceSession(path).run(None, {"x": f(2, 3, 2)})
+    again = "import numpy, qcompile; s = qcompile.InferenceSession(sys.argv[1])\n"
+    again += "print(s.run(None, {'x': numpy.ones((4, 3, 5), 'f')})[0].shape)"
+    same = {name: os.environ.get(name, "") for name in ("PATH", "CC")}
+    assert run_without_compiler(again, path, **same) == "(4, 3, 5)\n"
+
+
+def test_an_oversized_file_is_refused_before_it_is_read(tmp_path, monkeypatch):
+    with (path := tmp_path / "large.onnx").open("wb") as file:
+        file.truncate(2**31)
+    monkeypatch.delattr(os, "pread")
+    for opened in (qcompile.InferenceSession, onnx_backend.prepare):
+        with pytest.raises(qcompile.InputError, match="over 2 GiB"):
+            opened(path)
 
 
 def test_a_model_that_cannot_run_is_refused_at_once(tmp_path):

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
-from qcompile.errors import InputError, UnsupportedError
+from qcompile.errors import InputError
 from qcompile.ir import build
 from qcompile.ir.arithmetic import is_nonnegative
-from qcompile.ir.graph import Condition, Node, at_most, same_size
+from qcompile.ir.graph import Condition, Node, NotConstantError, at_most, same_size
 from qcompile.ir.polynomial import Atom, Dim, Symbol
 from qcompile.ir.types import I64
 
@@ -84,7 +84,7 @@ class SizeRecord:
 
 def static(value: Dim, what: str) -> int:
     if not isinstance(value, int):
-        raise UnsupportedError(f"{what} must be a constant")
+        raise NotConstantError(f"{what} must be a constant", value)
     return value
 
 

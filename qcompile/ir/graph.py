@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import Enum, IntEnum, auto
 from functools import cached_property
 from itertools import count
 from typing import Any, ClassVar
 
-from qcompile.ir.polynomial import Atom, Dim, Shape, Substitution, Symbol
+from qcompile.errors import UnsupportedError
+from qcompile.ir.polynomial import Atom, Dim, Expr, Shape, Substitution, Symbol
 from qcompile.ir.types import Array, DType, TensorType, TupleType
 
 
@@ -161,6 +162,13 @@ class Node:
     def accuracy(self) -> Accuracy:
         return self.op.accuracy(*(operand.type for operand in self.inputs))
 
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        """Those in its shape and in its op's sizes."""
+        attributes = (getattr(self.op, each.name) for each in fields(self.op))
+        dims = (x for x in (*self.shape, *attributes) if isinstance(x, Expr))
+        return frozenset().union(*(dim.symbols for dim in dims))
+
     def with_inputs(self, *inputs: Node) -> Node:
         if inputs == self.inputs:
             return self
@@ -171,6 +179,14 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.op.name} {self.type}>"
+
+
+class NotConstantError(UnsupportedError):
+    """An op must know these tensors or sizes when it is compiled."""
+
+    def __init__(self, message: str, *unknown: Node | Dim) -> None:
+        super().__init__(message)
+        self.unknown = unknown
 
 
 def next_serial() -> int:

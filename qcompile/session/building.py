@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from qcompile import api
 from qcompile.exporter.onnx.capture import capture
@@ -39,22 +39,30 @@ def compiled(
     data: bytes, file: Path | None, recipe: Recipe, feeds: Feeds | None, target: Target
 ) -> CompiledModel:
     model = parse_model(data, file)
-    if feeds is not None:
-        feeds = _specialise(model.graph, recipe, feeds)
-    result = api.compile_captured(capture(model, feeds, None, file), target, uses_cache=False)
+    sizes = _specialise(model.graph, recipe)
+    values = {name: feeds[name] for name, _ in recipe.values} if feeds else None
+    captured = capture(model, feeds, sizes, file, values)
+    result = api.compile_captured(captured, target, uses_cache=False)
     result._captured = None  # it would keep the source's weights alive
     return result
 
 
-def _specialise(graph: onnx.GraphProto, recipe: Recipe, feeds: Feeds) -> Feeds:
-    """Gives the feeds that remain inputs."""
-    shapes, constants = dict(recipe.shapes), dict(recipe.constants)
+def _specialise(graph: onnx.GraphProto, recipe: Recipe) -> dict[str, int]:
+    """Gives the fixed sizes, by names of their own.
+
+    In the graph, onnx's shape inference would refuse them for the branch that they rule out.
+    """
+    shapes, sizes = dict(recipe.shapes), dict[str, int]()
     for at in reversed(range(len(graph.initializer))):
-        if graph.initializer[at].name in feeds:
+        if graph.initializer[at].name in shapes:
             del graph.initializer[at]
     for value in graph.input:
         if value.name in shapes:
-            element = value.type.tensor_type.elem_type
-            value.type.CopyFrom(helper.make_tensor_type_proto(element, shapes[value.name]))
-    graph.initializer.extend(numpy_helper.from_array(feeds[name], name) for name in constants)
-    return {name: x for name, x in feeds.items() if name not in constants}
+            tensor, shape = value.type.tensor_type, list(shapes[value.name])
+            declared = [dim.dim_value for dim in tensor.shape.dim]
+            for axis, size in enumerate(shape):
+                if isinstance(size, int) and not (size and declared[axis : axis + 1] == [size]):
+                    sizes[name := f"fixed at {size}"] = size
+                    shape[axis] = name
+            value.type.CopyFrom(helper.make_tensor_type_proto(tensor.elem_type, shape))
+    return sizes

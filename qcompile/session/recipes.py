@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Collection, Container, Iterator
 from typing import NamedTuple
 
 from qcompile.session.feeds import Feeds
 from qcompile.signature import Header
-
-MOST_CONSTANT_ELEMENTS = 64
 
 
 class Recipe(NamedTuple):
     """The empty one stands for the model as it is written."""
 
     shapes: tuple[tuple[str, tuple[int | str, ...]], ...] = ()
-    constants: tuple[tuple[str, bytes], ...] = ()  # inputs whose values are compiled in
+    # The inputs whose values decide a shape, an axis or a branch, each with a digest of its value.
+    values: tuple[tuple[str, bytes], ...] = ()
 
 
-def recipes_for(header: Header, feeds: Feeds) -> Iterator[Recipe]:
-    """From the one that serves the most calls to the one that serves the fewest."""
-    yield Recipe(tuple(_relabelled(header, feeds)))
-    pinned = tuple((name, x.shape) for name, x in feeds.items())
-    yield Recipe(pinned)
-    small = {k: x for k, x in feeds.items() if x.ndim <= 1 and x.size <= MOST_CONSTANT_ELEMENTS}
-    integers = {name: x for name, x in small.items() if x.dtype.kind in "iub"}
-    for chosen in filter(None, (integers, small)):
-        yield Recipe(pinned, tuple((name, x.tobytes()) for name, x in chosen.items()))
+def recipe_for(
+    header: Header, feeds: Feeds, values: Collection[str], sizes: Container[tuple[str, int]]
+) -> Recipe:
+    """The one that serves the most calls, of those that fix these inputs and these axes."""
+    digests = ((name, hashlib.sha256(feeds[name].tobytes()).digest()) for name in sorted(values))
+    return Recipe(tuple(_relabelled(header, feeds, sizes)), tuple(digests))
 
 
-def _relabelled(header: Header, feeds: Feeds) -> Iterator[tuple[str, tuple[int | str, ...]]]:
+def _relabelled(
+    header: Header, feeds: Feeds, fixed: Container[tuple[str, int]]
+) -> Iterator[tuple[str, tuple[int | str, ...]]]:
     """Dimensions share a name only if they also share a size. A size of 1 may broadcast."""
     declared = {x.name: x.shape for x in header.inputs + header.defaults}
     names: dict[object, str] = {}
@@ -37,7 +36,7 @@ def _relabelled(header: Header, feeds: Feeds) -> Iterator[tuple[str, tuple[int |
         dims = zip(declared[name] or (None,) * array.ndim, array.shape, strict=True)
         shape = (
             size
-            if size <= 1 or isinstance(label, int)
+            if size <= 1 or isinstance(label, int) or (name, axis) in fixed
             else names.setdefault((label or (name, axis), size), f"size{len(names)}")
             for axis, (label, size) in enumerate(dims)
         )

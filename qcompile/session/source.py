@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 
 from qcompile import cache
-from qcompile.errors import Error, InputError, has_compiler, needs_compiler
+from qcompile.errors import Error, InputError, VaryingInputError, has_compiler, needs_compiler
 from qcompile.runtime.manifest import restore_header
 from qcompile.runtime.model import CompiledModel
 from qcompile.session.feeds import Feeds
@@ -21,6 +21,7 @@ from qcompile.session.recipes import Recipe
 from qcompile.targets import find_target
 
 _CHUNK_BYTES = 1 << 20
+_MOST_PROTOBUF_BYTES = 2**31 - 1
 
 
 class Source:
@@ -35,6 +36,10 @@ class Source:
             # Held open, since a caller may delete the file before a variant is needed.
             self._file, self._descriptor = model.absolute(), os.open(model, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)
+        self._size = os.fstat(self._descriptor).st_size if self._file else len(self._data)
+        if self._size > _MOST_PROTOBUF_BYTES:
+            name = repr(str(self._file)) if self._file else "the model"
+            raise InputError(f"{name} is over 2 GiB; save its weights as external data")
         self._own_digest = self._digest_of_model()
         key = cache.key_of_source(self._own_digest, None)
         if (note := cache.load_note(key)) is None:
@@ -51,7 +56,15 @@ class Source:
         key = cache.key_of_source(identity, self._target)
         if (contents := cache.load_model(key)) is not None:
             return CompiledModel._of(contents)
-        model = _building().compiled(self._bytes(), self._file, recipe, feeds, self._target)
+        note_key = cache.key_of_source(identity + b"refusal", None)
+        if note := cache.load_note(note_key):
+            raise VaryingInputError(note["message"], note["values"], map(tuple, note["sizes"]))
+        try:
+            model = _building().compiled(self._bytes(), self._file, recipe, feeds, self._target)
+        except VaryingInputError as error:
+            needs = {"values": sorted(error.values), "sizes": sorted(error.sizes)}
+            cache.store_note(note_key, {"message": str(error), **needs})
+            raise
         self._require(self._digest_of_external_data() == self._external_digest)
         cache.store_model(key, model._contents())
         return model
@@ -63,9 +76,9 @@ class Source:
     def _digest_of_model(self) -> bytes:
         if self._file is None:
             return hashlib.sha256(self._data).digest()
-        state, size = hashlib.sha256(), os.fstat(self._descriptor).st_size
-        for start in range(0, size, _CHUNK_BYTES):
-            state.update(os.pread(self._descriptor, _CHUNK_BYTES, start))
+        state = hashlib.sha256()
+        for start in range(0, self._size, _CHUNK_BYTES):
+            state.update(os.pread(self._descriptor, min(_CHUNK_BYTES, self._size - start), start))
         return state.digest()
 
     def _digest_of_external_data(self) -> bytes:
@@ -85,11 +98,11 @@ class Source:
         return state.digest()
 
     def _bytes(self) -> bytes:
+        """Read by position, since forked processes share the descriptor's own."""
         if self._file is None:
             return self._data
-        with open(self._descriptor, "rb", closefd=False) as file:
-            file.seek(0)
-            data = file.read()
+        data = os.pread(self._descriptor, self._size, 0)
+        data += os.pread(self._descriptor, self._size - len(data), len(data))  # Linux caps a read
         self._require(hashlib.sha256(data).digest() == self._own_digest)
         return data
 

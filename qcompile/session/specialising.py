@@ -2,79 +2,100 @@
 
 from __future__ import annotations
 
-import re
-import threading
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import copy
 from pathlib import Path
 
-from qcompile.errors import Error, InputError, UnsupportedError
+from qcompile.errors import Error, InputError, UnsupportedError, VaryingInputError
+from qcompile.runtime.forks import BuildLock
 from qcompile.runtime.memory import Array
 from qcompile.runtime.model import CompiledModel
 from qcompile.session.feeds import Feeds
 from qcompile.session.models import Models, call, is_about_sizes
-from qcompile.session.recipes import Recipe, recipes_for
+from qcompile.session.recipes import Recipe, recipe_for
 from qcompile.session.source import Source
 from qcompile.signature import Header
 
 MOST_VARIANTS = 16
-# How the exporter words a refusal that known sizes or values would lift.
-_NEEDS_CONSTANTS = re.compile(r"\b(constants?|symbolic)\b")
+_MOST_REFUSALS = 256
 
 
 class Specialising(Models):
     header: Header
 
     def __init__(self, model: Path | bytes, threads: int) -> None:
-        self._source, self._threads = Source(model), threads
-        self.header = self._source.header
-        self._variants: dict[Recipe, CompiledModel | Error] = {}
-        self._lock = threading.Lock()
+        self._threads, self._lock = threads, BuildLock()
+        self._variants: OrderedDict[Recipe, CompiledModel] = OrderedDict()
+        # These are kept too, since finding one again would take a translation.
+        self._refusals: OrderedDict[Recipe, Error] = OrderedDict()
         self._general: CompiledModel | None = None
-        if all(x.shape is not None or not x.dtype for x in self.header.inputs):
-            try:
-                self._general = self._built(Recipe(), None)
-            except UnsupportedError as error:
-                if not (self.header.inputs and _NEEDS_CONSTANTS.search(str(error))):
-                    raise
+        self._needed = VaryingInputError()  # what every variant must fix
+        with self._lock.held():
+            self._source = Source(model)
+            self.header = self._source.header
+            if all(x.shape is not None or not x.dtype for x in self.header.inputs):
+                try:
+                    self._general = self._built(Recipe(), None)
+                except VaryingInputError as error:
+                    self._needed = copy(error)
         self.signature = self._general._signature if self._general else None
 
     def run(self, feeds: Feeds) -> list[Array]:
         refusals: list[Error] = []
-        if self._general and len(feeds) == len(self.header.inputs):
-            try:
-                return call(self._general, feeds)
-            except InputError as error:
-                if not is_about_sizes(error, self._general, feeds):
-                    raise
-                refusals.append(error)
-        for recipe in recipes_for(self.header, feeds):
-            if recipe.constants and not _NEEDS_CONSTANTS.search(str(refusals[-1])):
-                break
-            variant = self._variant(recipe, feeds)
-            if isinstance(variant, Error):
-                refusals.append(variant)
+        for model in self._candidates(feeds):
+            if isinstance(model, Error):
+                refusals.append(model)
                 continue
             try:
-                return call(variant, feeds)
+                return call(model, feeds)
             except InputError as error:
-                if not is_about_sizes(error, variant, feeds):
+                if not is_about_sizes(error, model, feeds):
                     raise
                 refusals.append(error)
-        # The general build words a wrong call best, in the model's own names.
-        refusal = refusals[0 if self._general else -1]
-        raise type(refusal)(*refusal.args)
+        # The most general build words a wrong call best.
+        raise copy(next((x for x in refusals if isinstance(x, InputError)), refusals[-1]))
+
+    def _candidates(self, feeds: Feeds) -> Iterator[CompiledModel | Error]:
+        """From the one that serves the most calls to the one that serves the fewest."""
+        if self._general and len(feeds) == len(self.header.inputs):
+            yield self._general
+        values, sizes = set(self._needed.values), set(self._needed.sizes)
+        every = {(name, axis) for name, x in feeds.items() for axis in range(x.ndim)}
+        while True:
+            found = self._variant(recipe_for(self.header, feeds, values, sizes), feeds)
+            yield found
+            fixed = len(values) + len(sizes)
+            if isinstance(found, VaryingInputError):
+                values |= found.values
+                sizes |= found.sizes
+            if len(values) + len(sizes) == fixed:
+                if sizes >= every:
+                    return
+                sizes |= every
 
     def _variant(self, recipe: Recipe, feeds: Feeds) -> CompiledModel | Error:
-        """A refusal is kept too, since finding it again would take a translation."""
-        with self._lock:
-            if (found := self._variants.pop(recipe, None)) is None:
-                try:
-                    found = self._built(recipe, feeds)
-                except (InputError, UnsupportedError) as error:
-                    found = type(error)(*error.args)  # without the frames that it holds
-            self._variants[recipe] = found
-            if len(self._variants) > MOST_VARIANTS:
-                del self._variants[next(iter(self._variants))]
+        """Only a call that needs a new build waits for another's."""
+        if found := self._known(recipe):
             return found
+        with self._lock.held():
+            if found := self._known(recipe):
+                return found
+            try:
+                found = self._variants[recipe] = self._built(recipe, feeds)
+            except (InputError, UnsupportedError) as error:
+                found = self._refusals[recipe] = copy(error)  # without the frames that it holds
+            for kept, most in ((self._variants, MOST_VARIANTS), (self._refusals, _MOST_REFUSALS)):
+                if len(kept) > most:
+                    kept.popitem(last=False)
+            return found
+
+    def _known(self, recipe: Recipe) -> CompiledModel | Error | None:
+        with suppress(KeyError):
+            self._variants.move_to_end(recipe)
+            return self._variants[recipe]
+        return self._refusals.get(recipe)
 
     def _built(self, recipe: Recipe, feeds: Feeds | None) -> CompiledModel:
         model = self._source.compiled(recipe, feeds)

@@ -6,14 +6,14 @@ A body is translated like a branch. Its step's number is a symbolic size, so it 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.sizes import SizeRecord
 from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import is_nonnegative, maximum
 from qcompile.ir.graph import Graph, MadeBefore, Node, next_serial, topological
-from qcompile.ir.polynomial import Dim, Expr, Shape, Substitution, Symbol, product, symbols_of
+from qcompile.ir.polynomial import Dim, Shape, Substitution, Symbol, product, symbols_of
 from qcompile.ir.regions import closed
 from qcompile.ir.types import BOOL, I64, TensorType
 
@@ -102,9 +102,7 @@ def _translated(
 
 
 def _may_change(node: Node, step: Symbol) -> bool:
-    attributes = (getattr(node.op, each.name) for each in fields(node.op))
-    dims = (x for x in (*node.shape, *attributes) if isinstance(x, Expr))
-    return isinstance(node.op, ops.Input | ops.Control) or any(step in x.symbols for x in dims)
+    return isinstance(node.op, ops.Input | ops.Control) or step in node.symbols
 
 
 def _growing(first: Shape, second: Shape, step: Symbol) -> Shape:

@@ -9,11 +9,12 @@ from typing import Any
 
 import onnx
 
-from qcompile.errors import UnsupportedError
+from qcompile.errors import InputError, UnsupportedError
 from qcompile.exporter.captured import Captured, unsupported
 from qcompile.exporter.keywords import values_for
 from qcompile.exporter.layers.random import seeds_input
 from qcompile.exporter.onnx import values
+from qcompile.exporter.onnx.deciding import varying
 from qcompile.exporter.onnx.dimensions import declared_shape, input_shapes
 from qcompile.exporter.onnx.files import read_model
 from qcompile.exporter.onnx.half import without_inner_rounding
@@ -22,7 +23,8 @@ from qcompile.exporter.onnx.normalise import normalise
 from qcompile.exporter.onnx.translate import Scope, Translation, require_moderate
 from qcompile.ir import ops
 from qcompile.ir.graph import Graph, SizeSource
-from qcompile.ir.types import TensorType
+from qcompile.ir.types import Array, TensorType
+from qcompile.report import printable
 from qcompile.signature import Signature, Structure, TensorSpec
 
 
@@ -31,8 +33,13 @@ def capture(
     examples: Sequence[Any] | Mapping[str, Any] | None,
     dynamic_shapes: Any,
     file: Path | None = None,
+    fixed: Mapping[str, Array] | None = None,
 ) -> Captured:
-    """`file` locates the external data of a model that is given in memory."""
+    """`file` locates the external data of a model that is given in memory.
+
+    `fixed` is given where the examples are those of a call. The result is then right only for
+    calls whose inputs have these values.
+    """
     if not isinstance(source, onnx.ModelProto):
         source, file = read_model(source), Path(source)
     model = normalise(source, file)
@@ -58,15 +65,24 @@ def capture(
         specs.append(_spec(name, converted))
 
     sizes.seeds = seeds_input(len(nodes))
+    inputs = dict(zip(given, nodes, strict=True))
+    sizes.assume({inputs[name]: x.view(inputs[name].dtype) for name, x in (fixed or {}).items()})
     results = translation.run(graph, scope)
-    if translation.problems:
-        raise unsupported(translation.problems)
     given_sizes = tuple(
         (dim, SizeSource(name, axis))
         for name, shape in shapes.items()
         for axis, dim in enumerate(shape)
         if not isinstance(dim, int)
     )
+    if translation.problems:
+        problems = translation.problems
+        refusal = unsupported([(x.origin, x.text) for x in problems])
+        if all(x.causes for x in problems):
+            raise varying(str(refusal), (x.causes or () for x in problems), inputs, given_sizes)
+        if fixed is not None and all(x.is_misfit for x in problems):
+            first = problems[0]
+            raise InputError(printable(f"the inputs do not fit {first.origin}: {first.text}"))
+        raise refusal
     outputs = tuple(map(values.as_bytes, results))
     signature = Signature(
         tuple(given),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -12,7 +12,7 @@ from qcompile.errors import UnsupportedError
 from qcompile.exporter.sizes import SizeRecord, static
 from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import choose, floor_divide, is_nonnegative, maximum, minimum, remainder
-from qcompile.ir.graph import Condition, Node, topological
+from qcompile.ir.graph import Condition, Node, NotConstantError, topological
 from qcompile.ir.polynomial import Dim, Substitution
 from qcompile.ir.types import BOOL, I32, I64, Array
 
@@ -50,7 +50,14 @@ class OnnxSizes(SizeRecord):
         super().__init__()
         # Arrays of objects hold symbolic dimensions.
         self._entries: dict[Node, Array | None] = {}
+        # As `_entries`, but given the values that some inputs are assumed to have.
+        self._assumed = self._entries
         self._measures: dict[Node, list[Dim]] = {}
+
+    def assume(self, inputs: Mapping[Node, Array]) -> None:
+        """They settle shapes, axes and branches, and nothing else: data is never compiled in."""
+        if inputs:
+            self._assumed = dict(inputs)
 
     @contextmanager
     def in_branch(self, choice: Node, holds: bool) -> Iterator[list[Condition]]:
@@ -59,18 +66,19 @@ class OnnxSizes(SizeRecord):
             yield conditions
         self._measures = outer
 
-    def _known(self, node: Node) -> Array | None:
-        for step in topological([node], self._entries):
-            entries = self._evaluate(step)
+    def _known(self, node: Node, known: dict[Node, Array | None]) -> Array | None:
+        for step in topological([node], known):
+            entries = self._evaluate(step, known)
             is_boxed = entries is not None and entries.dtype == object
             if entries is not None and is_boxed and all(isinstance(x, int) for x in entries.flat):
                 entries = entries.astype(step.dtype)
-            self._entries[step] = entries
-        return self._entries[node]
+            known[step] = entries
+        return known[node]
 
-    def _evaluate(self, node: Node) -> Array | None:
+    @staticmethod
+    def _evaluate(node: Node, known: Mapping[Node, Array | None]) -> Array | None:
         op, size = node.op, node.type.size
-        operands = [x for x in map(self._entries.get, node.inputs) if x is not None]
+        operands = [x for x in map(known.get, node.inputs) if x is not None]
         is_small = isinstance(size, int) and size <= _MOST_ELEMENTS
         if not is_small or len(operands) < len(node.inputs):
             return None
@@ -91,15 +99,20 @@ class OnnxSizes(SizeRecord):
 
     def settled(self, node: Node) -> Node:
         """A constant, where the node is small and its value is known."""
-        entries = self._known(node)
+        entries = self._known(node, self._entries)
         if entries is None or entries.dtype == object or isinstance(node.op, ops.Constant):
             return node
         return build.constant(entries)
 
+    def decided(self, node: Node) -> Array | None:
+        """The value of an operand that steers its op, if it is the same in every call."""
+        entries = self._known(node, self._assumed)
+        return build.value_of(node) if entries is None or entries.dtype == object else entries
+
     def constant(self, node: Node, what: str) -> Array:
-        value = build.value_of(self.settled(node))
+        value = self.decided(node)
         if value is None:
-            raise UnsupportedError(f"{what} must be constant")
+            raise NotConstantError(f"{what} must be constant", node)
         return value
 
     def integers(self, node: Node, what: str) -> list[int]:
@@ -107,16 +120,16 @@ class OnnxSizes(SizeRecord):
 
     def is_derived(self, node: Node) -> bool:
         """Whether its entries follow from constants and sizes."""
-        return self._known(node) is not None
+        return self._known(node, self._assumed) is not None
 
     def derived(self, node: Node, what: str) -> list[Dim]:
         if not self.is_derived(node):
-            raise UnsupportedError(f"{what} must follow from constants and sizes")
+            raise NotConstantError(f"{what} must follow from constants and sizes", node)
         return self.dims(node)
 
     def dims(self, node: Node) -> list[Dim]:
         """Entries that depend on data are measured when the model runs."""
-        if (entries := self._known(node)) is not None:
+        if (entries := self._known(node, self._assumed)) is not None:
             return list(entries.ravel().tolist())
         if node not in self._measures:
             flat = build.math(

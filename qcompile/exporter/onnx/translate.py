@@ -8,7 +8,7 @@ from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -17,6 +17,7 @@ from onnx import helper
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.captured import MOST_AXES, MOST_ELEMENTS, SourceCall
 from qcompile.exporter.onnx import operators  # noqa: F401  (registers the translators)
+from qcompile.exporter.onnx.deciding import Causes, Deciders
 from qcompile.exporter.onnx.definitions import evaluated, function_body, has_function
 from qcompile.exporter.onnx.files import array_of, subgraphs
 from qcompile.exporter.onnx.registry import TRANSLATORS, Call, domain_of
@@ -39,6 +40,13 @@ _MALFORMED = (
 )
 
 
+class Problem(NamedTuple):
+    origin: Origin
+    text: str
+    is_misfit: bool  # the op is supported, but not its operands' shapes or values
+    causes: Causes | None  # what a caller could fix
+
+
 class _ReportedError(Exception):
     """A subgraph failed, for causes that are among the problems already."""
 
@@ -54,7 +62,8 @@ class Translation:
         self.sizes = OnnxSizes()
         self.calls: list[SourceCall] = []
         self.latest: Scope = {}  # of the graph that ended last, which finally is the model's own
-        self.problems: list[tuple[Origin, str]] = []
+        self.problems: list[Problem] = []
+        self._deciders = Deciders(self.sizes)
         self._opset, self._serial = opset, count()
 
     def run(self, graph: onnx.GraphProto, outer: Scope) -> list[Value]:
@@ -67,12 +76,12 @@ class Translation:
             try:
                 with coming_from(origin):
                     results = self._node(node, scope, origin)
-            except (UnsupportedError, GraphError) as error:
-                self.problems.append((origin, str(error)))
             except _ReportedError:
                 pass
-            except _MALFORMED as error:
-                self.problems.append((origin, _misfit(error)))
+            except (UnsupportedError, GraphError, *_MALFORMED) as error:
+                is_worded = isinstance(error, UnsupportedError | GraphError)
+                text, causes = str(error) if is_worded else _misfit(error), self._deciders.of(error)
+                self.problems.append(Problem(origin, text, isinstance(error, GraphError), causes))
             scope.update(dict.fromkeys(node.output))
             scope.update(zip(node.output, results, strict=False))
         self.latest = scope

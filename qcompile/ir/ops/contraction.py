@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qcompile.ir.arithmetic import floor_divide
-from qcompile.ir.graph import Accuracy, Condition, Fusion, Op, at_most
+from qcompile.ir.graph import Accuracy, Condition, Fusion, NotConstantError, Op, at_most
 from qcompile.ir.polynomial import Dim, Substitution, product
 from qcompile.ir.types import F32, F64, I8, I16, I32, I64, U8, Array, DType, TensorType, expect
 
@@ -85,8 +85,10 @@ class Convolution(Contraction):
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, w = operands
+        if not all(isinstance(dim, int) for dim in w.shape):
+            raise NotConstantError(f"convolution weights need constant sizes, not {w}", *w.shape)
         kernel = [dim for dim in w.shape if isinstance(dim, int) and dim > 0]
-        expect(len(kernel) == x.rank == 4, f"convolution weights need constant sizes, not {w}")
+        expect(len(kernel) == x.rank == 4, f"cannot convolve {x} with {w}")
         expect(x.shape[3] == kernel[2] * self.groups, f"cannot convolve {x} with {w}")
         image = map(window_count, x.shape[1:3], kernel, self.strides, self.dilations)
         return TensorType(_result_dtype(x, w), (x.shape[0], *image, w.shape[3]))

@@ -9,19 +9,20 @@ import onnx
 
 from qcompile.exporter.layers.control_flow import conditional
 from qcompile.exporter.layers.loops import ENDLESS, Turn, flipped, repeated, row_of
+from qcompile.exporter.onnx.deciding import UnlikeBranchesError
 from qcompile.exporter.onnx.registry import Call, axis_of, translates
 from qcompile.exporter.onnx.values import Value, moved, node_of, typed
 from qcompile.ir import build
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim
-from qcompile.ir.types import BOOL, I64, DType
+from qcompile.ir.types import BOOL, I64, DType, GraphError
 
 
 @translates("If")
 def if_(
     call: Call, condition: Node, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto
 ) -> list[Value]:
-    if (known := build.value_of(call.sizes.settled(condition))) is not None:
+    if (known := call.sizes.decided(condition)) is not None:
         return call.inline(then_branch if known.item() else else_branch)
     dtypes: list[DType] = []
 
@@ -31,7 +32,10 @@ def if_(
         return list(map(node_of, values))
 
     branches = [partial(translated, branch) for branch in (then_branch, else_branch)]
-    results = conditional(call.sizes, condition, branches, lambda x: call.sizes.dims(x)[0])
+    try:
+        results = conditional(call.sizes, condition, branches, lambda x: call.sizes.dims(x)[0])
+    except GraphError as error:
+        raise UnlikeBranchesError(str(error), condition) from None
     return list(map(typed, results, dtypes))
 
 
