@@ -84,7 +84,11 @@ def test_files_that_are_no_model(tmp_path):
     path.write_text("version https://git-lfs.github.com/spec/v1\n")
     refused(path, "Git LFS pointer")
     path.write_text("<!DOCTYPE html><html>Sign in</html>")
-    refused(path, "not an ONNX model")
+    refused(path, "is a web page, and not an ONNX model")
+    path.write_bytes(b"GGUF" + bytes(99))
+    refused(path, "is a GGUF file")
+    path.write_text(onnx.printer.to_text(lookup_model()))
+    refused(path, "is an ONNX model in text form")
 
 
 def test_invalid_graphs():

@@ -12,7 +12,7 @@ from onnx import numpy_helper
 from onnx.external_data_helper import uses_external_data
 
 from qcompile.errors import InputError, UnsupportedError
-from qcompile.files import existing_file, refuse_lfs_pointer
+from qcompile.files import existing_file, first_bytes, kind_of, refuse_lfs_pointer
 from qcompile.ir.types import Array
 
 MOST_NESTING = 32
@@ -23,6 +23,7 @@ def read_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
     """Without its external data."""
     file = existing_file(path)
     if file.stat().st_size > _MOST_PROTOBUF_BYTES:
+        _refuse_other_kind(repr(str(file)), first_bytes(file))
         raise InputError(f"{str(file)!r} is over 2 GiB; save its weights as external data")
     try:
         return parse_model(file.read_bytes(), file)
@@ -32,20 +33,25 @@ def read_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
 
 def parse_model(data: bytes, file: Path | None) -> onnx.ModelProto:
     name = repr(str(file)) if file else "the model"
-    if data[4:8] == b"ORTM":
-        raise InputError(
-            f"{name} is in ONNX Runtime's own .ort format; "
-            "give the .onnx file that it was made from"
-        )
     try:
         model = onnx.load_model_from_string(data)
     except DecodeError:
         model = None
     # The opsets are stored last, so a file that is cut between two fields lacks them.
     if model is None or not model.HasField("graph") or not model.opset_import:
+        _refuse_other_kind(name, data)
         other = "" if not file or file.suffix == ".onnx" else ", nor a whole .pt2 file"
         raise InputError(f"{name} is truncated or damaged, or is not an ONNX model{other}")
     return model
+
+
+def _refuse_other_kind(name: str, start: bytes) -> None:
+    """For a file that cannot be read, since a model's own bytes may look like any mark."""
+    if not start:
+        raise InputError(f"{name} is empty; it may have been truncated")
+    if kind := kind_of(start):
+        advice = "; give the .onnx file that it was made from" * (".ort" in kind)
+        raise InputError(f"{name} is {kind}, and not an ONNX model in binary form{advice}")
 
 
 def subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
