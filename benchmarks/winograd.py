@@ -7,7 +7,7 @@ from unittest import mock
 import qcompile
 from benchmarks.onnx_files import FILES, FOLDER
 from benchmarks.timing import chosen_rows, print_row, side_by_side
-from qcompile.lowering.cpu.products.winograd import WinogradRoute
+from qcompile.lowering.cpu.products.convolutions.winograd import WinogradRoute
 from qcompile.runtime.model import CompiledModel
 from qcompile.targets import CPU_TARGETS
 

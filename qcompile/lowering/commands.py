@@ -14,11 +14,11 @@ from qcompile.errors import Error
 
 @contextmanager
 def build_folder(package: str, *sources: str) -> Iterator[Path]:
-    """A temporary folder that holds these files of the package."""
+    """A temporary folder that holds these files of the package, side by side."""
     try:
         with tempfile.TemporaryDirectory(prefix="qcompile-") as temporary:
             for name in sources:
-                Path(temporary, name).write_bytes(
+                Path(temporary, Path(name).name).write_bytes(
                     resources.files(package).joinpath(name).read_bytes()
                 )
             yield Path(temporary)

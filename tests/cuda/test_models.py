@@ -8,7 +8,7 @@ from torch.export import Dim
 from torchao import quantization as ao
 
 import qcompile
-from qcompile.lowering.cuda.weight_only import kernels
+from qcompile.lowering.cuda.products.weight_only import kernels
 from tests import chains, graphs, models
 from tests.cuda.cubins import machine_code, needs_nvcc
 from tests.cuda.devices import OnDevice, on_both

@@ -5,7 +5,7 @@ import torch
 from torch.export import Dim
 
 import qcompile
-from qcompile.lowering.cuda import runs, schedules
+from qcompile.lowering.cuda.moves import runs, schedules
 from tests.cuda.counts import counted
 from tests.cuda.cubins import machine_code, needs_nvcc
 from tests.cuda.devices import OnDevice, on_both

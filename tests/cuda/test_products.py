@@ -7,9 +7,9 @@ from torch.export import Dim
 
 import qcompile
 from qcompile.ir.polynomial import Substitution
-from qcompile.lowering.cuda import code, staging
-from qcompile.lowering.cuda.multipliers import TensorCores, Threads
-from qcompile.lowering.cuda.tile_shapes import Extents, best_tile
+from qcompile.lowering.cuda import code, shared_memory
+from qcompile.lowering.cuda.products.multipliers import TensorCores, Threads
+from qcompile.lowering.cuda.products.tile_shapes import Extents, best_tile
 from tests.cuda.counts import counted
 from tests.cuda.cubins import machine_code, needs_nvcc
 from tests.cuda.devices import OnDevice, on_both
@@ -29,7 +29,7 @@ def test_every_tile_is_exact_without_bank_conflicts(kind, monkeypatch):
     """One model holds them all. Each sum fills the pipeline, and ends within a stage."""
     tiles = {(x.rows, x.columns): x for x in kind.tiles}
     monkeypatch.setattr(
-        "qcompile.lowering.cuda.tile_shapes.best_tile",
+        "qcompile.lowering.cuda.products.tile_shapes.best_tile",
         lambda _, extents, typical: tiles[extents.rows - 3, extents.columns // 2],
     )
     scale = 1 if kind is TensorCores else 4
@@ -54,7 +54,7 @@ def test_every_tile_is_exact_without_bank_conflicts(kind, monkeypatch):
 
 
 def test_a_residual_block_moves_whole_sectors(monkeypatch):
-    monkeypatch.setattr("qcompile.lowering.cuda.tile_shapes.MULTIPROCESSORS", 1)
+    monkeypatch.setattr("qcompile.lowering.cuda.products.tile_shapes.MULTIPROCESSORS", 1)
     w, bias = codes(128, 256, dtype=torch.int8), torch.randint(-99, 99, (128,)).float()
 
     def model(x, skip):
@@ -117,14 +117,16 @@ def test_data_may_lie_at_any_address(target):
 
 @pytest.mark.parametrize("removed", [*range(4), "wait"])
 def test_the_simulator_shows_any_missing_barrier_or_wait(removed, monkeypatch):
-    barriers, keep, wait = iter(range(99)), code.DeviceCode.barrier, staging.Shared.wait
+    barriers, keep, wait = iter(range(99)), code.DeviceCode.barrier, shared_memory.Shared.wait
     monkeypatch.setattr(
         code.DeviceCode, "barrier", lambda self: next(barriers) == removed or keep(self)
     )
     monkeypatch.setattr(
-        staging.Shared, "wait", lambda self, pending: wait(self, pending + (removed == "wait"))
+        shared_memory.Shared,
+        "wait",
+        lambda self, pending: wait(self, pending + (removed == "wait")),
     )
-    monkeypatch.setattr("qcompile.lowering.cuda.tile_shapes.MULTIPROCESSORS", 1)
+    monkeypatch.setattr("qcompile.lowering.cuda.products.tile_shapes.MULTIPROCESSORS", 1)
     x, w = codes(128, 256), codes(128, 256, dtype=torch.int8)
     assert not torch.equal(qcompile.compile(linear(w), (x,), "cuda-sim")(x), exact(x, w))
 

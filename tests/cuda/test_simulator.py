@@ -14,7 +14,8 @@ from tests.cuda.counts import Traffic, counted_in
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     path, source = tmp_path_factory.mktemp("cuda") / "kernels.so", Path(__file__).parent
-    flags = [f"-I{Path(toolchain.__file__).parent}", "-DBLOCK_THREADS=256", "-shared"]
+    headers = (Path(toolchain.__file__).parent / name for name in toolchain._HEADER_FOLDERS)
+    flags = [*(f"-I{folder}" for folder in headers), "-DBLOCK_THREADS=256", "-shared"]
     subprocess.check_call(
         ["g++", *flags, *toolchain._SIMULATOR_FLAGS, source / "simulated.cu", "-o", path]
     )

@@ -84,7 +84,7 @@ def test_nf4(target, dtype, rows):
 
 @pytest.mark.parametrize("dtype", [BF16, F32])
 def test_each_tile_decodes_in_registers_without_bank_conflicts(dtype, monkeypatch):
-    monkeypatch.setattr("qcompile.lowering.cuda.tile_shapes.MULTIPROCESSORS", 2)
+    monkeypatch.setattr("qcompile.lowering.cuda.products.tile_shapes.MULTIPROCESSORS", 2)
     model, weights = layer(128, 576, group=64, zeros="whole", scales=BF16)
     compiled = qcompile.compile(model, (torch.ones(9, 576, dtype=dtype),), "cuda-sim", ROWS)
     assert compiled._program.weights.nbytes < weights.numel() * 0.6

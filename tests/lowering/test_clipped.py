@@ -15,8 +15,8 @@ from qcompile.lowering import build
 from qcompile.lowering.codegen.values import joined
 from qcompile.lowering.cpu.backend import CpuBackend
 from qcompile.lowering.cpu.isa.avx512 import AVX512
-from qcompile.lowering.cpu.products import clipping
-from qcompile.lowering.cpu.products.clipped import ClippedRoute
+from qcompile.lowering.cpu.products.without_vnni import clipping
+from qcompile.lowering.cpu.products.without_vnni.clipped import ClippedRoute
 from qcompile.targets import find_target
 from tests.graphs import codes, dq, schedule_of
 from tests.lowering.operands import weights

@@ -14,7 +14,7 @@ from torch.export import Dim
 import qcompile
 from qcompile.ir import build, ops
 from qcompile.ir.types import BF16, F32, TensorType
-from qcompile.lowering.cpu.products.parts import parts_in
+from qcompile.lowering.cpu.products.amx.bfloat16_parts import parts_in
 from qcompile.targets import find_target
 from tests.graphs import codes, dq, schedule_of
 from tests.lowering.operands import data, grouped_weights, weights

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from hypothesis import given
 
 import qcompile
-from qcompile.lowering.cpu.products import pairing
+from qcompile.lowering.cpu.products.without_vnni import pairing
 from qcompile.targets import find_target
 from tests import c_runner, graphs
 from tests.graphs import codes, dq, q, schedule_of

@@ -12,7 +12,7 @@ from torch.ao import quantization as native_quantization
 
 import qcompile
 from qcompile.cli import main
-from qcompile.lowering.cpu.products import pairing
+from qcompile.lowering.cpu.products.without_vnni import pairing
 from qcompile.targets import find_target
 from tests.graphs import assert_same, codes, dq, dq_channels, native, q
 
@@ -110,10 +110,12 @@ def test_a_missed_and_a_stray_mutation(model):
 @pytest.mark.skipif(bool(find_target("x86-avx2").missing_here()), reason="needs AVX2")
 def test_a_saturating_product_and_its_reproducer(model, monkeypatch, tmp_path):
     model.blocks[3].weight[7, :2] = 127
-    monkeypatch.setattr("qcompile.lowering.cpu.products.clipped._FEWEST_COLUMNS", 1 << 30)
+    monkeypatch.setattr(
+        "qcompile.lowering.cpu.products.without_vnni.clipped._FEWEST_COLUMNS", 1 << 30
+    )
     monkeypatch.setattr(pairing, "_any_per_row", lambda flags: np.zeros(len(flags), bool))
     monkeypatch.setattr(pairing, "_ROUNDS", 0)
-    monkeypatch.setattr("qcompile.lowering.cpu.products.paired._FEW_ROWS", 1 << 30)
+    monkeypatch.setattr("qcompile.lowering.cpu.products.without_vnni.paired._FEW_ROWS", 1 << 30)
     result = qcompile.validate(qcompile.compile(model, (X,), "x86-avx2"), model, (X,))
     (found,) = result.differences
     assert found.startswith(f"linear ({FAULTY}") and ", 7]" in found and "steps" in found

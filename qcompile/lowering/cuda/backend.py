@@ -16,8 +16,8 @@ from qcompile.lowering.codegen.values import Value
 from qcompile.lowering.cuda import toolchain
 from qcompile.lowering.cuda.attention import lower_attention, prepare_attention, stored_operands
 from qcompile.lowering.cuda.emitter import DeviceEmitter
-from qcompile.lowering.cuda.routes import ROUTES
-from qcompile.lowering.cuda.schedules import blocks_for, write_nest
+from qcompile.lowering.cuda.moves.schedules import blocks_for, write_nest
+from qcompile.lowering.cuda.products.routes import ROUTES
 from qcompile.lowering.cuda.spread import SPREAD_LOWERINGS, spread_out
 from qcompile.lowering.kernels import LOWERINGS
 from qcompile.lowering.loops.nests import Nest

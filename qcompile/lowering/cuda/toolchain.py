@@ -21,7 +21,7 @@ from qcompile.lowering.planning.kernel import Launch
 from qcompile.runtime import frame
 from qcompile.targets import Target
 
-_HEADERS = (".h", ".cuh")
+_HEADER_FOLDERS = ("include", "simulator")
 _LONG_SOURCE = 16_000  # characters
 _MOST_ARGUMENTS = 500  # they must fit 4 KiB
 _KERNEL_LAUNCH = 2  # TVM's calling convention for a __global__ function
@@ -88,8 +88,9 @@ def source_of(launches: Sequence[Launch]) -> str:
 
 
 def _folder() -> AbstractContextManager[Path]:
-    files = resources.files(__package__).iterdir()
-    return build_folder(__package__, *(x.name for x in files if x.name.endswith(_HEADERS)))
+    package = resources.files(__package__)
+    headers = (f"{name}/{x.name}" for name in _HEADER_FOLDERS for x in (package / name).iterdir())
+    return build_folder(__package__, *headers)
 
 
 @cache

@@ -11,8 +11,8 @@ from qcompile.ir import build, ops
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, Substitution
 from qcompile.ir.types import F32, I8, I16, I32, U8, Array, DType
-from qcompile.lowering.products.low_bit import Packed
-from qcompile.lowering.products.narrow import NarrowWeights, narrow_weights
+from qcompile.lowering.weights.narrow import NarrowWeights, narrow_weights
+from qcompile.lowering.weights.packing import Packed
 
 _Answer = TypeVar("_Answer")
 

@@ -6,6 +6,7 @@ from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import choose
 from qcompile.ir.graph import Graph, Node
 from qcompile.ir.views import without_reshapes
+from qcompile.lowering.attention.heads import read_through
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.cpu.attention.operands import (
     FEWEST_LANES,
@@ -19,7 +20,6 @@ from qcompile.lowering.cpu.attention.unit_tiles import UnitTiles, suits_unit
 from qcompile.lowering.cpu.isa.record import InstructionSet
 from qcompile.lowering.planning.fusion import is_given
 from qcompile.lowering.products.geometry import padded
-from qcompile.lowering.products.heads import read_through
 
 
 def prepare_attention(model: Graph, isa: InstructionSet) -> Graph:

@@ -11,12 +11,12 @@ from qcompile.ir.arithmetic import Loop, ceil_divide, choose, maximum, minimum
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim
 from qcompile.ir.types import F32, I32, TensorType, TupleType
+from qcompile.lowering.attention.heads import Heads
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.codegen.values import Index, Value, joined
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa.record import InstructionSet
 from qcompile.lowering.loops.scalar import Load, Scalar, walk
-from qcompile.lowering.products.heads import Heads
 
 FLOAT = F32.itemsize
 FEWEST_LANES = 8

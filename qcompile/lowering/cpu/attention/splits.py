@@ -13,6 +13,7 @@ from operator import add
 from qcompile.ir.arithmetic import ceil_divide
 from qcompile.ir.polynomial import Dim
 from qcompile.ir.types import F32, F64
+from qcompile.lowering.attention.heads import shift_for
 from qcompile.lowering.codegen.iteration import in_vectors
 from qcompile.lowering.codegen.memory import Variable
 from qcompile.lowering.codegen.values import Value, added_across, folded, unsigned_divided
@@ -26,7 +27,6 @@ from qcompile.lowering.cpu.attention.operands import (
 )
 from qcompile.lowering.cpu.pieces import piece_count
 from qcompile.lowering.planning.kernel import Launch
-from qcompile.lowering.products.heads import shift_for
 
 _BLOCK = 32  # keys
 _MOST_HEADS, _MOST_SUMS = 4, 12  # in registers

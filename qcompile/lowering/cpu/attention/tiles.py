@@ -14,6 +14,7 @@ from typing import NamedTuple
 from qcompile.ir.arithmetic import ceil_divide, maximum, minimum
 from qcompile.ir.polynomial import Dim
 from qcompile.ir.types import F32, F64, I64
+from qcompile.lowering.attention.heads import shift_for
 from qcompile.lowering.codegen.memory import Memory, Variable
 from qcompile.lowering.codegen.values import Index, Value, joined, unsigned_divided
 from qcompile.lowering.cpu.attention.operands import (
@@ -26,7 +27,6 @@ from qcompile.lowering.cpu.isa.record import InstructionSet
 from qcompile.lowering.cpu.pieces import ENOUGH_STEPS, piece_count
 from qcompile.lowering.cpu.schedules.transposes import transposed
 from qcompile.lowering.planning.kernel import Launch
-from qcompile.lowering.products.heads import shift_for
 
 BLOCK = 128  # keys
 SIDE = 4  # the keys, or the columns of values, in a tile of registers

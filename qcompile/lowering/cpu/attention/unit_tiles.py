@@ -20,7 +20,7 @@ from qcompile.lowering.codegen.values import U32, Index, Value, folded
 from qcompile.lowering.cpu.attention.operands import FLOAT, Operands, power
 from qcompile.lowering.cpu.attention.tiles import BLOCK, SIDE, Sight, Tiles, band_count, columns_of
 from qcompile.lowering.cpu.isa.record import InstructionSet, Matrix, MatrixUnit
-from qcompile.lowering.cpu.products.parts import parts_in, split_pair
+from qcompile.lowering.cpu.products.amx.bfloat16_parts import parts_in, split_pair
 
 _ROWS, _LINE = MatrixUnit.ROWS, MatrixUnit.ROW_BYTES
 _STEP, _MATRIX = _LINE // BF16.itemsize, _ROWS * _LINE  # one step's terms, and its bytes

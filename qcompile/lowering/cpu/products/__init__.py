@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from qcompile.lowering.cpu.isa.record import InstructionSet
+from qcompile.lowering.cpu.products.amx.grouped import MatrixGroupedRoute
+from qcompile.lowering.cpu.products.amx.integers import MatrixRoute
+from qcompile.lowering.cpu.products.amx.weight_only import MatrixFloatRoute
 from qcompile.lowering.cpu.products.centred import CentredRoute
-from qcompile.lowering.cpu.products.clipped import ClippedRoute
-from qcompile.lowering.cpu.products.depthwise import DepthwiseTilesRoute
-from qcompile.lowering.cpu.products.grouped import GroupedRoute
-from qcompile.lowering.cpu.products.matrices import MatrixRoute
-from qcompile.lowering.cpu.products.matrix_floats import MatrixFloatRoute
-from qcompile.lowering.cpu.products.matrix_grouped import MatrixGroupedRoute
-from qcompile.lowering.cpu.products.paired import PairedRoute
-from qcompile.lowering.cpu.products.tiled import TiledRoute
+from qcompile.lowering.cpu.products.convolutions.depthwise import DepthwiseTilesRoute
+from qcompile.lowering.cpu.products.convolutions.winograd import WinogradRoute
+from qcompile.lowering.cpu.products.low_bit.grouped import GroupedRoute
+from qcompile.lowering.cpu.products.low_bit.weight_only import WeightOnlyRoute
+from qcompile.lowering.cpu.products.register_tiles import TiledRoute
 from qcompile.lowering.cpu.products.unpacked import UnpackedRoute
-from qcompile.lowering.cpu.products.weight_only import WeightOnlyRoute
-from qcompile.lowering.cpu.products.winograd import WinogradRoute
-from qcompile.lowering.products.common import COMMON_ROUTES
+from qcompile.lowering.cpu.products.without_vnni.clipped import ClippedRoute
+from qcompile.lowering.cpu.products.without_vnni.paired import PairedRoute
 from qcompile.lowering.products.route import Route
+from qcompile.lowering.products.shared_routes import SHARED_ROUTES
 
 
 def routes_for(isa: InstructionSet) -> list[Route]:
     wide, exact_bytes = TiledRoute(isa, isa.wide), [TiledRoute(isa, x) for x in isa.bytes]
     routes: list[Route] = [
-        *COMMON_ROUTES,
+        *SHARED_ROUTES,
         DepthwiseTilesRoute(isa),
         TiledRoute(isa, isa.floats),
         WeightOnlyRoute(isa),

@@ -12,7 +12,7 @@ from qcompile.ir.evaluate import precomputed
 from qcompile.ir.graph import Node
 from qcompile.ir.parameters import varying_axes
 from qcompile.ir.types import I8, I16, I32, U8, DType
-from qcompile.lowering.cpu.products.tiled import TiledRoute
+from qcompile.lowering.cpu.products.register_tiles import TiledRoute
 from qcompile.lowering.products.problem import Problem
 from qcompile.lowering.products.route import Route
 

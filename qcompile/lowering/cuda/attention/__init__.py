@@ -7,6 +7,7 @@ from qcompile.ir.arithmetic import choose, flat_index
 from qcompile.ir.graph import Graph, Node
 from qcompile.ir.types import BF16, F16, F32, DType
 from qcompile.ir.views import every_place, origin_of, without_reshapes
+from qcompile.lowering.attention.heads import read_through
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.cuda.attention.operands import Operands
 from qcompile.lowering.cuda.attention.plan import Plan, SplitAttention
@@ -14,7 +15,6 @@ from qcompile.lowering.cuda.attention.splits import Splits, merge
 from qcompile.lowering.cuda.attention.tiles import Tiles
 from qcompile.lowering.cuda.halves import before_widening
 from qcompile.lowering.planning.fusion import is_given
-from qcompile.lowering.products.heads import read_through
 from qcompile.lowering.products.route import RoutedOp
 
 

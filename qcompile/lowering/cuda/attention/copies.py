@@ -12,8 +12,8 @@ from qcompile.lowering.codegen.values import Value
 from qcompile.lowering.cuda.attention.operands import Operands, wide
 from qcompile.lowering.cuda.code import BLOCK_THREADS
 from qcompile.lowering.cuda.fragments import CHUNK, limbs_of, rolled_loop
-from qcompile.lowering.cuda.neighbours import as_words
-from qcompile.lowering.cuda.staging import Copy, Lines, Shared
+from qcompile.lowering.cuda.moves.neighbours import as_words
+from qcompile.lowering.cuda.shared_memory import Copy, Lines, Shared
 from qcompile.lowering.loops.nests import stride
 from qcompile.lowering.loops.scalar import Load, Scalar
 

@@ -10,6 +10,7 @@ from qcompile.ir.arithmetic import Loop, choose
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim
 from qcompile.ir.types import F32, I32, I64
+from qcompile.lowering.attention.heads import Heads, shift_for
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.codegen.functions import convert
 from qcompile.lowering.codegen.memory import Variable
@@ -18,9 +19,8 @@ from qcompile.lowering.codegen.values import U32, Index, Value, unsigned_divided
 from qcompile.lowering.cuda.attention.plan import Plan
 from qcompile.lowering.cuda.blocks import BlockEmitter
 from qcompile.lowering.cuda.fragments import WORD, Lanes, fma, pair, quotient
-from qcompile.lowering.cuda.neighbours import Neighbours, outermost
+from qcompile.lowering.cuda.moves.neighbours import Neighbours, outermost
 from qcompile.lowering.loops.scalar import Load, Scalar, walk
-from qcompile.lowering.products.heads import Heads, shift_for
 
 
 class Softmax(NamedTuple):

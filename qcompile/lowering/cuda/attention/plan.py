@@ -13,7 +13,7 @@ from qcompile.ir.types import BF16, F16, F32, DType, TensorType, TupleType
 from qcompile.lowering.codegen.summation import PRODUCT_BLOCK
 from qcompile.lowering.cuda.code import BLOCK_THREADS, WARP
 from qcompile.lowering.cuda.fragments import CHUNK, MULTIPROCESSORS, WARPS
-from qcompile.lowering.cuda.staging import MOST_SHARED_BYTES, Lines
+from qcompile.lowering.cuda.shared_memory import MOST_SHARED_BYTES, Lines
 
 TILE_ROWS = 16 * WARPS
 _FEW_QUERIES, _SHORTEST_SPLIT, _MOST_SPLITS = 8, 128, 64

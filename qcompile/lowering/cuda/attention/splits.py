@@ -14,6 +14,7 @@ from operator import add
 from qcompile.ir.arithmetic import Loop, ceil_divide, minimum
 from qcompile.ir.polynomial import Dim
 from qcompile.ir.types import F32, I32
+from qcompile.lowering.attention.heads import shift_for
 from qcompile.lowering.codegen.functions import convert
 from qcompile.lowering.codegen.memory import Variable
 from qcompile.lowering.codegen.values import Value
@@ -21,10 +22,9 @@ from qcompile.lowering.cuda.attention.operands import Operands, Softmax, larger,
 from qcompile.lowering.cuda.blocks import block_count
 from qcompile.lowering.cuda.code import BLOCK_THREADS
 from qcompile.lowering.cuda.fragments import MOST_BLOCKS, WARPS, WORD, fma, rolled_loop
-from qcompile.lowering.cuda.staging import Shared
+from qcompile.lowering.cuda.shared_memory import Shared
 from qcompile.lowering.loops.scalar import Scalar
 from qcompile.lowering.planning.kernel import Launch
-from qcompile.lowering.products.heads import shift_for
 
 _MASKS = (1, 2, 4, 8, 16)
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from qcompile.ir.arithmetic import ceil_divide
 from qcompile.ir.polynomial import Dim
 from qcompile.ir.types import F16, F32
+from qcompile.lowering.attention.heads import shift_for
 from qcompile.lowering.codegen.memory import Variable
 from qcompile.lowering.codegen.values import Value, unsigned_divided
 from qcompile.lowering.cuda.attention.copies import Staged
@@ -32,9 +33,8 @@ from qcompile.lowering.cuda.fragments import (
     rolled_loop,
     unpair,
 )
-from qcompile.lowering.cuda.staging import Shared
+from qcompile.lowering.cuda.shared_memory import Shared
 from qcompile.lowering.planning.kernel import Launch
-from qcompile.lowering.products.heads import shift_for
 
 _SIDE = 16  # the terms of one instruction
 _HALF_BOOST = 14  # float16 would lose small shares unless all were this many powers of two larger

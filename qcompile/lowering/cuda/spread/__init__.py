@@ -9,7 +9,7 @@ from qcompile.ir import ops
 from qcompile.ir.graph import Graph, Node
 from qcompile.ir.polynomial import Substitution
 from qcompile.lowering.backend import Lowering
-from qcompile.lowering.cuda.spread import parts, scans, scatters, sorts, writers
+from qcompile.lowering.cuda.spread import long_axes, scans, scatters, sorts, writers
 
 SPREAD_LOWERINGS: dict[str, Lowering] = {
     "running": scans.lower_running,
@@ -26,11 +26,11 @@ def spread_out(model: Graph) -> Graph:
     def restated(_: Node, node: Node) -> Node:
         op = node.op
         if isinstance(op, ops.Reduce):
-            return parts.reduced(node, typical)
+            return long_axes.reduced(node, typical)
         if isinstance(op, ops.Running):
-            return parts.running(node, typical)
+            return long_axes.running(node, typical)
         if isinstance(op, ops.Positions):
-            return parts.positions(node, typical)
+            return long_axes.positions(node, typical)
         if isinstance(op, ops.Scatter | ops.Write):
             return scatters.spread(node, typical)
         if isinstance(op, ops.Result) and isinstance(node.inputs[0].op, ops.TopK):

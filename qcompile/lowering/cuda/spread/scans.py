@@ -18,7 +18,7 @@ from qcompile.lowering.codegen.memory import Variable
 from qcompile.lowering.codegen.values import Value
 from qcompile.lowering.cuda.code import BLOCK_THREADS, WARP
 from qcompile.lowering.cuda.emitter import DeviceEmitter
-from qcompile.lowering.cuda.schedules import blocks_for, team_for, team_name
+from qcompile.lowering.cuda.moves.schedules import blocks_for, team_for, team_name
 from qcompile.lowering.kernels import running
 from qcompile.lowering.loops.scalar import Scalar
 

@@ -14,7 +14,7 @@ from qcompile.ir.types import F32, I32, I64, TensorType, TupleType, limits
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.codegen.memory import Variable
 from qcompile.lowering.cuda.emitter import DeviceEmitter
-from qcompile.lowering.cuda.schedules import blocks_for, write_nest
+from qcompile.lowering.cuda.moves.schedules import blocks_for, write_nest
 from qcompile.lowering.loops.nests import Nest
 from qcompile.lowering.planning.kernel import Argument, Launch
 

@@ -16,7 +16,7 @@ from qcompile.lowering.codegen.functions import FUNCTIONS
 from qcompile.lowering.codegen.memory import Variable
 from qcompile.lowering.codegen.values import Value, unsigned_divided
 from qcompile.lowering.cuda.emitter import DeviceEmitter
-from qcompile.lowering.cuda.schedules import blocks_for, unless_failed, write_nest
+from qcompile.lowering.cuda.moves.schedules import blocks_for, unless_failed, write_nest
 from qcompile.lowering.kernels.loops import first_axis, start_scatter, writes_of
 from qcompile.lowering.loops.nests import Nest
 from qcompile.lowering.loops.scalar import Coordinate, as_coordinate

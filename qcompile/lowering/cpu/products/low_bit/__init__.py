@@ -1,0 +1,1 @@
+"""The routes that decode narrow weights in registers."""

@@ -1,0 +1,168 @@
+"""8-bit data by weights of 8 bits or fewer, with an exact integer sum for each group.
+
+For data x with zero point a, and codes w with zero point b, a group's sum is
+`sum(x * w) - b * sum(x - a) - a * sum(w)`. The last two terms are one 16-bit step, of a word that
+each row keeps for the group by a word that each column has. Where a is zero and b is the same
+everywhere, the row's word is the whole correction, and the sum starts from it.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from qcompile.ir import build, ops
+from qcompile.ir.graph import Node
+from qcompile.ir.ranges import value_range
+from qcompile.ir.types import F32, I8, I32, U8, is_integer, limits
+from qcompile.ir.views import repeats, unbroadcast
+from qcompile.lowering.cpu.emitter import CpuEmitter
+from qcompile.lowering.cpu.isa.record import InstructionSet
+from qcompile.lowering.cpu.products.low_bit.grouped_loop import GroupedLoop
+from qcompile.lowering.cpu.products.register_tiles import TiledRoute
+from qcompile.lowering.cpu.products.tile_loop import TileLoop
+from qcompile.lowering.products.geometry import Geometry, Product, padded
+from qcompile.lowering.products.problem import Problem
+from qcompile.lowering.weights import packing
+from qcompile.lowering.weights.narrow import NarrowWeights, unrounded
+from qcompile.lowering.weights.packing import QUAD, Format, Packed
+
+_LARGEST_GROUP = 128  # so that its sums of codes, and of data, fit 16 bits
+_BLOCKS = (128, 64, 32, 16)  # in which the data may have scales of its own
+# A plain integer product comes here only to save much memory.
+_WIDEST_BITS, _FEWEST_WEIGHTS = 6, 1 << 14
+
+
+@dataclass(frozen=True)
+class Data:
+    codes: Node
+    zero: Node  # for each row
+    scale: Node | None = None  # for each row, or for each `period` terms of it
+    period: int = 0
+
+    def signed(self, terms: int) -> tuple[Node, Node]:
+        """The codes as int8, padded to this many terms, and their zero point."""
+        dtype, zero = self.codes.dtype, build.cast(self.zero, I32)
+        filling = build.cast(self.zero, dtype)
+        codes = build.pad_with(self.codes, 1, 0, terms - self.codes.shape[1], filling)
+        if dtype == I8:
+            return codes, zero
+        return ops.Bitcast(I8)(build.math("xor", codes, 128)), build.math("sub", zero, 128)
+
+    def group_scales(self, groups: int, size: int) -> list[Node]:
+        """[row, group], unless each row has only one."""
+        if self.scale is None or not self.period:
+            return []
+        terms = self.codes.shape[1]
+        assert isinstance(terms, int)
+        scales = build.broadcast(self.scale, self.codes.shape)
+        scales = build.take_slice(scales, 1, 0, -(-terms // size), size)
+        return [padded(build.cast(scales, F32), 1, groups)]
+
+
+def _data_of(node: Node) -> Data | None:
+    if node.dtype in (U8, I8):
+        return Data(node, build.scalar(0, node.dtype))
+    node = unrounded(node)
+    if not isinstance(node.op, ops.Dequantize) or node.inputs[0].dtype not in (U8, I8):
+        return None
+    codes, scale, zero = node.inputs[0], *map(unbroadcast, node.inputs[1:])
+    (low, high), (least, most) = limits(codes.dtype), value_range(zero)
+    is_odd = node.op.difference.itemsize < 4 or not is_integer(zero.dtype)
+    is_odd = is_odd and (least, most) != (0, 0)
+    if codes.shape != node.shape or is_odd or least < low or most > high or zero.shape[1:] > (1,):
+        return None
+    if scale.shape[1:] in ((), (1,)):
+        return Data(codes, zero, scale)
+    period = next((n for n in _BLOCKS if repeats(scale, 1, n)), None)
+    return Data(codes, zero, scale, period) if period else None
+
+
+class GroupedRoute(TiledRoute):
+    smallest_group = 0
+
+    def __init__(self, isa: InstructionSet) -> None:
+        super().__init__(isa, replace(isa.wide, rows=4 if isa.registers < 32 else 6, vectors=2))
+        self.name, self.least_cost = "grouped integers", 0.12
+
+    def parts(self, problem: Problem) -> tuple[Data, Packed] | None:
+        weights = problem.narrow
+        if problem.has_constant_bytes and problem.known is not None and problem.known.ndim == 2:
+            weights = NarrowWeights(problem.known)
+        if weights is None or (data := _data_of(problem.data)) is None:
+            return None
+        if not is_integer(weights.codes.dtype) or weights.levels is not None:
+            return None
+        zeros, (low, high) = weights.zero.values, limits(weights.codes.dtype)
+        if weights.bias.values.any() or (zeros != np.rint(zeros).clip(low, high)).any():
+            return None
+        packed = packing.pack(
+            weights,
+            self.kernel.columns,
+            widths=range(1, 9 if problem.is_float else _WIDEST_BITS + 1),
+            largest=_LARGEST_GROUP,
+            smallest=self.smallest_group,
+            period=data.period,
+            signed_bytes=False,
+            is_scaled=problem.is_float,
+        )
+        return None if packed is None else (data, packed)
+
+    def accepts(self, problem: Problem) -> bool:
+        return problem.once(self, lambda: self.parts(problem)) is not None
+
+    def cost(self, problem: Problem) -> float:
+        is_small = problem.known is not None and problem.known.size < _FEWEST_WEIGHTS
+        return math.inf if is_small else self.least_cost
+
+    def pack(self, problem: Problem) -> Node:
+        data, packed = problem.once(self, lambda: self.parts(problem)) or (None, None)
+        assert data is not None and packed is not None
+        (rows, columns), groups, size = problem.node.shape, packed.words.shape[1], packed.form.group
+        variant = self.variant(data, packed)
+        zero = packed.form.zero if _is_symmetric(data, packed.form) else None
+        key, known = (self, data, groups, size, zero), problem.shared.conversions
+        codes, *tables = known.setdefault(key, self.staged(data, groups, packed.form))
+        terms = codes.shape[1]
+        geometry = Geometry(I8, QUAD, (1, 0), ((rows, terms),), (), terms, columns, False)
+        problem.store(codes, *tables)
+        product = Product(self, problem.node.op.name, problem.node.type, geometry, variant)
+        sums = product(codes, problem.constant_of(packed), *tables)
+        if data.scale is None or data.period:
+            return sums
+        return build.math("mul", sums, build.cast(data.scale, F32))
+
+    def variant(self, data: Data, packed: Packed) -> Any:
+        return packed.form, _is_symmetric(data, packed.form)
+
+    def loop(self, emitter: CpuEmitter, node: Node, variant: Any) -> TileLoop:
+        return GroupedLoop(emitter, node, self, *variant)
+
+    def staged(self, data: Data, groups: int, form: Format) -> list[Node]:
+        """Signed codes in whole groups; each group's word; and its scale, if it has its own."""
+        codes, zero = data.signed(groups * form.group)
+        if form.zero is not None and _is_symmetric(data, form):
+            words = build.math("mul", _sums_of_groups(codes, form.group), -int(form.zero))
+        else:
+            words = group_words(codes, zero, form.group)
+        return [codes, words, *data.group_scales(groups, form.group)]
+
+
+def _is_symmetric(data: Data, form: Format) -> bool:
+    middle = 0 if data.codes.dtype == I8 else 128
+    return form.zero is not None and value_range(data.zero) == (middle, middle)
+
+
+def _sums_of_groups(codes: Node, size: int) -> Node:
+    rows, terms = codes.shape
+    assert isinstance(terms, int)
+    by_groups = build.cast(build.reshape(codes, (rows, terms // size, size)), I32)
+    return build.reshape(build.reduce("add", by_groups, [2]), (rows, terms // size))
+
+
+def group_words(codes: Node, zero: Node, size: int) -> Node:
+    centred = build.math("sub", _sums_of_groups(codes, size), build.math("mul", zero, size))
+    return build.math("or", build.math("and", centred, 0xFFFF), build.math("shift_left", zero, 16))

@@ -1,0 +1,1 @@
+"""Exact products of bytes, where the byte multiply saturates."""

@@ -1,0 +1,1 @@
+"""The schedules of loop nests: moves, elementwise ops and reductions."""

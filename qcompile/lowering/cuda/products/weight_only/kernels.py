@@ -1,0 +1,240 @@
+"""A weight-only layer's kernels: one streams the weights past a few rows, and one has tiles."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+from qcompile.ir.arithmetic import ceil_divide, choose
+from qcompile.ir.graph import Node
+from qcompile.ir.polynomial import Dim
+from qcompile.ir.types import BOOL, I64, TensorType
+from qcompile.ir.views import without_reshapes
+from qcompile.lowering.backend import KernelBuilder
+from qcompile.lowering.codegen.values import Value
+from qcompile.lowering.cuda.blocks import BlockEmitter, block_count
+from qcompile.lowering.cuda.code import BLOCK_THREADS
+from qcompile.lowering.cuda.fragments import CHUNK, WARPS, WORD, Lanes, rolled_loop
+from qcompile.lowering.cuda.products.finishing import Slab
+from qcompile.lowering.cuda.products.tile_shapes import Extents, Tile, tiles_for
+from qcompile.lowering.cuda.products.weight_only.decoding import ROWS, Step, Totals
+from qcompile.lowering.cuda.products.weight_only.panels import PANEL, STEP, Format
+from qcompile.lowering.cuda.shared_memory import (
+    MOST_SHARED_BYTES,
+    Copy,
+    Shared,
+    pipeline,
+    stage_count,
+)
+from qcompile.lowering.planning.kernel import Launch
+from qcompile.lowering.products.route import RoutedOp
+
+_PIECE = STEP  # the bytes of a half step of one row
+FEW_ROWS = Tile(ROWS, PANEL, 2 * _PIECE * WARPS)
+_SMALL = Tile(16, 32, 8 * _PIECE, 1, 2)
+# By the limbs of the data.
+_TILES = {
+    1: (Tile(128, 128, 2 * _PIECE, 2, 4), Tile(64, 64, 4 * _PIECE, 2, 2), _SMALL),
+    3: (Tile(64, 128, 2 * _PIECE, 2, 4), Tile(32, 64, 4 * _PIECE, 2, 2), _SMALL),
+}
+
+
+@dataclass(frozen=True)
+class WeightOnly(RoutedOp):
+    """Operands: 16-bit data as [limb, row, term], and packed weights."""
+
+    result: TensorType
+    form: Format
+    splits: int
+
+    @property
+    def name(self) -> str:
+        return "mat_mul"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.result
+
+
+def emit_weight_only(builder: KernelBuilder, node: Node) -> None:
+    assert isinstance(node.op, WeightOnly)
+    (limbs, rows, _), size = node.inputs[0].shape, builder.result.type.size
+    assert isinstance(limbs, int)
+    name = f"{node.op.form} on {node.op.form.operands.name} tensor cores"
+    name += f", sums split in {node.op.splits}" * (node.op.splits > 1)
+    if (few := choose(ROWS - rows, size, 0)) != 0:
+        builder.add(_Stream(builder, node, FEW_ROWS).launch(few), f"{name}, streamed")
+    if (many := choose(ROWS - rows, 0, size)) != 0:
+        extents = Extents(node.op.splits, rows, node.shape[-1])
+        for tile, work in tiles_for(_TILES[limbs], extents, builder.typical, many):
+            launch = _Tiles(builder, node, tile).launch(work)
+            builder.add(launch, f"{name}, {tile.rows} x {tile.columns} tiles")
+
+
+class _Kernel(ABC):
+    def __init__(self, builder: KernelBuilder, node: Node, tile: Tile) -> None:
+        assert isinstance(node.op, WeightOnly)
+        self._emitter, self._new_loop = BlockEmitter(), builder.expander.loop
+        self._function, self._form, self._tile = self._emitter.function, node.op.form, tile
+        self._code, self._lanes = self._function.code, Lanes(self._function)
+        self._data, self._weights = map(without_reshapes, node.inputs)
+        limbs, rows, _ = node.inputs[0].shape
+        panels, steps, _ = node.inputs[1].shape
+        assert isinstance(limbs, int) and isinstance(panels, int) and isinstance(steps, int)
+        self._limbs, self._panels, self._steps, self._splits = limbs, panels, steps, node.op.splits
+        loops = tuple(map(self._new_loop, (node.op.splits, rows, node.shape[-1])))
+        self._split, self._row, self._column = loops
+        shape = tile.deep, tile.rows, tile.columns
+        self._slab = Slab(self._emitter, builder, node, loops, self._row, shape)
+        warp, self._width = self._lanes.warp, tile.columns // tile.across
+        self._top = (warp & tile.down - 1) * (tile.rows // tile.down)
+        self._left = (warp / tile.down & tile.across - 1) * self._width
+        self._part = warp / (tile.down * tile.across) & tile.deep - 1
+
+    @abstractmethod
+    def _multiply(self, totals: Totals, top: Value, panel: Value) -> None: ...
+
+    def launch(self, work: Dim) -> Launch:
+        emitter, function, tile = self._emitter, self._function, self._tile
+        down = self._new_loop(ceil_divide(self._row.extent, tile.rows))
+        across = self._new_loop(ceil_divide(self._column.extent, tile.columns))
+        function.shared_bytes = self._slab.bytes
+        # Neighbouring blocks share their weights, which then come from memory once.
+        loops = [self._split, across, down]
+        with emitter.across_blocks(loops):
+            top = emitter.index_value(down.value * tile.rows)
+            panel = emitter.index_value(across.value * (tile.columns // PANEL))
+            totals = Totals(function, self._form, tile.rows // tile.down, self._width // PANEL)
+            self._multiply(totals, top, panel)
+            totals.put(self._slab, self._part * tile.rows + self._top, self._left)
+            self._slab.write(top, panel * PANEL)
+            self._code.barrier()
+        return function.launch(block_count(loops), work)
+
+    def _turns(self, steps: int) -> tuple[int, Value]:
+        """How many turns of this many steps a split takes, and its first step."""
+        turns = -(-self._steps // (steps * self._splits))
+        return turns, self._emitter.index_value(self._split.value * (turns * steps))
+
+    def _exists(self, step: Value, steps_in_turn: int) -> Value:
+        is_whole = self._steps % (steps_in_turn * self._splits) == 0
+        return self._code.constant(True, BOOL) if is_whole else step < self._steps
+
+    def _row_starts(self, row: Value) -> list[Value]:
+        """In bytes, for each limb. Rows past the last repeat it."""
+        rows = self._emitter.index(self._row.extent)
+        row = row.at_most(rows - 1)
+        return [(row + rows * limb) * (self._steps * 2 * _PIECE) for limb in range(self._limbs)]
+
+
+class _Stream(_Kernel):
+    """A block has one panel. Its warps take turns at the steps, and read straight to registers."""
+
+    def _multiply(self, totals: Totals, top: Value, panel: Value) -> None:
+        code, lanes, form = self._code, self._lanes, self._form
+        data, weights = map(self._function.device_memory, (self._data, self._weights))
+        # Enough loads under way to cover the wait for memory, within the registers of two blocks.
+        most = min(16 // form.bits, 4 // self._limbs, form.group // 8)
+        together = min(most, -(-self._steps // (WARPS * self._splits)))
+        turns, first = self._turns(WARPS * together)
+        starts = [
+            x + (lanes.member * CHUNK).to(I64) for x in self._row_starts(top + lanes.group.to(I64))
+        ]
+        self._function.resident_blocks = 2
+
+        def read(start: Value, offset: Value, count: int) -> list[Value]:
+            return weights.load_words(start + offset.to(I64), count, aligned=True)
+
+        def limbs(step: Value, half: int) -> list[list[Value]]:
+            return [data.load_words(x + (step * 2 + half) * _PIECE, CHUNK // WORD) for x in starts]
+
+        with rolled_loop(code, turns) as turn:
+            own = first + (turn * (together * WARPS) + lanes.warp).to(I64)
+            tests = [self._exists(own + at * WARPS, WARPS * together) for at in range(together)]
+            numbers = [exists.select(own + at * WARPS, 0) for at, exists in enumerate(tests)]
+            places = ((panel * self._steps + x) * form.step_bytes for x in numbers)
+            steps = [Step(form, lanes, partial(read, place)) for place in places]
+            words = [[limbs(x, half) for half in (0, 1)] for x in numbers]
+            for exists, step, halves in zip(tests, steps, words, strict=True):
+                kept = [[[exists.select(x, 0) for x in limb] for limb in half] for half in halves]
+                totals.add([step], partial(_same_rows, kept))
+
+
+def _same_rows(
+    halves: Sequence[Sequence[Sequence[Value]]], _: int, half: int
+) -> Sequence[Sequence[Value]]:
+    return halves[half]
+
+
+class _Tiles(_Kernel):
+    """A stage holds data as [limb, half step, row], and then weights as [panel, step]."""
+
+    def _multiply(self, totals: Totals, top: Value, panel: Value) -> None:
+        code, tile, form, lanes = self._code, self._tile, self._form, self._lanes
+        shared, limb_bytes, run = Shared(code), tile.rows * tile.depth, tile.deep * form.step_bytes
+        data_bytes = self._limbs * limb_bytes
+        stage_bytes = data_bytes + tile.columns // PANEL * run
+        if (stages := stage_count(stage_bytes)) < 3:
+            stages = stage_count(stage_bytes, MOST_SHARED_BYTES)
+        self._function.shared_bytes = max(self._slab.bytes, stages * stage_bytes)
+        turns, first = self._turns(tile.deep)
+
+        def fetch(turn: Value, stage: Value) -> None:
+            step = first + (turn * tile.deep).to(I64)
+            self._fetch_data(top, step, stage)
+            self._fetch_weights(panel, step, stage + data_bytes)
+
+        with pipeline(code, turns, stages, stage_bytes, fetch) as stage:
+            own = (
+                stage.offset + self._left / PANEL * run + self._part * form.step_bytes + data_bytes
+            )
+            rows = (
+                stage.offset
+                + (self._part * (2 * tile.rows) + self._top) * _PIECE
+                + lanes.lane * CHUNK
+            )
+
+            def read(start: Value, offset: Value, count: int) -> list[Value]:
+                return shared.load(start + offset, count)
+
+            def data(number: int, half: int) -> list[list[Value]]:
+                start = (half * tile.rows + number * ROWS) * _PIECE
+                return [
+                    shared.load(rows + (start + at), CHUNK // WORD)
+                    for at in range(0, data_bytes, limb_bytes)
+                ]
+
+            starts = (own + at * run for at in range(self._width // PANEL))
+            totals.add([Step(form, lanes, partial(read, start)) for start in starts], data)
+
+    def _fetch_data(self, top: Value, step: Value, stage: Value) -> None:
+        tile, base, copies = self._tile, self._function.argument(self._data), []
+        for first in range(0, tile.rows * tile.depth, BLOCK_THREADS * CHUNK):
+            place = self._lanes.thread * CHUNK + first
+            line = place / _PIECE
+            half = step * 2 + (line / tile.rows).to(I64)
+            exists = self._exists(half >> 1, tile.deep)
+            along = exists.select(half, 0) * _PIECE + (place & _PIECE - 1).to(I64)
+            for limb, start in enumerate(self._row_starts(top + (line & tile.rows - 1).to(I64))):
+                to = stage + place + limb * tile.rows * tile.depth
+                copies.append(Copy(to, base + start + along, exists))
+        Shared(self._code).copy(copies, CHUNK, base)
+
+    def _fetch_weights(self, panel: Value, step: Value, stage: Value) -> None:
+        tile, code, size = self._tile, self._code, self._form.step_bytes
+        base, run = self._function.argument(self._weights), tile.deep * size
+        total = tile.columns // PANEL * run
+        for first in range(0, total, BLOCK_THREADS * CHUNK):
+            place = self._lanes.thread * CHUNK + first
+            own, within = (
+                (panel + (place / run).to(I64)).at_most(self._panels - 1),
+                place - place / run * run,
+            )
+            exists = self._exists(step + (within / size).to(I64), tile.deep)
+            along = exists.select(step * size + within.to(I64), 0)
+            is_ragged = total - first < BLOCK_THREADS * CHUNK
+            with code.when(place < total) if is_ragged else nullcontext():
+                address = base + own * (self._steps * size) + along
+                Shared(code).copy([Copy(stage + place, address, exists)], CHUNK)
