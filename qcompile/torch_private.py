@@ -38,6 +38,9 @@ PATHS = {
     "core_decompositions": "torch._decomp:_core_aten_decompositions_post_autograd",
     "pack_int4_for_cpu": "torch:_convert_weight_to_int4pack_for_cpu",
     "check": "torch:_check",
+    # Packages that are known only by name, as the askers of questions about sizes.
+    "decompositions": "torch._decomp",
+    "layout_rules": "torch._prims_common",
     # Native quantized tensors.
     "native_from_codes": "torch:_make_per_tensor_quantized_tensor",
     "channels_from_codes": "torch:_make_per_channel_quantized_tensor",

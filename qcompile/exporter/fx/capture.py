@@ -103,12 +103,11 @@ def _capture(
         if trace.caches:
             # They are mere caches if a second call computes the same, and changes nothing more.
             again = Trace(source, examples, request, calls=2)
-            if again.caches or graph_text(_translated(again, weights).graph) != graph_text(
-                captured.graph
-            ):
-                raise refusal(
-                    (again.caches or trace.caches)[0], "so later calls would differ from the first"
-                )
+            lasting = [x for x in again.caches if not x.is_draw]
+            first = graph_text(captured.graph)
+            if lasting or graph_text(_translated(again, weights).graph) != first:
+                name = (lasting or again.caches or trace.caches)[0].name
+                raise refusal(name, "so later calls would differ from the first")
         captured = _with_cat_warning(captured, examples)
         return (
             _with_buffers(captured, trace.modules, trace.observing) if trace.modules else captured

@@ -3,92 +3,133 @@
 PyTorch guards every question that its shape rules ask, such as whether a slice is contiguous. The
 compiled code depends on none of those answers. But PyTorch reuses them, and its rule that a size is
 at least 2, to answer the model's own questions with no guard. So those are noted here as well.
+
+PyTorch has no hook that says who asked a question, so this module listens to the one `ShapeEnv`
+that holds a trace's symbols. No other trace or thread uses that.
 """
 
 from __future__ import annotations
 
 import inspect
-import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
-import torch
 
 from qcompile.errors import UnsupportedError
+from qcompile.exporter.fx import patches
 from qcompile.exporter.fx.sizes import TorchSizes
-from qcompile.torch_private import detect_fake_mode, pytree
+from qcompile.torch_private import PATHS, detect_fake_mode, pytree
 
 # The translators of these work out and check their own sizes.
 _SELF_CHECKING = {
     *("reshape", "view", "flatten", "unflatten", "contiguous", "reshape_as", "view_as"),
     *("matmul", "__matmul__", "linear", "conv1d", "conv2d", "__getitem__", "slice"),
 }
-_LAYOUT_RULES = "torch/_prims_common/"
 # Their code is written to be traced: its way for larger sizes also serves 0 and 1.
 _LIBRARIES = ("torch", "transformers")
+# These modules only pass a question on.
+_MESSENGERS = {
+    *(__name__, patches.__name__, "torch"),
+    *(f"torch.fx.experimental.{name}" for name in ("sym_node", "symbolic_shapes", "recording")),
+}
 
 
-def guards_of_sizes(values: Any) -> list[Any]:
-    """The list in which PyTorch collects them."""
+@dataclass(frozen=True)
+class _Question:
+    module: str  # of the function that asked
+    function: str
+    fact: Any  # the answer as a relation, if Python took the truth of a `SymBool`, or else None
+    guards: list[Any]  # what it added
+
+    def is_from(self, package: str) -> bool:
+        return f"{self.module}.".startswith(f"{package}.")
+
+
+def shape_environment(values: Any) -> Any:
     fake_mode = detect_fake_mode(pytree.tree_leaves(values))
-    return fake_mode.shape_env.guards if fake_mode and fake_mode.shape_env else []
+    return fake_mode and fake_mode.shape_env
 
 
-def is_from_decomposition(guard: Any) -> bool:
-    place = str(guard.sloc.framework_loc)
-    return "torch/_decomp/" in place and "matmul" not in place and "should_fold" not in place
+@contextmanager
+def _listening(environment: Any, note: Callable[[_Question], None]) -> Iterator[None]:
+    if environment is None:
+        yield
+        return
+    evaluate = environment.evaluate_expr
+
+    def noted(expression: Any, *args: Any, **kwargs: Any) -> Any:
+        known, fact = len(environment.guards), None
+        answer = evaluate(expression, *args, **kwargs)
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+            if module not in _MESSENGERS:
+                note(_Question(module, function, fact, environment.guards[known:]))
+                break
+            if frame.f_code.co_qualname == "SymBool.__bool__":
+                fact = expression if answer else sympy.Not(expression)
+        return answer
+
+    with patches.replaced(environment, "evaluate_expr", noted):
+        yield
+
+
+@contextmanager
+def requiring_choices(values: Any, sizes: TorchSizes) -> Iterator[None]:
+    """Makes a condition of each choice that PyTorch's decompositions make by these sizes."""
+    guards: list[Any] = []
+
+    def note(question: _Question) -> None:
+        # Whichever way a product is folded, it has the same value.
+        folds = "matmul" in question.function or "should_fold" in question.function
+        if question.is_from(PATHS["decompositions"]) and not folds:
+            guards.extend(question.guards)
+
+    with _listening(shape_environment(values), note):
+        yield
+    for guard in guards:
+        sizes.require_fact(guard.expr)
 
 
 class Assumptions:
     def __init__(self) -> None:
-        self.guards: list[Any] = []
-        self._about_layout: set[int] = set()
+        self._guards: list[Any] = []
+        self._about_layout: set[int] = set()  # by identity
         self._answers: dict[Any, bool] = {}  # whether only a library asked
         self._depth = 0
 
     @contextmanager
-    def noting_answers(self) -> Iterator[None]:
-        ask, tracer = torch.SymBool.__bool__, threading.get_ident()
-
-        def noted(truth: torch.SymBool) -> bool:
-            expression, answer = truth.node.expr, ask(truth)
-            frames = traceback.walk_stack(inspect.currentframe())
-            modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-            module = next(x for x in modules if x not in (__name__, "torch"))  # past `SymInt`
-            is_model = module.startswith("torch.nn.") or not (
-                self._depth or module.startswith("torch.")
-            )
-            if is_model and threading.get_ident() == tracer:
-                fact = expression if answer else sympy.Not(expression)
-                self._answers[fact] = (
-                    self._answers.get(fact, True) and module.partition(".")[0] in _LIBRARIES
-                )
-            return answer
-
-        torch.SymBool.__bool__ = noted  # type: ignore[method-assign]
-        try:
+    def noting(self, inputs: Any) -> Iterator[None]:
+        environment = shape_environment(inputs)
+        self._guards = environment.guards if environment else []
+        with _listening(environment, self._note):
             yield
-        finally:
-            torch.SymBool.__bool__ = ask  # type: ignore[method-assign]
+
+    def _note(self, question: _Question) -> None:
+        if question.fact is None:
+            if self._depth and question.is_from(PATHS["layout_rules"]):
+                self._about_layout.update(map(id, question.guards))
+        elif question.is_from("torch.nn") or not (self._depth or question.is_from("torch")):
+            by_library = any(map(question.is_from, _LIBRARIES))
+            self._answers[question.fact] = self._answers.get(question.fact, True) and by_library
 
     @contextmanager
     def within(self, op: str) -> Iterator[None]:
-        first = len(self.guards)
+        first = len(self._guards)
         self._depth += 1
         try:
             yield
         finally:
             self._depth -= 1
-        for at, guard in enumerate(self.guards[first:], first):
-            if op in _SELF_CHECKING or _LAYOUT_RULES in str(guard.sloc.framework_loc):
-                self._about_layout.add(at)
+        if op in _SELF_CHECKING:
+            self._about_layout.update(map(id, self._guards[first:]))
 
     def require(self, sizes: TorchSizes, *, layout_matters: bool) -> None:
-        for at, guard in enumerate(self.guards):
-            if layout_matters or at not in self._about_layout:
+        for guard in self._guards:
+            if layout_matters or id(guard) not in self._about_layout:
                 sizes.require_fact(guard.expr)
         for fact, by_library in self._answers.items():
             with suppress(UnsupportedError):  # if it matters, a guard has refused it

@@ -6,14 +6,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
 from qcompile.errors import UnsupportedError
-from qcompile.exporter.fx import choosing
+from qcompile.exporter.fx import choosing, patches
 from qcompile.torch_private import untraced
 
 Tensor = torch.Tensor
@@ -52,19 +53,22 @@ class Observing:
         # Per-channel buffers get their size at the first call: each, with what it starts as then.
         self.unsized: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def install(self, modules: Mapping[str, torch.nn.Module]) -> None:
-        """The caller restores the modules' attributes."""
-        for name, module in modules.items():
-            kind = kind_of(module)
-            if kind and kind not in _IDLE:
-                run = (
-                    self._observe
-                    if kind in _MIN_MAX
-                    else self._fake
-                    if kind in _FAKE
-                    else partial(_refuse, name)
-                )
-                vars(module)["forward"] = _as_forward(module, run)
+    @contextmanager
+    def installed(self, modules: Mapping[str, torch.nn.Module]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, module in modules.items():
+                kind = kind_of(module)
+                if kind and kind not in _IDLE:
+                    run = (
+                        self._observe
+                        if kind in _MIN_MAX
+                        else self._fake
+                        if kind in _FAKE
+                        else partial(_refuse, name)
+                    )
+                    forward = _as_forward(module, run)
+                    stack.enter_context(patches.replaced(module, "forward", forward))
+            yield
 
     def _sized(self, buffer: Tensor, shape: torch.Size, value: float) -> Tensor:
         if buffer.shape == shape or (not shape and buffer.numel() == 1):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,9 +12,9 @@ from torch.export import Dim, ExportedProgram
 
 from qcompile.errors import Error, UnsupportedError
 from qcompile.exporter.fx import vision_forms
+from qcompile.exporter.fx.bindings import Bindings, Change
 from qcompile.exporter.fx.dimensions import Request, argument_names
-from qcompile.exporter.fx.effects import Bindings, refusal, reproduce
-from qcompile.exporter.fx.guards import guards_of_sizes
+from qcompile.exporter.fx.effects import refusal, reproduce
 from qcompile.exporter.fx.observers import Observing
 from qcompile.exporter.fx.tracing import Quantization, Tracing
 from qcompile.torch_private import pytree
@@ -41,7 +42,7 @@ class Trace:
         owner = getattr(source, "__self__", source)  # a method may use its module's buffers
         self.modules = dict(owner.named_modules()) if isinstance(owner, torch.nn.Module) else {}
         # What the last call changed in Python, where that depends on no input.
-        self.caches: list[str] = []
+        self.caches: list[Change] = []
         stand_ins = [_stand_in(x) for x in leaves]
         try:
             self.program = self._exported(
@@ -90,7 +91,7 @@ class Trace:
         except Exception as error:
             raise _NotTracedError from error
         finally:
-            self.tracing.undo_writes()
+            self.tracing.overwritten.undo()
         if self.tracing.changed_natives():
             raise UnsupportedError(
                 "the model mutates a native quantized buffer; keep its codes in a plain tensor"
@@ -102,23 +103,20 @@ class Trace:
         for at, native in self.natives.items():
             tracing.marked(leaves[at], native)
         tracing.note_inputs(leaves)
-        tracing.assumptions.guards = guards_of_sizes(leaves)
-        original, arguments = (
-            Bindings({"": self._source}),
-            Bindings(dict(zip(self.names, inputs, strict=True))),
-        )
-        try:
-            with tracing, tracing.assumptions.noting_answers(), vision_forms.restated():
-                self.observing.install(self.modules)
-                for _ in range(self._calls):
-                    bindings = Bindings({"": self._source})
-                    result, self.caches = reproduce(
-                        bindings, tracing, _run_source(self._source, inputs)
-                    )
-        finally:
-            original.restore()
-        if changes := arguments.changes():
-            raise refusal(changes[0].name, "which is part of an input")
+        arguments = Bindings(dict(zip(self.names, inputs, strict=True)), is_model=False)
+        with ExitStack() as stack:
+            stack.enter_context(tracing.assumptions.noting(leaves))
+            stack.enter_context(vision_forms.restated())
+            stack.enter_context(self.observing.installed(self.modules))
+            stack.callback(arguments.restore)
+            for _ in range(self._calls):
+                bindings = Bindings({"": self._source}, with_process=True)
+                stack.callback(bindings.restore)
+                with tracing:
+                    result = _run_source(self._source, inputs)
+                    result, self.caches = reproduce(bindings, tracing, result)
+            if changes := arguments.changes():
+                raise refusal(changes[0].name, "which is part of an input")
         return result
 
 

@@ -18,6 +18,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx import markers, native_ops
 from qcompile.exporter.fx.guards import Assumptions
+from qcompile.exporter.fx.holders import is_a
+from qcompile.exporter.fx.overwriting import Overwritten
 from qcompile.exporter.fx.places import place_in
 from qcompile.exporter.fx.recording import Recording
 from qcompile.exporter.fx.recurrent_forms import CELL_OPS, RecurrentForms
@@ -98,7 +100,7 @@ class Tracing(TorchFunctionMode):
         self.natives = WeakIdKeyDictionary()
         self.read_into_python: list[torch.Tensor] = []
         self.subclasses: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # stand-in and original
-        self._overwritten: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.overwritten = Overwritten()
         self._module_names = module_names
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor, int]] = {}
 
@@ -124,7 +126,7 @@ class Tracing(TorchFunctionMode):
         given, name = (args, kwargs or {}), name.removesuffix(".default")
         self._refuse_new_shape(name.partition(".")[0], *given)
         args, kwargs = pytree.tree_map_only(torch.Tensor, self._traceable, given)
-        self._save_if_written(name.partition(".")[0], args)
+        self.overwritten.note(name.partition(".")[0], args, kwargs)
         call = partial(self._nested, name, func, args, kwargs)
         if self.recording and not self._depth:
             result = self.recording.call(name, func, given, call)
@@ -192,20 +194,8 @@ class Tracing(TorchFunctionMode):
         self._from_inputs.update((x, True) for x in tensors if isinstance(x, FakeTensor))
 
     def depends_on_inputs(self, value: Any) -> bool:
-        is_tensor = isinstance(value, torch.Tensor)
-        return value in self._from_inputs if is_tensor else isinstance(value, torch.SymInt)
-
-    def _save_if_written(self, name: str, args: Any) -> None:
-        """Fake tensor mode really runs arithmetic between a real tensor and a number."""
-        writes = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
-        tensors = [x for x in args if isinstance(x, torch.Tensor)]
-        if writes and tensors and not any(map(is_fake, tensors)):
-            with untraced():
-                self._overwritten.append((tensors[0], tensors[0].detach().clone()))
-
-    def undo_writes(self) -> None:
-        for tensor, before in reversed(self._overwritten):
-            tensor.detach().copy_(before)
+        is_tensor = is_a(value, torch.Tensor)
+        return value in self._from_inputs if is_tensor else is_a(value, torch.SymInt)
 
     def changed_natives(self) -> bool:
         return any(version_of(fake) != version for _, fake, version in self._stand_ins.values())

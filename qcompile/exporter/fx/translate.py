@@ -16,7 +16,7 @@ from qcompile.exporter.fx.aliasing import Storage, View
 from qcompile.exporter.fx.complex_forms import has_complex, real_form
 from qcompile.exporter.fx.decompositions import Arguments, Recorder, decompositions, op_name
 from qcompile.exporter.fx.evaluation import or_evaluated
-from qcompile.exporter.fx.guards import guards_of_sizes, is_from_decomposition
+from qcompile.exporter.fx.guards import requiring_choices
 from qcompile.exporter.fx.native import Native, Value, codes_of, moved
 from qcompile.exporter.fx.places import place_of
 from qcompile.exporter.fx.recurrent_forms import RecurrentForms
@@ -279,6 +279,7 @@ class Translation:
         if (
             pure is None
             or pure is op
+            or not isinstance(given[0][0], Storage)
             or [x.name for x in written] != [schema_of(op).arguments[0].name]
         ):
             raise UnsupportedError("this way of writing to a tensor is not supported")
@@ -335,14 +336,13 @@ class Translation:
         leaves = [example_of(*pair, fake_mode) for pair in zip(leaves, values, strict=True)]
         args, kwargs = pytree.tree_unflatten(leaves, spec)
         args = [list(x) if isinstance(x, list) else x for x in args]  # FX's lists are immutable
-        guards = guards_of_sizes(leaves)
-        known = len(guards)
         recorder = Recorder(
             self.apply, [x for pair in zip(leaves, values, strict=True) for x in plain_pairs(*pair)]
         )
         self._depth += 1
         try:
-            with torch.no_grad(), fake_mode, enable_python_dispatcher(), recorder:
+            choices = requiring_choices(leaves, self.sizes)
+            with choices, torch.no_grad(), fake_mode, enable_python_dispatcher(), recorder:
                 outputs = decomposition(*args, **kwargs)
         except UnsupportedError as error:
             raise UnsupportedError(
@@ -353,8 +353,6 @@ class Translation:
             raise UnsupportedError(f"not supported ({cause})") from None
         finally:
             self._depth -= 1
-        for guard in filter(is_from_decomposition, guards[known:]):
-            self.sizes.require_fact(guard.expr)
         if outputs is NotImplemented:
             raise UnsupportedError("not supported with these arguments")
         values = pytree.tree_map_only(

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
-from qcompile import torch_private
-from qcompile.exporter.fx import markers
+from qcompile.exporter.fx import markers, patches
 
 Tensor = torch.Tensor
 _OWNERS = ("torchvision.ops.boxes", "torchvision.ops")
@@ -17,7 +16,8 @@ _OWNERS = ("torchvision.ops.boxes", "torchvision.ops")
 _MOST_MOVED_BOXES = 1000
 
 
-def _by_class(boxes: Tensor, scores: Tensor, classes: Tensor, overlap: float) -> Tensor:
+def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    classes, overlap = idxs, iou_threshold  # the parameters have torchvision's names
     is_few = torch.ones_like(scores, dtype=torch.int64).sum() <= _MOST_MOVED_BOXES
     moved = boxes + (classes.to(boxes) * (markers.extreme(boxes, "max") + 1)).unsqueeze(1)
     return markers.suppress(torch.where(is_few, moved, boxes), scores, classes * ~is_few, overlap)
@@ -25,18 +25,8 @@ def _by_class(boxes: Tensor, scores: Tensor, classes: Tensor, overlap: float) ->
 
 @contextmanager
 def restated() -> Iterator[None]:
-    """No mode can intercept a plain function, so it is replaced. Real tensors still reach it."""
-    owners = [vars(sys.modules[name]) for name in _OWNERS if name in sys.modules]
-    original = owners[0]["batched_nms"] if owners else None
-
-    def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
-        function = _by_class if original is None or torch_private.is_fake(boxes) else original
-        return function(boxes, scores, idxs, iou_threshold)
-
-    try:
-        for owner in owners:
-            owner["batched_nms"] = batched_nms
+    """No mode can intercept a plain function, so it is replaced."""
+    with ExitStack() as stack:
+        for owner in filter(None, map(sys.modules.get, _OWNERS)):
+            stack.enter_context(patches.replaced(owner, "batched_nms", _batched_nms))
         yield
-    finally:
-        for owner in owners:
-            owner["batched_nms"] = original
