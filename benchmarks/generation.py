@@ -24,7 +24,7 @@ def measure(name: str) -> None:
     start = time.perf_counter()
     generate()
     seconds = time.perf_counter() - start
-    calls = {"generate": generate, "decoder": lambda: list(decoder.generate(prompt, NEW))}
+    calls = {"generate": generate, "decoder": lambda: list(decoder.generate(prompt, NEW, []))}
     ours, direct = (1e3 * NEW / ms for ms in side_by_side(calls).values())
     print_row([name, round(ours), round(direct), ours / direct, round(seconds)])
 

@@ -26,7 +26,7 @@ def main() -> None:
     chat = [{"role": "user", "content": options.prompt}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     text, start = transformers.TextStreamer(tokenizer, skip_special_tokens=True), time.time()
-    for token in decoder.generate(prompt, options.tokens, tokenizer.eos_token_id):
+    for token in decoder.generate(prompt, options.tokens):
         text.put(torch.tensor([token]))
     text.end()
     print(f"{decoder.length} tokens, the prompt's included, in {time.time() - start:.2f} s")

@@ -6,11 +6,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from qcompile.errors import InputError
 
 Scheme = Literal["per_tensor", "per_channel", "per_channel_float"]
+_Size = TypeVar("_Size")
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,24 @@ class TensorSpec:
             return (self.dtype,)
         floats = self.scheme == "per_channel_float"
         return (self.dtype, "float32", "float32") if floats else (self.dtype, "float64", "int64")
+
+    def buffer_shapes(self, dims: Sequence[_Size]) -> list[tuple[_Size, ...]]:
+        """As stored, for a tensor of these sizes."""
+        codes = tuple(dims[axis] for axis in self.order)
+        if self.scheme is None:
+            return [codes]
+        return [codes, *[() if self.scheme == "per_tensor" else (dims[self.axis],)] * 2]
+
+    @property
+    def parts(self) -> tuple[TensorSpec, ...]:
+        """Plain tensors: itself, or a native one's codes, scales and zero points."""
+        if self.scheme is None:
+            return (self,)
+        shape = self.buffer_shapes(self.shape)[1]
+        return replace(self, scheme=None, axis=0), *(
+            TensorSpec(f"{self.name}.{part}", dtype, shape, tuple(range(len(shape))))
+            for part, dtype in zip(("scale", "zero_point"), self.buffer_dtypes[1:], strict=True)
+        )
 
 
 @dataclass(frozen=True)
@@ -123,6 +142,8 @@ class Decoding:
     max_length: int
     vocabulary: int
     piece: int  # the most tokens that one step should take
+    switch: int | None = None  # past this many tokens, they all take other rotary factors
+    defaults: tuple[tuple[str, Any], ...] = ()  # arguments of `generate` that the model states
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ from torchao import quantization as ao
 import qcompile
 from qcompile import api
 from qcompile.exporter.fx.decoder import capture
-from qcompile.runtime.sampling import Sampler
 from tests.graphs import schedule_of
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "vocab_size": 200}
@@ -34,6 +33,18 @@ FAMILIES = {
     "gpt_neox": {"num_key_value_heads": 4},
     "phi3": {},
     "opt": {"ffn_dim": 96, "word_embed_proj_dim": 64},
+    "mpt": {},
+    "bloom": {},
+    "deepseek_v3": {
+        "kv_lora_rank": 8,
+        "q_lora_rank": 12,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 6,
+        "head_dim": 4,
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 3,
+    },
 }
 
 
@@ -50,11 +61,10 @@ def language_model(family="llama", config=None, dtype=torch.float32, **settings)
 
 def follows_eager(model, tolerance=2e-3):
     decoder, tokens = qcompile.compile_decoder(model, 48), torch.randint(3, 200, (40,))
-    expected = model(tokens[None]).logits[0].float()
-    for start, end in (0, 21), (21, 22), (22, 25), (25, 40), (5, 9), (0, 1):
+    for start, end in (0, 21), (21, 22), (22, 25), (25, 40), (5, 9), (0, 30), (0, 1), (1, 2):
         decoder.reset(start)
-        actual = decoder(tokens[start:end])
-        torch.testing.assert_close(actual, expected[end - 1], rtol=0, atol=tolerance)
+        actual, expected = decoder(tokens[start:end]), model(tokens[None, :end]).logits[0, -1]
+        torch.testing.assert_close(actual, expected.float(), rtol=0, atol=tolerance)
     qcompile.testing.assert_kernels(decoder, {"attention in": model.config.num_hidden_layers})
     return decoder
 
@@ -69,6 +79,35 @@ def llama():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_pieces_of_any_length_follow_eager(family):
     follows_eager(language_model(family))
+
+
+@pytest.mark.parametrize("family", ["phi3", "phimoe"])
+def test_long_rotary_factors_apply_to_the_whole_text_past_the_switch(family, monkeypatch):
+    monkeypatch.setattr(capture, "_PIECE", 8)
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 21}
+    rope |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    rope |= {"short_mscale": 1.1, "long_mscale": 1.3} if family == "phimoe" else {}
+    lengths = {"max_position_embeddings": 64, "original_max_position_embeddings": 21}
+    sizes = {"num_hidden_layers": 2, "num_local_experts": 2}
+    model = language_model(family, rope_parameters=rope, **lengths, **sizes)
+    decoder = follows_eager(model)
+    if family == "phi3":
+        prompt = torch.randint(3, 200, (1, 18))
+        expected = model.generate(prompt, max_new_tokens=8)[0, 18:].tolist()
+        assert list(pickle.loads(pickle.dumps(decoder)).generate(prompt, 8)) == expected
+        assert qcompile.validate(decoder, model, (torch.randint(200, (30,)),)).ok
+
+
+def test_dynamic_rotary_frequencies_start_afresh():
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
+    model = language_model(rope_parameters=rope, max_position_embeddings=48, num_hidden_layers=1)
+    tokens = torch.randint(200, (1, 90))
+    expected = model(tokens[:, :9]).logits[0, -1]
+    model(tokens)  # this grows them
+    actual = qcompile.compile_decoder(model)(tokens[:, :9])
+    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-3)
+    with pytest.raises(qcompile.InputError, match="at most 48"):
+        qcompile.compile_decoder(model, 49)
 
 
 def test_bfloat16():
@@ -124,26 +163,20 @@ def test_an_artifact_generates_with_numpy_alone(llama, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "shares"),
-    [
-        ((1.0, None, None), [0.5, 0.3, 0.15, 0.05]),
-        ((1.0, 2, None), [0.625, 0.375, 0, 0]),
-        ((1.0, None, 0.85), [10 / 19, 6 / 19, 3 / 19, 0]),
-        ((0.5, 2, None), [25 / 34, 9 / 34, 0, 0]),
-    ],
-)
-def test_sampling(options, shares):
-    sampler, logits = Sampler(*options, 0), np.log(np.float32([0.05, 0.15, 0.3, 0.5]))
-    counts = np.bincount([sampler(logits) for _ in range(4000)], minlength=4)[::-1]
-    np.testing.assert_allclose(counts / 4000, shares, rtol=0.2)
-
-
-@pytest.mark.parametrize(
     ("call", "error", "cause"),
     [
         (lambda x: x(np.zeros(295, int)), qcompile.InputError, "max_length"),
         (lambda x: x([]), qcompile.InputError, "one or more"),
-        (lambda x: x([[1]]), qcompile.InputError, "one axis"),
+        (lambda x: x([[1], [2]]), qcompile.InputError, "one sequence"),
+        (lambda x: x([[1], [2, 3]]), qcompile.InputError, "one sequence"),
+        (lambda x: x("Hello"), qcompile.InputError, "tokenizer"),
+        (lambda x: x.generate([1], num_beams=4), qcompile.InputError, "num_beams=4"),
+        (lambda x: x.generate([1], temprature=1), qcompile.InputError, "no argument 'temprature'"),
+        (lambda x: x.generate([1], temperature="hot"), qcompile.InputError, "temperature"),
+        (lambda x: x.generate([1], seed=-1), qcompile.InputError, "seed"),
+        (lambda x: x.generate([1], eos_token_id="</s>"), qcompile.InputError, "eos_token_id"),
+        (lambda x: x.generate([1, 2], attention_mask=[1]), qcompile.InputError, "attention_mask"),
+        (lambda x: x.generate(), qcompile.InputError, "one prompt"),
         (lambda x: x([1.5]), qcompile.InputError, "integers"),
         (lambda x: x([3, 200]), IndexError, "token 200"),
         (lambda x: x.reset(7), qcompile.InputError, "has 6 tokens"),

@@ -27,7 +27,7 @@ from qcompile.torch_private import PATHS, detect_fake_mode, pytree
 # The translators of these work out and check their own sizes.
 _SELF_CHECKING = {
     *("reshape", "view", "flatten", "unflatten", "contiguous", "reshape_as", "view_as"),
-    *("matmul", "__matmul__", "linear", "conv1d", "conv2d", "__getitem__", "slice"),
+    *("matmul", "__matmul__", "linear", "conv1d", "conv2d", "__getitem__", "slice", "copy_"),
 }
 # Their code is written to be traced: its way for larger sizes also serves 0 and 1.
 _LIBRARIES = ("torch", "transformers")

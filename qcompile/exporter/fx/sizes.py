@@ -72,7 +72,15 @@ class TorchSizes(SizeRecord):
         self._dims[size.node.expr] = value
 
     def dim(self, size: int | torch.SymInt | torch.SymBool) -> Dim:
-        return size if isinstance(size, int) else self._convert(size.node.expr)
+        if isinstance(size, int):
+            return size
+        dim, node = self._convert(size.node.expr), size.node
+        # Torch broadcasts a formula that it knows to be 1, such as `1 - max(0, 1 - length)`.
+        may_be_one = isinstance(size, torch.SymInt) and node.hint == 1 and dim != 1
+        if may_be_one and node.shape_env.bound_sympy(node.expr).is_singleton():
+            self.require(_RELATIONS["=="](dim, 1), f"{dim} == 1")
+            return 1
+        return dim
 
     def settled(self, size: int | torch.SymInt, own: Dim) -> Dim:
         """Torch's form of a size that we derived too. A new symbol of torch's takes our form."""

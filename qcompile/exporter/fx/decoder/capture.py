@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +13,15 @@ from qcompile.errors import InputError, UnsupportedError
 from qcompile.exporter.captured import Captured
 from qcompile.exporter.fx import capture as fx
 from qcompile.exporter.fx import markers
-from qcompile.exporter.fx.decoder.layers import Layers, with_attribute
+from qcompile.exporter.fx.decoder.layers import Layers
 from qcompile.exporter.fx.decoder.placeholders import Cached
+from qcompile.exporter.fx.decoder.rotary import tabulated
 from qcompile.exporter.fx.decoder.step import last_logits
 from qcompile.ir import build, ops
-from qcompile.ir.graph import Node, at_most
+from qcompile.ir.graph import Graph, Node, at_most
+from qcompile.ir.polynomial import Substitution
 from qcompile.ir.types import TensorType, replaced
+from qcompile.runtime.generation.settings import MODEL_DEFAULTS
 from qcompile.signature import Decoding, Structure, TensorSpec
 
 _USUAL_LENGTH, _LONGEST = 2048, 1 << 24
@@ -43,21 +46,37 @@ def capture(model: Any, max_length: int | None) -> Captured:
             "compile_decoder takes a causal language model from transformers, not a "
             + type(model).__name__
         )
-    length, layers, piece = _checked_length(model, max_length), Layers(model), _PIECE
-    with ExitStack() as changes:
-        for module in model.modules():
-            kind = getattr(module, "rope_type", None)
-            if kind == "dynamic" and length <= module.original_max_seq_len:  # it never grows
-                changes.enter_context(with_attribute(module, "rope_type", "default"))
-            # This one turns every token of a call by the position of the last.
-            piece = length if kind == "longrope" else piece
+    length, layers = _checked_length(model, max_length), Layers(model)
+    with tabulated(model, length) as switch:
         captured = _traced(_TracedStep(model, layers), layers, length)
+    _require_every_size(captured.graph, length)
     tokens = model.get_input_embeddings().weight.shape[0]
-    return _with_cache(captured, Decoding(length, tokens, piece))
+    return _with_cache(captured, Decoding(length, tokens, _PIECE, switch, _defaults(model)))
+
+
+def _defaults(model: Any) -> tuple[tuple[str, Any], ...]:
+    config = getattr(model, "generation_config", None) or model.config
+    found = ((name, getattr(config, name, None)) for name in MODEL_DEFAULTS)
+    return tuple(
+        (name, tuple(x) if isinstance(x, list) else x) for name, x in found if x is not None
+    )
+
+
+def _require_every_size(graph: Graph, length: int) -> None:
+    """A step has no other trace to fall back on, so what it cannot take is refused now."""
+    for count, past in (1, 0), (1, 1), (2, 0), (1, length - 1), (length, 0):
+        sizes = Substitution(dict(zip(graph.hints, (count, past), strict=False)))
+        for condition in graph.conditions if count + past <= length else ():
+            if isinstance(margin := sizes(condition.margin), int) and margin < 0:
+                raise UnsupportedError(
+                    f"the model cannot take {count:,} tokens after {past:,}, which max_length "
+                    f"allows: it needs {condition.text}"
+                )
 
 
 def _checked_length(model: Any, given: int | None) -> int:
-    most = getattr(model.config, "max_position_embeddings", None) or _LONGEST
+    stated = (getattr(model.config, x, None) for x in ("max_position_embeddings", "max_seq_len"))
+    most = next(filter(None, stated), _LONGEST)
     if given is None:
         return min(most, _USUAL_LENGTH)
     tables = [x for x in model.modules() if isinstance(x, torch.nn.Embedding)]

@@ -1,0 +1,1 @@
+"""Sequences of tokens on a compiled language model, and the choice of new ones."""

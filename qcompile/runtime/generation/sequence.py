@@ -1,0 +1,124 @@
+"""One text, with its cache of keys and values."""
+
+from __future__ import annotations
+
+import math
+import mmap
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from qcompile.errors import InputError
+from qcompile.runtime.cpu import CpuRunner
+from qcompile.runtime.device import DeviceRunner
+from qcompile.runtime.generation.locks import ProcessLock
+from qcompile.runtime.memory import Array
+from qcompile.runtime.model import CompiledModel
+from qcompile.runtime.tensors import NumpyTensors
+from qcompile.signature import TensorSpec
+
+
+class Sequence:
+    """One thread at a time may change it, while others copy it."""
+
+    def __init__(self, step: CompiledModel) -> None:
+        assert step._signature.decoding is not None
+        self._step, self._decoding = step, step._signature.decoding
+        specs = (x for x in step._signature.inputs[2:] if isinstance(x, TensorSpec))
+        self._cache = list(map(_untouched, specs))
+        self.tokens: list[int] = []
+        self._cached = 0  # how many of the tokens have their keys and values in the cache
+        self._is_long = False  # whether those were made past the switch of rotary factors
+        self._lock = ProcessLock()
+        self.is_lent = False  # whether an iterator is extending it
+
+    def truncate(self, length: int) -> None:
+        del self.tokens[length:]
+        self._cached = min(self._cached, length)
+
+    def copy(self) -> Sequence:
+        other = Sequence(self._step)
+        with self._lock():
+            other.tokens, other._is_long = self.tokens.copy(), self._is_long
+            if not self._step._program.target.is_cuda:  # a GPU makes its cache again
+                other._cached = filled = self._cached
+                for target, source in zip(other._cache, self._cache, strict=True):
+                    target[:, :, :filled] = source[:, :, :filled]
+        return other
+
+    def advance(self, new: Array) -> Array:
+        """Gives the logits after the last token. A call that fails adds none."""
+        with self._lock():
+            return self._advanced(new)
+
+    def _advanced(self, new: Array) -> Array:
+        decoding, length = self._decoding, len(self.tokens)
+        require_room(decoding.max_length, length, len(new))
+        switch = math.inf if decoding.switch is None else decoding.switch
+        if (length + len(new) > switch) != self._is_long:
+            self._cached, self._is_long = 0, not self._is_long
+        past, logits = self._cached, np.empty(self._logit_count, np.float32)
+        rest = new if past == length else np.concatenate([self.tokens[past:], new])
+        # A step takes the long factors only if it ends past the switch.
+        first = max(int(switch) + 1 - past, 0) if self._is_long else 0
+        for piece in _pieces(rest, first, decoding.piece):
+            self._run(piece, past, logits)
+            past += len(piece)
+        self.tokens += new.tolist()
+        self._cached = past
+        return logits
+
+    @cached_property
+    def _logit_count(self) -> int:
+        return self._step._program.layout.output_shapes[0][0] or 0
+
+    @cached_property
+    def _run(self) -> Callable[[Array, int, Array], object]:
+        """A token leaves Python's own data out of cache, so the call is laid out ahead."""
+        runner, cache, address = self._step._runner, self._cache, NumpyTensors.address
+        if isinstance(runner, CpuRunner) and self._step._program.layout.stages == 1:
+            step = runner.stepping(list(map(address, cache)))
+            return lambda tokens, past, logits: step(
+                (len(tokens), past), address(tokens), address(logits)
+            )
+        held: Callable[[], list[Any]] = (
+            runner.kept(cache) if isinstance(runner, DeviceRunner) else lambda: cache
+        )
+        if isinstance(runner, DeviceRunner) and self._step._program.layout.stages == 1:
+            on_gpu = runner.stepping(held)
+            return lambda tokens, past, logits: on_gpu((len(tokens), past), tokens, logits)
+        return lambda tokens, past, logits: runner.execute(
+            runner.sizes([len(tokens), past]),
+            [tokens, *held()],
+            lambda _: [logits, *held()],
+            NumpyTensors,
+        )
+
+
+def require_room(max_length: int, length: int, more: int) -> None:
+    if length + more > max_length:
+        raise InputError(
+            f"{length} tokens and {more} more would pass max_length, which is {max_length}"
+        )
+
+
+def _pieces(tokens: Array, first: int, most: int) -> list[Array]:
+    """One of `first` tokens, if that is not zero, and then even ones of at most `most`."""
+    if len(tokens) <= max(first, most):
+        return [tokens]
+    count = -(-(len(tokens) - first) // most)
+    return [tokens[:first]] * bool(first) + np.array_split(tokens[first:], count)
+
+
+def _untouched(spec: TensorSpec) -> Array:
+    """Zeros that take memory only once they are written, and that a fork does not share."""
+    shape, bits = tuple(map(int, spec.shape)), np.dtype("u4" if spec.dtype == "float32" else "u2")
+    size = math.prod(shape) * bits.itemsize
+    try:
+        return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), bits).reshape(shape)
+    except OSError:
+        raise InputError(
+            f"max_length needs a cache of over {size:,} bytes, which is too many"
+        ) from None
