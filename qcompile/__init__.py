@@ -12,6 +12,7 @@ from qcompile.runtime import threads as _threads
 if TYPE_CHECKING:
     from qcompile.api import compile, compile_decoder
     from qcompile.runtime.loading import load
+    from qcompile.runtime.tensors import QuantizedArray
     from qcompile.session.session import InferenceSession
     from qcompile.validation.check import validate
 
@@ -20,6 +21,7 @@ __all__ = [
     "Error",
     "InferenceSession",
     "InputError",
+    "QuantizedArray",
     "UnsupportedError",
     "ValidationError",
     "compile",
@@ -29,6 +31,7 @@ __all__ = [
 ]
 _LAZY = {
     "InferenceSession": "qcompile.session.session",
+    "QuantizedArray": "qcompile.runtime.tensors",
     "compile": "qcompile.api",
     "compile_decoder": "qcompile.api",
     "load": "qcompile.runtime.loading",

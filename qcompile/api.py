@@ -17,7 +17,7 @@ from qcompile.exporter.captured import Captured
 from qcompile.exporter.diagnostics import scale_problems
 from qcompile.exporter.facts import with_facts
 from qcompile.exporter.keywords import by_keyword, names_for, values_for
-from qcompile.files import existing_file
+from qcompile.files import existing_file, has_suffix
 from qcompile.ir.graph import Accuracy
 from qcompile.ir.types import GraphError
 from qcompile.passes.pipeline import optimize
@@ -81,15 +81,14 @@ def compile_decoder(
 
 
 def is_onnx(source: Any) -> bool:
-    """A path is taken for ONNX unless its name or its contents say otherwise."""
+    """A path goes by its name, so that no file is unpickled unless it is named `.pt2`."""
     if not isinstance(source, str | os.PathLike):
         onnx = sys.modules.get("onnx")
         return onnx is not None and isinstance(source, onnx.ModelProto)
     file = existing_file(source)
-    if file.suffix == ".qcm":
+    if has_suffix(file, ".qcm"):
         raise InputError(f"{str(file)!r} is compiled already; open it with qcompile.load")
-    with file.open("rb") as opened:
-        return file.suffix == ".onnx" or (file.suffix != ".pt2" and opened.read(2) != b"PK")
+    return not has_suffix(file, ".pt2")
 
 
 def is_traced(source: Any) -> bool:

@@ -10,7 +10,9 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+import re
+import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -31,7 +33,8 @@ from qcompile.targets import Target
 if TYPE_CHECKING:
     from qcompile.exporter.captured import Captured
 
-MOST_BYTES = 4 << 30
+_SHARE_OF_DISK = 4  # by default, the cache takes at most a quarter of the room that it could
+_UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
 
 def _folder() -> Path | None:
@@ -88,7 +91,7 @@ def store(key: str, program: Program, signature: Signature, report: Report) -> N
 
 def load_model(key: str) -> Contents | None:
     with suppress(ArtifactError):
-        return artifact.read(path) if (path := _used(key)) else None
+        return artifact.read(path, mapped=True) if (path := _used(key)) else None
     return None
 
 
@@ -123,25 +126,37 @@ def _used(key: str) -> Path | None:
     return folder / f"{key}.entry"
 
 
-def _write(key: str, parts: Iterable[artifact.Bytes]) -> None:
+def _write(key: str, parts: Sequence[artifact.Bytes]) -> None:
     if (folder := _folder()) is None:
         return
+    chosen, entry = _chosen_limit(), folder / f"{key}.entry"
     with suppress(OSError, InputError):
         folder.mkdir(0o700, parents=True, exist_ok=True)  # entries are native code
-        with replacing(folder / f"{key}.entry") as file:
+        others = _files(folder, entry)
+        room = shutil.disk_usage(folder).free + sum(size for _, size in others)
+        limit, used = room // _SHARE_OF_DISK if chosen is None else chosen, sum(map(len, parts))
+        if used > limit:
+            return
+        with replacing(entry) as file:
             file.writelines(parts)
-        _evict(folder)
+        for path, size in others:
+            if (used := used + size) > limit:
+                path.unlink(missing_ok=True)
 
 
-def _evict(folder: Path) -> None:
-    """Drafts count too, so that those of killed writers go in the end."""
-    files = [
-        (path.stat(), path)
-        for suffix in ("entry", "draft")
-        for path in folder.glob(f"{'[0-9a-f]' * 64}*.{suffix}")
-    ]
-    used = 0
-    for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
-        used += status.st_size
-        if used > MOST_BYTES:
-            path.unlink(missing_ok=True)
+def _chosen_limit() -> int | None:
+    if not (text := os.environ.get("QCOMPILE_CACHE_LIMIT", "").strip()):
+        return None
+    if not (found := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *([KMGT]?)I?B?", text.upper())):
+        raise InputError(f"QCOMPILE_CACHE_LIMIT must be a size, such as 500M or 20G, not {text!r}")
+    return int(float(found[1]) * _UNITS[found[2]])
+
+
+def _files(folder: Path, skipped: Path) -> list[tuple[Path, int]]:
+    """With their sizes, the latest used first. Drafts count, so that those of killed writers go."""
+    found = []
+    for path in folder.glob(f"{'[0-9a-f]' * 64}*"):
+        if path.suffix in (".entry", ".draft") and path != skipped:
+            with suppress(FileNotFoundError):  # another process may be evicting too
+                found.append((path, path.stat()))
+    return [(path, x.st_size) for path, x in sorted(found, key=lambda x: -x[1].st_mtime)]

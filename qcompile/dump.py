@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qcompile.errors import InputError
-from qcompile.files import replacing
+from qcompile.files import refuse_replacing, replacing
 from qcompile.ir.graph import Graph
 from qcompile.ir.printer import graph_text
 from qcompile.report import Kernel, format_table
@@ -40,9 +40,11 @@ class Dump:
         """Replaces an earlier dump in the folder, and leaves other files alone."""
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            for path in folder.iterdir():
-                if _OWN_FILES.fullmatch(path.name):
-                    path.unlink()
+            earlier = [path for path in folder.iterdir() if _OWN_FILES.fullmatch(path.name)]
+            for path in (*earlier, *(folder / name for name in self.files)):
+                refuse_replacing(path)
+            for path in earlier:
+                path.unlink()
         except OSError as error:
             raise InputError(
                 f"cannot write to the folder {str(folder)!r}: {error.strerror}"

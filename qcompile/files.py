@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from qcompile.errors import Error, InputError
 
@@ -18,7 +18,7 @@ ARTIFACT_MAGIC = b"\x89QCM\r\n\x1a\n"
 _LFS_POINTER = b"version https://git-lfs"
 _START_BYTES = 512
 _KINDS = {
-    rb"\Z": "empty",
+    rb"\Z": "empty, perhaps from a truncated download",
     re.escape(ARTIFACT_MAGIC): "a qcompile artifact, which holds native code",
     rb"GGUF": "a GGUF file",
     rb".{5}\0\0\0\{\s*\"": "a safetensors file, which holds weights but no graph",
@@ -68,8 +68,14 @@ def memory_file() -> int:
     return descriptor
 
 
+def _path(given: Any, error: type[Error]) -> Path:
+    if not isinstance(given, str | os.PathLike) or "\0" in str(given):
+        raise error(f"a path is needed, not {given!r:.60}")
+    return Path(given)
+
+
 def existing_file(path: str | os.PathLike[str], error: type[Error] = InputError) -> Path:
-    file = Path(path)
+    file = _path(path, error)
     if os.path.isdir(file):
         raise error(f"{str(file)!r} is a folder; name the model file in it")
     if not os.path.isfile(file):
@@ -116,7 +122,7 @@ def refuse_replacing(path: str | os.PathLike[str]) -> None:
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """What is written appears at `path` whole, or not at all."""
-    refuse_replacing(path)
+    refuse_replacing(_path(path, InputError))
     target = Path(os.path.realpath(path))
     draft = target.parent / f"{target.name[:64]}.{secrets.token_hex(4)}.draft"
     try:

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import pty
+import shutil
 import termios
 from concurrent.futures import ThreadPoolExecutor
 
@@ -84,10 +85,24 @@ def test_the_oldest_entries_go_and_other_files_stay(builds, tmp_path, monkeypatc
     qcompile.compile(layer(), (X,))
     (old,) = tmp_path.iterdir()
     (mine := tmp_path / "notes.entry").write_bytes(bytes(10**6))
-    os.utime(old, (0, 0))
-    monkeypatch.setattr(cache, "MOST_BYTES", old.stat().st_size * 3 // 2)
+    os.utime(old, (2**33, 2**33))  # not even a clock that is ahead spares it
+    monkeypatch.setenv("QCOMPILE_CACHE_LIMIT", f"{old.stat().st_size * 1.5 / 1024:.1f} KiB")
     qcompile.compile(layer(scale=0.25), (X,))
     assert not old.exists() and mine.exists() and len(list(tmp_path.iterdir())) == 2
+
+
+def test_an_entry_that_cannot_stay_evicts_nothing(builds, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=4000))
+    for key, size in ("a", 300), ("b", 300), ("c", 5000):
+        cache.store_note(key * 64, "x" * size)
+    assert sorted(path.name[0] for path in tmp_path.iterdir()) == ["a", "b"]
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=40000))
+    cache.store_note("c" * 64, "x" * 5000)
+    assert len(list(tmp_path.iterdir())) == 3
+    monkeypatch.setenv("QCOMPILE_CACHE_LIMIT", "plenty")
+    with pytest.raises(qcompile.InputError, match="QCOMPILE_CACHE_LIMIT"):
+        cache.store_note("d" * 64, "")
 
 
 def test_a_cache_that_cannot_be_written_is_no_error(monkeypatch):

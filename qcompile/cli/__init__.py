@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from qcompile.cli import commands
 from qcompile.cli.options import make_parser
 from qcompile.errors import ArtifactError, Error, InputError, UnsupportedError, needs_compiler
+from qcompile.files import sparing_what_is_read
 from qcompile.report import printable
 
 _EXIT_CODES = {InputError: 2, IndexError: 2, UnsupportedError: 3, ArtifactError: 4}
@@ -32,7 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(json.dumps({"error": type(error).__name__, "message": str(error)}))
         lines = map(printable, str(error).splitlines())
         print("qcompile: error:", "\n".join(lines), file=sys.stderr)
-        return _EXIT_CODES.get(type(error), _OTHER_FAILURE)
+        return next(
+            (x for kind, x in _EXIT_CODES.items() if isinstance(error, kind)), _OTHER_FAILURE
+        )
     return outcome.status
 
 
@@ -40,6 +43,7 @@ def _outcome(options: argparse.Namespace) -> commands.Outcome:
     if hasattr(sys.stdout, "reconfigure"):  # a model's names need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return commands.COMMANDS[options.command](options)
+        with sparing_what_is_read():
+            return commands.COMMANDS[options.command](options)
     except ModuleNotFoundError as error:
         raise needs_compiler("this", error) from None

@@ -12,12 +12,24 @@ from typing import Any
 import numpy as np
 
 from qcompile.errors import InputError
-from qcompile.files import existing_file, replacing
+from qcompile.files import existing_file, first_bytes, kind_of, replacing
+from qcompile.runtime import flat
 from qcompile.runtime.memory import Array
 from qcompile.runtime.tensors import numpy_dtype
-from qcompile.signature import FixedSpec, Leaf, Signature, SizeSpec, TensorSpec
+from qcompile.signature import FixedSpec, Leaf, Signature, TensorSpec
 
 Named = list[tuple[str, Array]]
+_MADE_UP_SCALE = 1 / 64
+# A header may also promise more elements than memory holds.
+_UNREADABLE = (
+    ValueError,
+    OSError,
+    EOFError,
+    MemoryError,
+    TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def read_arrays(paths: Sequence[str]) -> Named:
@@ -26,10 +38,15 @@ def read_arrays(paths: Sequence[str]) -> Named:
         try:
             loaded = np.load(file, allow_pickle=False)
             found += [(file.stem, loaded)] if isinstance(loaded, np.ndarray) else loaded.items()
-        except (ValueError, OSError, EOFError, TokenError, zipfile.BadZipFile, zlib.error):
-            raise InputError(f"{str(file)!r} is not a whole .npy or .npz file of numbers") from None
+        except _UNREADABLE:
+            kind = kind_of(first_bytes(file))
+            other = f": it is {kind}" if kind and "NumPy" not in kind else ""
+            raise InputError(
+                f"{str(file)!r} is not a whole .npy or .npz file of numbers{other}"
+            ) from None
         if not all(isinstance(array, np.ndarray) for _, array in found):
-            raise InputError(f"{str(file)!r} holds something other than arrays")
+            kind = kind_of(first_bytes(file))
+            raise InputError(f"{str(file)!r} holds something other than arrays: it is {kind}")
     return found
 
 
@@ -45,26 +62,16 @@ def in_order(names: Sequence[str], arrays: Named) -> list[Array]:
     return [array for _, array in arrays]
 
 
-def _free_inputs(signature: Signature) -> list[Leaf]:
-    return [spec for spec in signature.inputs if not isinstance(spec, FixedSpec)]
-
-
 def arguments(signature: Signature, arrays: Named) -> tuple[Any, ...]:
     """The positional arguments of a call."""
-    values = iter(in_order([spec.name for spec in _free_inputs(signature)], arrays))
-    leaves = (
-        x.value if isinstance(x, FixedSpec) else _leaf(x, next(values)) for x in signature.inputs
-    )
-    return tuple(structure.fill(leaves) for structure in signature.arguments)
+    specs = flat.specs_of(signature.inputs)
+    return flat.arguments(signature, map(_typed, specs, in_order([x.name for x in specs], arrays)))
 
 
-def _leaf(spec: Leaf, array: Array) -> Any:
-    if isinstance(spec, SizeSpec):
-        return array.item() if array.size == 1 else array
-    assert isinstance(spec, TensorSpec)
-    dtype = numpy_dtype(spec.dtype)
-    is_untyped = array.dtype == np.dtype(f"V{dtype.itemsize}")  # how NumPy saves ml_dtypes' arrays
-    return array.view(dtype) if is_untyped else array
+def _typed(spec: Leaf, array: Array) -> Array:
+    """NumPy saves ml_dtypes' arrays as untyped bytes."""
+    dtype = numpy_dtype(spec.dtype) if isinstance(spec, TensorSpec) else array.dtype
+    return array.view(dtype) if array.dtype == np.dtype(f"V{dtype.itemsize}") else array
 
 
 def made_up(signature: Signature, limits: Mapping[str, tuple[int, int | None]]) -> Named:
@@ -74,7 +81,7 @@ def made_up(signature: Signature, limits: Mapping[str, tuple[int, int | None]]) 
         sizes[name] = max(sizes.get(name, low), low)
         sizes[name] = sizes[name] if high is None else min(sizes[name], high)
     random, found = np.random.default_rng(0), Named()
-    for spec in _free_inputs(signature):
+    for spec in (x for x in signature.inputs if not isinstance(x, FixedSpec)):
         if not isinstance(spec, TensorSpec) or any(
             isinstance(x, str) and x not in sizes for x in spec.shape
         ):
@@ -86,12 +93,19 @@ def made_up(signature: Signature, limits: Mapping[str, tuple[int, int | None]]) 
         else:
             values = random.integers(0, 256 if spec.dtype.endswith("int8") else 2, shape)
         found.append((spec.name, np.asarray(values).astype(dtype)))
+        for part, value in zip(spec.parts[1:], (_MADE_UP_SCALE, 0), strict=False):
+            found.append((part.name, np.full(spec.buffer_shapes(shape)[1], value, part.dtype)))
     return found
 
 
 def results(signature: Signature, result: Any) -> Named:
-    leaves = zip(signature.outputs, signature.result.flatten(result, "result"), strict=True)
-    return [(spec.name, np.asarray(leaf)) for spec, leaf in leaves if leaf is not None]
+    """Python values that were compiled in come last."""
+    names = (spec.name for spec in flat.specs_of(signature.outputs))
+    fixed = (x for x in signature.outputs if isinstance(x, FixedSpec) and x.value is not None)
+    return [
+        *zip(names, flat.results(signature, result), strict=True),
+        *((x.name, np.asarray(x.value)) for x in fixed),
+    ]
 
 
 def _member_names(arrays: Named) -> Iterator[str]:

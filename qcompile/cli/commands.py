@@ -15,7 +15,7 @@ import numpy as np
 from qcompile.cli import arrays
 from qcompile.cli.summary import summarise
 from qcompile.errors import InputError
-from qcompile.files import existing_file, replacing
+from qcompile.files import existing_file, refuse_replacing, replacing
 from qcompile.report import format_table, printable
 from qcompile.runtime import artifact, manifest, threads
 from qcompile.runtime.model import CompiledModel
@@ -74,10 +74,10 @@ def _model_and_inputs(options: Namespace) -> tuple[CompiledModel, tuple[Any, ...
 
 
 def _refuse_overwriting(output: str, *sources: str) -> None:
-    if os.path.exists(output) and any(
-        os.path.samefile(output, x) for x in map(existing_file, sources)
-    ):
-        raise InputError(f"the output {output!r} would replace a file that is being read")
+    """Before any long work. A file that is read later, such as external data, is spared too."""
+    for source in sources:
+        existing_file(source)
+    refuse_replacing(output)
     if not os.path.isdir(Path(output).parent):
         raise InputError(f"cannot write {output!r}: there is no such folder")
 

@@ -3,6 +3,7 @@
 #ifndef QCOMPILE_H
 #define QCOMPILE_H
 #include <dlfcn.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdint.h>
@@ -32,6 +33,8 @@ typedef struct qcm_model qcm_model;
 
 // Gives NULL on failure. With 0 threads it takes one for each CPU that the process may use.
 static inline qcm_model* qcm_load(const char* path, int threads);
+// The same, but processes share the file's weights, and nothing may write into it meanwhile.
+static inline qcm_model* qcm_map(const char* path, int threads);
 static inline const qcm_description* qcm_describe(const qcm_model* model);
 // Reads each input's rank, shape and data. Gives 0 and fills `outputs`, whose `data` the caller
 // must free(); or gives -1 and changes nothing. Any number of threads may call it at once.
@@ -217,16 +220,17 @@ static inline int qcm_read_signature_(qcm_model* m, const int64_t* words, const 
     for (int role = 0; role < qcm_roles_(leaf); role++) m->buffers[buffer].leaf = position, failed |= qcm_add_(m, leaf, role, buffer++, 0);
   }
   m->description.input_count = m->tensor_count;
-  for (leaf = qcm_item_(qcm_get_(signature, "state"), 0); *leaf; leaf = qcm_skip_(leaf), buffer++) {
-    qcm_buffer_* own = &m->buffers[buffer];
-    size_t size = own->words[0];
-    for (int axis = 0; axis < own->words[1]; axis++) size *= own->words[2 + axis];
-    if (!(own->state = (char*)malloc(size + 1))) return qcm_fail_("out of memory");
-    memcpy(own->state, state, size);
-    state += size, own->leaf = position++;
-    if (qcm_is_(qcm_get_(leaf, "name"), "qcompile.seeds")) m->seeds = buffer;
-    else m->has_state = 1;
-  }
+  for (leaf = qcm_item_(qcm_get_(signature, "state"), 0); *leaf; leaf = qcm_skip_(leaf), position++)
+    for (int role = 0; role < qcm_roles_(leaf); role++, buffer++) {
+      qcm_buffer_* own = &m->buffers[buffer];
+      size_t size = own->words[0];
+      for (int axis = 0; axis < own->words[1]; axis++) size *= own->words[2 + axis];
+      if (!(own->state = (char*)malloc(size + 1))) return qcm_fail_("out of memory");
+      memcpy(own->state, state, size);
+      state += size, own->leaf = position;
+      if (qcm_is_(qcm_get_(leaf, "name"), "qcompile.seeds")) m->seeds = buffer;
+      else m->has_state = 1;
+    }
   for (leaf = qcm_item_(qcm_get_(signature, "outputs"), 0); *leaf; leaf = qcm_skip_(leaf)) {
     if (qcm_is_(qcm_get_(leaf, "kind"), "size")) failed |= qcm_add_(m, leaf, 0, -1, size_outputs++);
     for (int role = 0; role < qcm_roles_(leaf); role++) failed |= qcm_add_(m, leaf, role, buffer++, 0);
@@ -240,19 +244,41 @@ static inline int qcm_read_signature_(qcm_model* m, const int64_t* words, const 
   return failed;
 }
 
-static inline int qcm_open_(qcm_model* m, const char* path) {
+// Brings the whole file into memory, once its header agrees with its size.
+static inline int qcm_read_(qcm_model* m, const char* path, int file, int shares) {
+  uint64_t head[14];
+  uint32_t version;
+  if (pread(file, head, sizeof head, 0) != (ssize_t)sizeof head || memcmp(head, "\x89QCM\r\n\x1a\n", 8))
+    return qcm_fail_("%s is not a qcompile artifact", path);
+  memcpy(&version, head + 1, sizeof version);
+  if (version > 2) return qcm_fail_("%s has format version %u; upgrade qcompile.h", path, version);
+  const size_t size = version == 2 ? head[3] : head[12] + head[13];
+  if (lseek(file, 0, SEEK_END) != (off_t)size) return qcm_fail_("%s is damaged or truncated", path);
+  void* block = shares ? mmap(NULL, size, PROT_READ, MAP_PRIVATE, file, 0)
+                       : mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (block == MAP_FAILED) return qcm_fail_("out of memory");
+  m->file = (char*)block, m->file_bytes = size;
+  if (shares) return 0;
+  madvise(block, size, MADV_HUGEPAGE);
+  for (size_t at = 0; at < size;) {
+    const ssize_t count = pread(file, m->file + at, size - at, (off_t)at);
+    if (count > 0) at += count;
+    else if (!count || errno != EINTR) return qcm_fail_("cannot read all of %s", path);
+  }
+  return 0;
+}
+
+static inline int qcm_open_(qcm_model* m, const char* path, int shares) {
   enum { MANIFEST = 0, CPU = 2, INTERFACE = 4, LIBRARY = 6, STATE = 8, WEIGHTS = 10, TABLE = 12 };
   const int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (file < 0) return qcm_fail_("cannot open %s", path);
-  const off_t size = lseek(file, 0, SEEK_END);
-  void* mapped = size < 112 ? MAP_FAILED : mmap(NULL, size, PROT_READ, MAP_PRIVATE, file, 0);
+  const int failed = qcm_read_(m, path, file, shares);
   close(file);
-  if (mapped != MAP_FAILED) m->file = (char*)mapped, m->file_bytes = size;
-  if (!m->file || memcmp(mapped, "\x89QCM\r\n\x1a\n", 8)) return qcm_fail_("%s is not a qcompile artifact", path);
-  const uint32_t version = ((const uint32_t*)mapped)[2];
-  if (version > 2) return qcm_fail_("%s has format version %u; upgrade qcompile.h", path, version);
-  if (((const uint32_t*)mapped)[3] != qcm_checksum_((const uint8_t*)mapped, m->file_bytes)) return qcm_fail_("%s is damaged", path);
-  const uint64_t* table = (const uint64_t*)mapped + (version == 2 ? 4 : 2);
+  if (failed) return failed;
+  const void* whole = m->file;
+  const uint32_t version = ((const uint32_t*)whole)[2];
+  if (((const uint32_t*)whole)[3] != qcm_checksum_((const uint8_t*)whole, m->file_bytes)) return qcm_fail_("%s is damaged", path);
+  const uint64_t* table = (const uint64_t*)whole + (version == 2 ? 4 : 2);
   for (uint64_t left = version == 2 ? table[-2] : 1; qcm_check_cpu_(m->file + table[CPU]); table += TABLE)
     if (!--left) return -1;
   m->weights = m->file + table[WEIGHTS];
@@ -260,12 +286,12 @@ static inline int qcm_open_(qcm_model* m, const char* path) {
       !(m->description.target = qcm_text_(qcm_get_(qcm_get_(m->manifest, "target"), "name"))))
     return qcm_fail_("out of memory");
   if (!strncmp(m->description.target, "cuda", 4)) return qcm_fail_("%s is for CUDA, and qcompile.h runs only CPU targets", path);
-  const int64_t* words = (const int64_t*)mapped + table[INTERFACE] / 8;
+  const int64_t* words = (const int64_t*)whole + table[INTERFACE] / 8;
   memcpy(&m->counts, words, sizeof m->counts);
   return qcm_read_signature_(m, words + 5, m->file + table[STATE]) || qcm_open_library_(m, m->file + table[LIBRARY], table[LIBRARY + 1]);
 }
 
-static inline qcm_model* qcm_load(const char* path, int threads) {
+static inline qcm_model* qcm_new_(const char* path, int threads, int shares) {
   qcm_model* m = (qcm_model*)calloc(1, sizeof *m);
   if (!m) return qcm_fail_("out of memory"), m;
   unsigned long cpus[128] = {0};
@@ -273,8 +299,10 @@ static inline qcm_model* qcm_load(const char* path, int threads) {
   for (int at = 0; at < 128; at++) threads += __builtin_popcountl(cpus[at]);
   m->threads = threads ? threads : 1, m->seeds = -1;
   pthread_mutex_init(&m->state_lock, NULL);
-  return qcm_open_(m, path) ? (qcm_free(m), (qcm_model*)NULL) : m;
+  return qcm_open_(m, path, shares) ? (qcm_free(m), (qcm_model*)NULL) : m;
 }
+static inline qcm_model* qcm_load(const char* path, int threads) { return qcm_new_(path, threads, 0); }
+static inline qcm_model* qcm_map(const char* path, int threads) { return qcm_new_(path, threads, 1); }
 
 static inline void qcm_free(qcm_model* m) {
   if (!m) return;

@@ -6,7 +6,7 @@ import json
 import math
 import mmap
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 
 from qcompile.errors import ArtifactError
-from qcompile.files import existing_file
+from qcompile.files import ARTIFACT_MAGIC, existing_file, first_bytes, has_suffix, kind_of
 from qcompile.report import Report
 from qcompile.runtime import container, frame, manifest
-from qcompile.runtime.container import MAGIC, Bytes, Sections
+from qcompile.runtime.container import Bytes, Sections
 from qcompile.runtime.manifest import Contents
-from qcompile.runtime.memory import Array
+from qcompile.runtime.memory import Array, aligned_bytes
 from qcompile.runtime.program import Program
-from qcompile.runtime.tensors import logical_order, numpy_dtype
+from qcompile.runtime.tensors import NumpyTensors, QuantizedArray, numpy_dtype
 from qcompile.signature import Signature, SizeSpec, TensorSpec
 
 
@@ -50,8 +50,8 @@ def encode(contents: Contents, folders: Iterable[str] = ()) -> list[Bytes]:
 
 
 def _stored_bytes(spec: TensorSpec, tensor: Any) -> bytes:
-    if isinstance(tensor, np.ndarray):
-        return tensor.transpose(spec.order).tobytes()
+    if isinstance(tensor, np.ndarray | QuantizedArray):
+        return b"".join(x.tobytes() for x in NumpyTensors.buffers(spec, tensor))
     from qcompile.runtime.torch_tensors import stored_bytes
 
     return stored_bytes(spec, tensor)
@@ -67,9 +67,7 @@ def _interface(layout: frame.Layout, signature: Signature) -> list[int]:
             next(given)
         elif isinstance(spec, TensorSpec):
             dims = [dim if isinstance(dim, int) else -next(given) for dim in spec.shape]
-            channels = [] if spec.scheme in (None, "per_tensor") else [dims[spec.axis]]
-            for role, dtype in enumerate(spec.buffer_dtypes):
-                shape = channels if role else [dims[axis] for axis in spec.order]
+            for dtype, shape in zip(spec.buffer_dtypes, spec.buffer_shapes(dims), strict=True):
                 words += [numpy_dtype(dtype).itemsize, len(shape), *shape]
     for at, (dtype, _) in enumerate(signature.output_buffers):
         dims = [-next(results) if dim is None else dim for dim in layout.output_shapes[at]]
@@ -82,21 +80,31 @@ def _interface(layout: frame.Layout, signature: Signature) -> list[int]:
 
 
 def is_artifact(path: str | os.PathLike[str]) -> bool:
-    """By its name or its first bytes."""
-    with existing_file(path).open("rb") as file:
-        return os.fspath(path).endswith(".qcm") or file.read(len(MAGIC)) == MAGIC
+    """By its name alone, since whoever names another kind of file expects no native code."""
+    return has_suffix(existing_file(path), ".qcm")
 
 
-def read(path: str | os.PathLike[str]) -> Contents:
+def read(path: str | os.PathLike[str], *, mapped: bool = False) -> Contents:
+    """A mapped file shares its pages between processes, and must never be written to."""
     file = existing_file(path, ArtifactError)
+    name, start = repr(str(file)), first_bytes(file, ArtifactError)
+    if has_suffix(file, ".onnx") and start.startswith(ARTIFACT_MAGIC):
+        raise ArtifactError(
+            f"{name} is named as ONNX, but is {kind_of(start)}. If you trust it, name it .qcm."
+        )
     try:
         with file.open("rb") as opened:
-            is_empty = not os.fstat(opened.fileno()).st_size
-            flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE
-            data = b"" if is_empty else mmap.mmap(opened.fileno(), 0, flags, mmap.PROT_READ)
+            size = os.fstat(opened.fileno()).st_size
+            container.check_header(start, size, name)
+            if mapped:
+                flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE
+                data = memoryview(mmap.mmap(opened.fileno(), 0, flags, mmap.PROT_READ))
+            else:
+                data = aligned_bytes(size).data
+                data = data[: opened.readinto(data)]
     except OSError as error:
-        raise ArtifactError(f"cannot read {str(file)!r}: {error.strerror}") from None
-    return decode(memoryview(data), repr(str(file)))
+        raise ArtifactError(f"cannot read {name}: {error.strerror}") from None
+    return decode(data, name)
 
 
 def decode(data: memoryview, name: str) -> Contents:
@@ -121,11 +129,17 @@ def _restored(sections: Sections) -> Contents:
     return replace(contents, program=replace(contents.program, shared=sections.constants))
 
 
-def _state(specs: tuple[TensorSpec, ...], data: memoryview) -> tuple[Array, ...]:
-    tensors = []
-    for spec in specs:
-        dtype, shape = numpy_dtype(spec.dtype), [int(spec.shape[axis]) for axis in spec.order]
-        size = math.prod(shape) * dtype.itemsize
+def _state(specs: tuple[TensorSpec, ...], data: memoryview) -> tuple[Any, ...]:
+    def take(dtype: str, shape: Sequence[int]) -> Array:
+        nonlocal data
+        size = math.prod(shape) * numpy_dtype(dtype).itemsize
         stored, data = container.copied(np.frombuffer(data[:size], np.uint8)), data[size:]
-        tensors.append(stored.view(dtype).reshape(shape).transpose(logical_order(spec)))
-    return tuple(tensors)
+        return stored.view(numpy_dtype(dtype)).reshape(shape)
+
+    return tuple(
+        NumpyTensors.result(
+            spec,
+            list(map(take, spec.buffer_dtypes, spec.buffer_shapes(list(map(int, spec.shape))))),
+        )
+        for spec in specs
+    )

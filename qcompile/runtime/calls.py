@@ -6,10 +6,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from qcompile.errors import InputError
 from qcompile.runtime import seeds
 from qcompile.runtime.shortcut import first_overlap
-from qcompile.runtime.tensors import NumpyTensors
+from qcompile.runtime.tensors import NumpyTensors, QuantizedArray, parts_of
 from qcompile.signature import Leaf, Signature, SizeSpec, TensorSpec
 from qcompile.targets import Target
 
@@ -25,11 +27,15 @@ class Arguments:
     ) -> None:
         """Without a target, the tensors may be on any one device."""
         self._signature = signature
-        self._leaves = [*signature.flatten(inputs, named), *state]
+        specs = (*signature.inputs, *signature.state)
+        self._leaves = [
+            QuantizedArray(*x) if type(x) is tuple and len(x) == 3 and _is_native(spec) else x
+            for spec, x in zip(specs, (*signature.flatten(inputs, named), *state), strict=True)
+        ]
         self.tensors = _library_of(self._leaves, signature, target)
         self.buffers: list[Any] = []
         self.given_sizes: list[int] = []
-        for spec, leaf in zip((*signature.inputs, *signature.state), self._leaves, strict=True):
+        for spec, leaf in zip(specs, self._leaves, strict=True):
             self._add(spec, leaf)
         for position, spec in signature.updates:
             self.tensors.check_writable(spec, self._leaves[position])
@@ -69,15 +75,21 @@ class Arguments:
 
         results = list(map(result, self._signature.outputs))
         for position, spec in self._signature.updates:
-            self.tensors.assign([self._leaves[position]], [result(spec)])
+            target = self._leaves[position]
+            parts = spec.parts if isinstance(target, QuantizedArray) else (spec,)
+            self.tensors.assign(list(parts_of(target)), list(map(result, parts)))
         return self._signature.result.fill(iter(results))
+
+
+def _is_native(spec: Leaf) -> bool:
+    return isinstance(spec, TensorSpec) and spec.scheme is not None
 
 
 def _library_of(leaves: Sequence[Any], signature: Signature, target: Target | None) -> Any:
     """NumPy in gives NumPy out; anything else gives torch tensors where torch is loaded."""
     torch = sys.modules.get("torch")
     has_arrays = signature.source == "onnx" or any(
-        type(leaf).__module__ == "numpy" and spec != seeds.SPEC
+        isinstance(leaf, np.ndarray | np.generic | QuantizedArray) and spec != seeds.SPEC
         for spec, leaf in zip((*signature.inputs, *signature.state), leaves, strict=True)
     )
     if torch is None or (has_arrays and not any(isinstance(x, torch.Tensor) for x in leaves)):

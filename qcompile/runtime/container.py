@@ -10,15 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from qcompile.errors import ArtifactError
+from qcompile.files import ARTIFACT_MAGIC as MAGIC
+from qcompile.files import kind_of
 from qcompile.runtime.memory import Array, aligned_bytes
 
-MAGIC = b"\x89QCM\r\n\x1a\n"
 NEWEST_VERSION = 2
 _START = struct.Struct("<8sII")  # the magic, the version and the checksum
 _COUNTS = struct.Struct("<QQ")  # from version 2: the builds, and the file's bytes
 _TABLE = struct.Struct("<12Q")  # each section's offset and size
 _CHECKSUM = slice(12, 16)
-_ALIGNMENT = 64
+_ALIGNMENT, _HEADER_BYTES = 64, 512
+_ONNX_START = b"\x08"  # the tag of its first field
 
 Bytes = bytes | memoryview
 
@@ -105,26 +107,37 @@ def _checksum(start: Bytes, *rest: Bytes) -> int:
     return checksum
 
 
-def unpack(data: memoryview, name: str) -> list[Sections]:
-    if data[: len(MAGIC)] != MAGIC:
+def check_header(start: Bytes, size: int, name: str) -> tuple[int, int, int]:
+    """For a file of `size` bytes. Gives its version, its number of builds and their offset."""
+    if start[: len(MAGIC)] != MAGIC:
+        if kind := kind_of(bytes(start)):
+            raise ArtifactError(f"{name} is not a qcompile artifact: it is {kind}")
+        if start[:1] == _ONNX_START:
+            raise ArtifactError(f"{name} is not a qcompile artifact: it looks like an ONNX model")
         raise ArtifactError(f"{name} is not a qcompile artifact, or its start is damaged")
-    if len(data) < _START.size + _TABLE.size:
+    if size < _START.size + _TABLE.size:
         raise ArtifactError(f"{name} is truncated")
-    _, version, checksum = _START.unpack_from(data)
+    version = _START.unpack_from(start)[1]
     if version > NEWEST_VERSION:
         raise ArtifactError(
             f"{name} has format version {version}, but this qcompile reads only up to "
             f"{NEWEST_VERSION}; upgrade qcompile"
         )
     if version > 1:
-        (count, size), first = _COUNTS.unpack_from(data, _START.size), _START.size + _COUNTS.size
+        (count, whole), first = _COUNTS.unpack_from(start, _START.size), _START.size + _COUNTS.size
     else:
-        count, size, first = 1, sum(_TABLE.unpack_from(data, _START.size)[-2:]), _START.size
-    if len(data) < size:
+        count, whole, first = 1, sum(_TABLE.unpack_from(start, _START.size)[-2:]), _START.size
+    if size != whole:
         raise ArtifactError(
-            f"{name} is truncated or damaged: it has {len(data):,} of {size:,} bytes"
+            f"{name} is truncated or damaged: it has {size:,} bytes, and should have {whole:,}"
         )
-    if _checksum(data) != checksum or not 0 < count <= (len(data) - first) // _TABLE.size:
+    return version, count, first
+
+
+def unpack(data: memoryview, name: str) -> list[Sections]:
+    version, count, first = check_header(data[:_HEADER_BYTES], len(data), name)
+    is_intact = _checksum(data) == _START.unpack_from(data)[2]
+    if not is_intact or not 0 < count <= (len(data) - first) // _TABLE.size:
         raise ArtifactError(f"{name} is damaged: its checksum does not match")
     whole = np.frombuffer(data, np.uint8)
     if whole.ctypes.data % _ALIGNMENT:  # it came in a pickle

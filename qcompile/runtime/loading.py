@@ -10,17 +10,12 @@ from qcompile.runtime.decoder import Decoder
 from qcompile.runtime.model import CompiledModel
 
 
-def load(path: str | os.PathLike[str]) -> Any:
+def load(path: str | os.PathLike[str], *, mapped: bool = False) -> Any:
     """Opens a `.qcm` file: a decoder if it was saved from one, and else a compiled model.
 
-    It holds native code, so trust it as you would a shared library.
+    It holds native code, so trust it as you would a shared library. With `mapped`, processes share
+    the file's weights instead of copying them, and nothing may write into the file meanwhile.
     """
-    model = load_model(path)
-    return Decoder(model) if model._signature.decoding else model
-
-
-def load_model(path: str | os.PathLike[str]) -> CompiledModel:
-    """For a decoder, its step."""
-    model = CompiledModel._of(artifact.read(path))
+    model = CompiledModel._of(artifact.read(path, mapped=mapped))
     model._loaded = model._runner
-    return model
+    return Decoder(model) if model._signature.decoding else model

@@ -194,7 +194,7 @@ def restore(manifest: Json, library: bytes, weights: Array) -> Contents:
         tuple(Bound(**bound) for bound in given["bounds"]),
         tuple(Parameters(**_frozen(each)) for each in given["parameters"]),
         given["source"],
-        Decoding(**given["decoding"]) if "decoding" in given else None,
+        Decoding(**_frozen(given["decoding"])) if "decoding" in given else None,
         restore_header(given["header"]) if "header" in given else None,
     )
     folded, unfolded = (

@@ -6,13 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from qcompile.errors import Error
+
 Array = np.ndarray[Any, Any]
 _ALIGNMENT = 64
 _MOST_WASTE, _ALWAYS_KEPT_BYTES = 4, 32 << 20
 
 
+def out_of_memory(size: int) -> Error:
+    return Error(f"out of memory: the system refused a block of {size:,} bytes")
+
+
 def aligned_bytes(size: int) -> Array:
-    block = np.empty(size + _ALIGNMENT, np.uint8)
+    try:
+        block = np.empty(size + _ALIGNMENT, np.uint8)
+    except (MemoryError, ValueError):
+        raise out_of_memory(size) from None
     start = -block.ctypes.data % _ALIGNMENT
     return block[start : start + size]
 

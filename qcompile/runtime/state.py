@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 
 def sized(state: Sequence[Any], unsized: Mapping[int, Any]) -> tuple[Any, ...]:
     """The state as the next call will find it."""
@@ -34,7 +36,7 @@ def _assign(pairs: list[tuple[Any, Any]]) -> None:
 
 def moved_to(tensor: Any, device: Any) -> Any:
     """A loaded model's own arrays go to the GPU for good; the source's buffers stay put."""
-    if hasattr(tensor, "is_cuda"):
+    if not isinstance(tensor, np.ndarray):
         return tensor
     from qcompile.runtime.torch_tensors import as_tensor
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,21 @@ from qcompile.runtime.memory import Array, aligned_bytes
 from qcompile.runtime.program import CallSizes, Runner
 from qcompile.runtime.shortcut import Shortcut
 from qcompile.signature import Signature, TensorSpec
+
+
+class QuantizedArray(NamedTuple):
+    """A native quantized tensor without PyTorch. It stands for `(codes - zero_point) * scale`.
+
+    The parameters are numbers, or vectors with one element for each channel.
+    """
+
+    codes: Array
+    scale: Any
+    zero_point: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.shape(self.codes)
 
 
 def check_type(spec: TensorSpec, dtype: str, shape: tuple[int, ...]) -> None:
@@ -57,10 +72,10 @@ class NumpyTensors:
 
     @staticmethod
     def buffers(spec: TensorSpec, value: Any) -> list[Array]:
+        if spec.scheme is not None:
+            return _native_buffers(spec, value)
         if not isinstance(value, np.ndarray | np.generic):
             raise InputError(f"input {spec.name!r} must be a tensor, not {type(value).__name__}")
-        if spec.scheme is not None:
-            raise InputError(f"input {spec.name!r} must be a native quantized torch tensor")
         check_type(spec, value.dtype.name if value.dtype.isnative else value.dtype.str, value.shape)
         return [np.asarray(np.asarray(value).transpose(spec.order), order="C")]
 
@@ -102,16 +117,13 @@ class NumpyTensors:
         return Shortcut(len(inputs), fits, call)
 
     @staticmethod
-    def result(spec: TensorSpec, buffers: list[Array]) -> Array:
-        if spec.scheme is not None:
-            raise InputError(
-                "the model returns a native quantized tensor, so call it with torch tensors"
-            )
-        return buffers[0].transpose(logical_order(spec))
+    def result(spec: TensorSpec, buffers: list[Array]) -> Any:
+        codes = buffers[0].transpose(logical_order(spec))
+        return codes if spec.scheme is None else QuantizedArray(codes, *buffers[1:])
 
     @staticmethod
-    def span(value: Array) -> tuple[int, int]:
-        low, high = np.lib.array_utils.byte_bounds(value)
+    def span(value: Array | QuantizedArray) -> tuple[int, int]:
+        low, high = np.lib.array_utils.byte_bounds(parts_of(value)[0])
         return low, high
 
     @staticmethod
@@ -124,6 +136,33 @@ class NumpyTensors:
         """Arrays keep no record."""
 
     @staticmethod
-    def check_writable(spec: TensorSpec, value: Array) -> None:
-        if not isinstance(value, np.ndarray) or not value.flags.writeable:
+    def check_writable(spec: TensorSpec, value: Array | QuantizedArray) -> None:
+        if not all(isinstance(x, np.ndarray) and x.flags.writeable for x in parts_of(value)):
             raise InputError(f"the model writes to input {spec.name!r}, which is read-only")
+
+
+def parts_of(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, QuantizedArray) else (value,)
+
+
+def _native_buffers(spec: TensorSpec, value: Any) -> list[Array]:
+    if not isinstance(value, QuantizedArray):
+        raise InputError(
+            f"input {spec.name!r} must be a native quantized torch tensor, or a "
+            f"qcompile.QuantizedArray(codes, scale, zero_point), not {type(value).__name__}"
+        )
+    plain, *parameters = spec.parts
+    buffers, shape = NumpyTensors.buffers(plain, value.codes), spec.buffer_shapes(value.shape)[1]
+    for part, given in zip(parameters, map(np.asarray, value[1:]), strict=True):
+        is_whole = part.dtype == "int64"
+        if given.shape != shape or given.dtype.kind not in ("iu" if is_whole else "iuf"):
+            kind = "integer" if is_whole else "number"
+            wanted = f"one {kind}" + f" for each of its {math.prod(shape)} channels" * len(shape)
+            raise InputError(
+                f"input {part.name!r} must be {wanted}, not {given.dtype.name}{list(given.shape)}"
+            )
+        limits = np.iinfo(spec.dtype)
+        if is_whole and (bad := given[(given < limits.min) | (given > limits.max)]).size:
+            raise InputError(f"input {part.name!r} must fit in {spec.dtype}, but has {bad[0]}")
+        buffers.append(np.asarray(given, part.dtype, order="C"))
+    return buffers

@@ -5,6 +5,7 @@ Imported only once a caller has passed a torch tensor.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import starmap
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 from qcompile import torch_private
 from qcompile.errors import InputError
 from qcompile.runtime.cpu import CpuRunner
+from qcompile.runtime.memory import out_of_memory
 from qcompile.runtime.program import CallSizes, Runner
 from qcompile.runtime.shortcut import Shortcut
 from qcompile.runtime.tensors import NumpyTensors, check_type, logical_order
@@ -105,7 +107,11 @@ class TorchTensors:
     def empty(self, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
         if dtype in ("float4_e2m1fn", "int4", "uint4", "int2", "uint2"):
             raise InputError(f"the model returns {dtype}, so call it with NumPy arrays")
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+        element = getattr(torch, dtype)
+        try:
+            return torch.empty(shape, dtype=element, device=self.device)
+        except RuntimeError as error:
+            raise out_of_memory(math.prod(shape) * element.itemsize) from error
 
     @staticmethod
     def result(spec: TensorSpec, buffers: list[torch.Tensor]) -> torch.Tensor:
@@ -218,13 +224,8 @@ def _as_stored(spec: TensorSpec, value: torch.Tensor) -> torch.Tensor:
 
 
 def stored_bytes(spec: TensorSpec, value: torch.Tensor) -> bytes:
-    return (
-        _as_stored(spec, value.detach().to("cpu", copy=True))
-        .reshape(-1)
-        .view(torch.uint8)
-        .numpy()
-        .tobytes()
-    )
+    buffers = TorchTensors().buffers(spec, value.detach().to("cpu", copy=True))
+    return b"".join(as_tensor(x).reshape(-1).view(torch.uint8).numpy().tobytes() for x in buffers)
 
 
 def _codes_in_place(value: torch.Tensor, dtype: str) -> torch.Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 
+from qcompile.runtime import flat
 from qcompile.signature import Declared, Header, Signature, Value, values_of
 
 _ONNX_NAMES = {"float32": "float", "float64": "double", "object": "string"}
@@ -15,6 +16,15 @@ class NodeArg:
     name: str
     type: str
     shape: list[int | str | None]
+
+
+@dataclass
+class Options:
+    """The defaults of ONNX Runtime's `SessionOptions`, where that is not loaded."""
+
+    intra_op_num_threads: int = 0
+    inter_op_num_threads: int = 0
+    enable_profiling: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,7 +65,7 @@ def header_for(header: Header | None, signature: Signature | None) -> Header:
     """What the file declares, completed by what the compiler found."""
     if signature is None:
         return header or Header()
-    inputs, outputs = values_of(signature.inputs), values_of(signature.outputs)
+    inputs, outputs = (values_of(flat.specs_of(x)) for x in (signature.inputs, signature.outputs))
     if header is None:
         return Header(tuple(map(_declared, inputs)), tuple(map(_declared, outputs)))
     names = {dim for x in header.inputs for dim in x.shape or ()}

@@ -5,14 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
-import numpy as np
-
 from qcompile.errors import InputError, SizeError
+from qcompile.runtime import flat
 from qcompile.runtime.manifest import Contents
 from qcompile.runtime.memory import Array
 from qcompile.runtime.model import CompiledModel
 from qcompile.session.feeds import Feeds
-from qcompile.signature import FixedSpec, Header, Signature, SizeSpec
+from qcompile.signature import Header, Signature
 
 
 class Models(ABC):
@@ -61,14 +60,4 @@ class Stored(Models):
 
     def _run_nested(self, feeds: Feeds) -> list[Array]:
         signature = self._model._signature
-        leaves = (
-            x.value
-            if isinstance(x, FixedSpec)
-            else feeds[x.name].tolist()
-            if isinstance(x, SizeSpec)
-            else feeds[x.name]
-            for x in signature.inputs
-        )
-        result = self._model(*(structure.fill(leaves) for structure in signature.arguments))
-        pairs = zip(signature.outputs, signature.result.flatten(result, "result"), strict=True)
-        return [np.asarray(x, order="C") for spec, x in pairs if not isinstance(spec, FixedSpec)]
+        return flat.results(signature, self._model(*flat.arguments(signature, feeds.values())))

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qcompile.errors import Error, InputError
-from qcompile.files import existing_file
+from qcompile.files import ARTIFACT_MAGIC, existing_file, first_bytes, kind_of
 from qcompile.runtime import artifact
 from qcompile.runtime.memory import Array
-from qcompile.session.description import ModelMetadata, NodeArg, header_for, node_args
+from qcompile.session.description import ModelMetadata, NodeArg, Options, header_for, node_args
 from qcompile.session.feeds import checked_feeds
 from qcompile.session.models import Models, Stored
 from qcompile.session.specialising import Specialising
@@ -20,8 +21,9 @@ _PROVIDER = "CPUExecutionProvider"
 
 
 class InferenceSession:
-    """Runs a `.onnx` or `.qcm` file, or the bytes of one, on the CPU.
+    """Runs a `.onnx` or `.qcm` file, on the CPU, or the bytes of one.
 
+    Only a path that ends in `.qcm` may hold native code, unless `native_code` is set.
     Of `sess_options`, only `intra_op_num_threads` has an effect. Other keyword arguments steer
     ONNX Runtime's optimiser, and are ignored.
     """
@@ -32,6 +34,8 @@ class InferenceSession:
         sess_options: Any = None,
         providers: Sequence[Any] | None = None,
         provider_options: Sequence[Mapping[Any, Any]] | None = None,
+        *,
+        native_code: bool = False,
         **kwargs: Any,
     ) -> None:
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
@@ -41,7 +45,7 @@ class InferenceSession:
             raise InputError(f"intra_op_num_threads must be a count, not {threads!r}")
         self._options = sess_options
         self.set_providers(providers, provider_options)
-        self._models = _opened(path_or_bytes, max(threads, 0))
+        self._models = _opened(path_or_bytes, max(threads, 0), native_code)
         self._header = header_for(self._models.header, self._models.signature)
         self._positions = {x.name: at for at, x in enumerate(self._header.outputs)}
 
@@ -75,6 +79,9 @@ class InferenceSession:
         return ModelMetadata.of(self._header)
 
     def get_session_options(self) -> Any:
+        """Without any, ONNX Runtime's defaults, in its own class if the program has loaded it."""
+        if self._options is None:
+            self._options = getattr(sys.modules.get("onnxruntime"), "SessionOptions", Options)()
         return self._options
 
     def get_providers(self) -> list[str]:
@@ -101,12 +108,18 @@ class InferenceSession:
     enable_fallback = disable_fallback
 
 
-def _opened(source: str | bytes | os.PathLike[str], threads: int) -> Models:
-    if isinstance(source, bytes):
-        if source.startswith(artifact.MAGIC):
-            return Stored(artifact.decode(memoryview(source), "the model"), threads)
-        return Specialising(source, threads)
-    file = existing_file(source)
-    if artifact.is_artifact(file):
-        return Stored(artifact.read(file), threads)
-    return Specialising(file, threads)
+def _opened(source: str | bytes | os.PathLike[str], threads: int, native_code: bool) -> Models:
+    model = source if isinstance(source, bytes) else existing_file(source)
+    start = model if isinstance(model, bytes) else first_bytes(model)
+    is_native = start.startswith(ARTIFACT_MAGIC)
+    if isinstance(model, bytes):
+        if is_native and native_code:
+            return Stored(artifact.decode(memoryview(model), "the model"), threads)
+    elif artifact.is_artifact(model) or (is_native and native_code):
+        return Stored(artifact.read(model), threads)
+    if is_native:
+        name, cure = "the model", "pass native_code=True"
+        if not isinstance(model, bytes):
+            name, cure = repr(str(model)), "name it .qcm"
+        raise InputError(f"{name} is not ONNX, but {kind_of(start)}. If you trust it, {cure}.")
+    return Specialising(model, threads)

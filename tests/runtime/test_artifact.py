@@ -10,7 +10,6 @@ import struct
 import subprocess
 import sys
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -49,7 +48,6 @@ def test_a_loaded_model_is_the_same_model(lookup, path):
     loaded = qcompile.load(path)
     assert np.array_equal(loaded(ROWS), as_written(lookup_model(), ROWS))
     assert (loaded.report, loaded._signature) == (lookup.report, lookup._signature)
-    assert str(path) in Path("/proc/self/maps").read_text()
     before = path.read_bytes()
     loaded.save(path)
     assert path.read_bytes() == before and np.array_equal(loaded(ROWS), lookup(ROWS))

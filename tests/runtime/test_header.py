@@ -117,6 +117,14 @@ def test_a_native_tensor_is_codes_scale_and_zero_point(load):
     assert torch.equal(torch.tensor(codes), x.int_repr().flip(0)) and (scale, zero) == (0.7, 40)
 
 
+def test_a_loaded_model_outlives_its_file(load, tmp_path_factory):
+    compiled, rows = qcompile.compile(lookup_model()), np.int64([3, -1])
+    _, call = load(compiled)
+    for path in tmp_path_factory.getbasetemp().glob("header*/m.qcm"):
+        path.write_bytes(b"")
+    assert np.array_equal(call(rows)[0], compiled(rows))
+
+
 def test_random_ops_draw_anew_at_each_call_and_load(load):
     compiled = qcompile.compile(
         model_of("(float[64] x) => (float[64] y) { y = RandomUniformLike(x) }")
