@@ -4,7 +4,8 @@ import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
-from qcompile.exporter.fx import aten, native_ops, registry  # noqa: F401
+from qcompile.exporter.fx import aten, registry  # noqa: F401
+from qcompile.exporter.fx.native import module_ops
 from qcompile.exporter.onnx import operators  # noqa: F401
 from qcompile.exporter.onnx.registry import MICROSOFT, TRANSLATORS
 
@@ -33,9 +34,9 @@ def text() -> str:
         "PT2E's `quantized_decomposed`": _in("quantized_decomposed", registry.TRANSLATORS),
         "ATen, on native quantized tensors": [
             *_in("aten", registry.NATIVE_TRANSLATORS),
-            *native_ops.ACTIVATIONS,
+            *module_ops.ACTIVATIONS,
         ],
-        "Native modules' `torch.ops.quantized`": native_ops.MODULE_OPS,
+        "Native modules' `torch.ops.quantized`": module_ops.MODULE_OPS,
         "ONNX": [name for domain, name in TRANSLATORS if not domain],
         f"ONNX, `{MICROSOFT}`": [name for domain, name in TRANSLATORS if domain == MICROSOFT],
     }

@@ -72,7 +72,7 @@ def compile_decoder(
 
     `max_length` is the most tokens that the cache holds: 2,048, unless the model takes fewer.
     """
-    from qcompile.exporter.fx.decoder import capture as decoder
+    from qcompile.exporter.decoders import capture as decoder
 
     targets = find_targets(target)
     step = compile_for_each(decoder.capture(causal_lm, max_length), targets)

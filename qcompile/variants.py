@@ -15,7 +15,7 @@ from torch.export import Dim
 from qcompile.errors import InputError, UnsupportedError
 from qcompile.exporter.captured import Captured
 from qcompile.exporter.fx.capture import as_tensors, capture
-from qcompile.exporter.fx.dimensions import request_for
+from qcompile.exporter.fx.dynamic_shapes import request_for
 from qcompile.ir.digest import digest
 from qcompile.runtime.forks import BuildLock
 from qcompile.runtime.model import CompiledModel

@@ -13,7 +13,7 @@ from torchao import quantization as ao
 
 import qcompile
 from qcompile import api
-from qcompile.exporter.fx.decoder import capture
+from qcompile.exporter.decoders import capture
 from tests.graphs import schedule_of
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "vocab_size": 200}

@@ -8,7 +8,7 @@ import torch
 
 import qcompile
 from qcompile import testing
-from qcompile.exporter.fx import native as native_exporter
+from qcompile.exporter.fx.native import value as native_exporter
 from qcompile.testing import snapshots
 from tests.graphs import codes, dq, native, q
 

@@ -12,12 +12,12 @@ from torch.fx import Graph, GraphModule, Node
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.captured import Captured
 from qcompile.exporter.fx import markers
-from qcompile.exporter.fx.aliasing import Storage
-from qcompile.exporter.fx.interface import Boundary, Inputs, translate
-from qcompile.exporter.fx.native import Native
+from qcompile.exporter.fx.native.quantization import Quantization
+from qcompile.exporter.fx.native.value import Native
 from qcompile.exporter.fx.tensors import TORCH_DTYPES
-from qcompile.exporter.fx.tracing import Quantization
-from qcompile.exporter.fx.translate import Translation, Unknown
+from qcompile.exporter.fx.translating.aliasing import Storage
+from qcompile.exporter.fx.translating.boundary import Boundary, Inputs, translate
+from qcompile.exporter.fx.translating.walk import Translation, Unknown
 from qcompile.ir.graph import Origin
 from qcompile.signature import Structure
 from qcompile.torch_private import pytree

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from qcompile.errors import InputError
-from qcompile.exporter.fx.decoder.rotary import tabulated
-from qcompile.exporter.fx.decoder.step import EagerStep
+from qcompile.exporter.decoders.rotary import tabulated
+from qcompile.exporter.decoders.step import EagerStep
 from qcompile.runtime.decoder import Decoder
 from qcompile.runtime.generation.sequence import require_room
 from qcompile.runtime.generation.tokens import checked_tokens

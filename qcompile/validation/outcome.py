@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from qcompile.exporter.fx.effects import Bindings
 from qcompile.exporter.fx.tensors import tensor_of
+from qcompile.exporter.fx.tracing.bindings import Bindings
 from qcompile.torch_private import buffers_of, is_wrapper_subclass, pytree
 from qcompile.validation.compare import differences
 

@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import qcompile
-from qcompile.exporter.fx import aliasing, native_ops, registry
+from qcompile.exporter.fx import registry
+from qcompile.exporter.fx.native import module_ops
+from qcompile.exporter.fx.translating import aliasing
 from qcompile.exporter.onnx import capture
 from qcompile.exporter.onnx import registry as onnx_registry
 from qcompile.ir import build
@@ -50,7 +52,7 @@ def test_a_fault_in_a_pytorch_translator(op, monkeypatch):
 
 
 def test_a_fault_in_the_restatement_of_a_native_op(monkeypatch):
-    monkeypatch.setitem(native_ops.ACTIVATIONS, "tanh", native_ops._fixed(torch.sin, 1 / 128, 128))
+    monkeypatch.setitem(module_ops.ACTIVATIONS, "tanh", module_ops._fixed(torch.sin, 1 / 128, 128))
     assert validated(lambda x: x.tanh().mean(), native(99)).differences[0].startswith("tanh")
 
 

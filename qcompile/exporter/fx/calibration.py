@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from qcompile.exporter.fx.observers import is_on, kind_of
-from qcompile.exporter.fx.places import place_of
+from qcompile.exporter.fx.restated.observers import is_on, kind_of
+from qcompile.exporter.fx.source_lines import place_of
 
 
 def _layer(model: torch.nn.Module, name: str) -> str:

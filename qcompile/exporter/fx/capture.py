@@ -18,13 +18,14 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from qcompile.errors import InputError, UnsupportedError
 from qcompile.exporter.captured import Captured
-from qcompile.exporter.fx import calibration, recurrent_forms
-from qcompile.exporter.fx.dimensions import request_for
-from qcompile.exporter.fx.effects import refusal
-from qcompile.exporter.fx.interface import Boundary, translate
-from qcompile.exporter.fx.observers import Observing
-from qcompile.exporter.fx.subclasses import OpenWeights
-from qcompile.exporter.fx.trace import Trace
+from qcompile.exporter.fx import calibration
+from qcompile.exporter.fx.dynamic_shapes import request_for
+from qcompile.exporter.fx.restated import recurrent
+from qcompile.exporter.fx.restated.observers import Observing
+from qcompile.exporter.fx.tracing.effects import refusal
+from qcompile.exporter.fx.tracing.trace import Trace
+from qcompile.exporter.fx.translating.boundary import Boundary, translate
+from qcompile.exporter.fx.translating.subclasses import OpenWeights
 from qcompile.files import existing_file
 from qcompile.ir.evaluate import known_value
 from qcompile.ir.graph import Graph
@@ -35,7 +36,7 @@ from qcompile.signature import Structure
 from qcompile.torch_private import guards_of, pytree, storage_identity
 
 MOST_NESTING = 32
-_RECURRENT = {"recurrent", *recurrent_forms.KINDS}
+_RECURRENT = {"recurrent", *recurrent.KINDS}
 # Tracing changes PyTorch's global state.
 _tracing_lock = threading.RLock()
 
@@ -70,7 +71,7 @@ def capture(
         return captured
 
     def stored_form() -> Graph:
-        with suppress(UnsupportedError), recurrent_forms.unrolled():
+        with suppress(UnsupportedError), recurrent.unrolled():
             return again().graph
         return captured.graph
 

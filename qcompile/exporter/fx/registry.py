@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.arguments import unread_parameters
-from qcompile.exporter.fx.native import Native, moved
+from qcompile.exporter.fx.native.value import Native, moved
 from qcompile.exporter.fx.sizes import TorchSizes
 from qcompile.exporter.fx.tensors import dtype_of
 from qcompile.exporter.sizes import static

@@ -11,10 +11,10 @@ import torch
 
 from qcompile import torch_private
 from qcompile.exporter.captured import SourceCall
-from qcompile.exporter.fx.native import Native
-from qcompile.exporter.fx.recording import Operand
+from qcompile.exporter.fx.native.quantization import split_native
+from qcompile.exporter.fx.native.value import Native
 from qcompile.exporter.fx.tensors import contents_of, tensor_of
-from qcompile.exporter.fx.tracing import split_native
+from qcompile.exporter.fx.tracing.recording import Operand
 from qcompile.ir import ops
 from qcompile.ir.graph import Node
 from qcompile.ir.types import Array

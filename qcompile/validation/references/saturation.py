@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from qcompile.exporter.fx.tracing import native_name
+from qcompile.exporter.fx.native.quantization import native_name
 
 _WATCHED = {f"{op}{relu}" for op in ("linear", "conv1d", "conv2d") for relu in ("", "_relu")}
 _UNWATCHED = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from qcompile.errors import UnsupportedError
-from qcompile.exporter.fx.native import Native, Value
+from qcompile.exporter.fx.native.value import Native, Value
 from qcompile.exporter.fx.registry import Call, translates
 from qcompile.ir import build
 from qcompile.ir.graph import Node

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from qcompile.errors import UnsupportedError
-from qcompile.exporter.fx.native import Native, Value
+from qcompile.exporter.fx.native.value import Native, Value
 from qcompile.exporter.fx.registry import Call, translates
 from qcompile.exporter.fx.tensors import dtype_of
 from qcompile.exporter.layers import elementary

@@ -10,7 +10,7 @@ import torch
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx.aten.shapes import selected, sliced
-from qcompile.exporter.fx.native import Native, Value, codes_of, moved
+from qcompile.exporter.fx.native.value import Native, Value, codes_of, moved
 from qcompile.exporter.fx.registry import Call, axis_of, moves, translates
 from qcompile.exporter.layers.indexing import (
     along_axis,

@@ -7,7 +7,7 @@ from typing import Literal
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx.aten.indexing import Operand, as_element_of, like
-from qcompile.exporter.fx.native import Native, Value, codes_of, moved, native_from
+from qcompile.exporter.fx.native.value import Native, Value, codes_of, moved, native_from
 from qcompile.exporter.fx.registry import Call, axis_of, translates
 from qcompile.ir import build, ops, parameters
 from qcompile.ir.graph import Node

@@ -9,7 +9,7 @@ import torch
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx.aten import elementwise, reductions
-from qcompile.exporter.fx.native import Native
+from qcompile.exporter.fx.native.value import Native
 from qcompile.exporter.fx.registry import Call, translates
 from qcompile.exporter.fx.tensors import TORCH_DTYPES
 from qcompile.ir.graph import Node

@@ -10,7 +10,7 @@ import torch
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx.aten.reductions import extreme, results
 from qcompile.exporter.fx.markers import codes_dtype
-from qcompile.exporter.fx.native import Native, Value, native_from
+from qcompile.exporter.fx.native.value import Native, Value, native_from
 from qcompile.exporter.fx.registry import Call, axis_of, translates
 from qcompile.exporter.fx.tensors import TORCH_DTYPES, dtype_of
 from qcompile.ir import build, ops

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from qcompile.exporter.fx.choosing import SMALLEST_SCALE
-from qcompile.exporter.fx.native import Native
+from qcompile.exporter.fx.native.range_parameters import SMALLEST_SCALE
+from qcompile.exporter.fx.native.value import Native
 from qcompile.exporter.fx.registry import Call, translates
 from qcompile.exporter.layers.precision import single
 from qcompile.exporter.layers.recurrent import TANH, Gru, Linear, Lstm, Plain, over_steps

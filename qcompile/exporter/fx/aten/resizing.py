@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from qcompile.exporter.fx.native import Native, Value, codes_of, moved
+from qcompile.exporter.fx.native.value import Native, Value, codes_of, moved
 from qcompile.exporter.fx.registry import Call, translates
 from qcompile.exporter.fx.tensors import hint_of, memory_order
 from qcompile.ir import build, ops

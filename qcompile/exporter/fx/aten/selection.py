@@ -11,7 +11,7 @@ import torch
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx.aten.indexing import like
-from qcompile.exporter.fx.native import Native, Value, codes_of
+from qcompile.exporter.fx.native.value import Native, Value, codes_of
 from qcompile.exporter.fx.registry import Call, axis_of, translates
 from qcompile.exporter.fx.tensors import dtype_of
 from qcompile.exporter.layers import selection

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from qcompile.exporter.fx.native import Native, Value, codes_of, moved
+from qcompile.exporter.fx.native.value import Native, Value, codes_of, moved
 from qcompile.exporter.fx.registry import Call, axis_of, moves, static, translates
 from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import ceil_divide, choose, floor_divide, maximum, minimum

@@ -15,15 +15,15 @@ import torch.nn.functional as F
 from qcompile import torch_private
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx import markers
-from qcompile.exporter.fx.choosing import SMALLEST_SCALE, like_fbgemm
-from qcompile.exporter.fx.native_tables import TABLE_OPS
-from qcompile.exporter.fx.native_weights import (
+from qcompile.exporter.fx.native.embeddings import TABLE_OPS
+from qcompile.exporter.fx.native.packed_weights import (
     CONVOLUTIONS,
     PACKING_OPS,
     convolved,
     multiplied,
     unpacked,
 )
+from qcompile.exporter.fx.native.range_parameters import SMALLEST_SCALE, like_fbgemm
 
 Tensor = torch.Tensor
 

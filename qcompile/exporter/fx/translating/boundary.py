@@ -10,15 +10,15 @@ import torch
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.captured import MOST_AXES, Captured, unsupported
-from qcompile.exporter.fx.aliasing import Storage
-from qcompile.exporter.fx.dimensions import Request
+from qcompile.exporter.fx.dynamic_shapes import Request
 from qcompile.exporter.fx.guards import Assumptions
 from qcompile.exporter.fx.markers import codes_dtype
-from qcompile.exporter.fx.native import Native, Value, codes_of, native_from
-from qcompile.exporter.fx.subclasses import OpenWeights, stored_constant
+from qcompile.exporter.fx.native.quantization import Quantization
+from qcompile.exporter.fx.native.value import Native, Value, codes_of, native_from
 from qcompile.exporter.fx.tensors import FUNCTIONS, dtype_of, memory_order, require_plain
-from qcompile.exporter.fx.tracing import Quantization
-from qcompile.exporter.fx.translate import Translation
+from qcompile.exporter.fx.translating.aliasing import Storage
+from qcompile.exporter.fx.translating.subclasses import OpenWeights, stored_constant
+from qcompile.exporter.fx.translating.walk import Translation
 from qcompile.exporter.layers.random import seeds_input
 from qcompile.ir import build, ops
 from qcompile.ir.evaluate import solve_sizes

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from qcompile.errors import InputError, UnsupportedError
-from qcompile.exporter.fx.decoder.layers import with_attribute
+from qcompile.exporter.decoders.layers import with_attribute
 from qcompile.torch_private import pytree
 
 

@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from qcompile import torch_private
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx import markers
-from qcompile.exporter.fx.native_ops import MODULE_OPS
+from qcompile.exporter.fx.native.module_ops import MODULE_OPS
 from qcompile.torch_private import untraced
 
 Tensor = torch.Tensor

@@ -11,12 +11,12 @@ from torch.export import Dim
 
 from qcompile.errors import InputError, UnsupportedError
 from qcompile.exporter.captured import Captured
+from qcompile.exporter.decoders.layers import Layers
+from qcompile.exporter.decoders.placeholders import Cached
+from qcompile.exporter.decoders.rotary import tabulated
+from qcompile.exporter.decoders.step import last_logits
 from qcompile.exporter.fx import capture as fx
 from qcompile.exporter.fx import markers
-from qcompile.exporter.fx.decoder.layers import Layers
-from qcompile.exporter.fx.decoder.placeholders import Cached
-from qcompile.exporter.fx.decoder.rotary import tabulated
-from qcompile.exporter.fx.decoder.step import last_logits
 from qcompile.ir import build, ops
 from qcompile.ir.graph import Graph, Node, at_most
 from qcompile.ir.polynomial import Substitution

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from qcompile.errors import UnsupportedError
-from qcompile.exporter.fx import choosing, patches
+from qcompile.exporter.fx import patches
+from qcompile.exporter.fx.native import range_parameters
 from qcompile.torch_private import untraced
 
 Tensor = torch.Tensor
@@ -115,11 +116,11 @@ class Observing:
                 self._updated(observer, x) if observes else (observer.min_val, observer.max_val)
             )
             if rounds:
-                chosen = choosing.like_fbgemm(
+                chosen = range_parameters.like_fbgemm(
                     least, most, observer.quant_min, observer.quant_max, module.is_symmetric_quant
                 )
         elif observes and is_min_max(observer):
-            chosen = choosing.like_observer(observer, *self._updated(observer, x))
+            chosen = range_parameters.like_observer(observer, *self._updated(observer, x))
         elif observes:
             observer(x)
         if chosen is not None:

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,15 +16,21 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from qcompile.errors import UnsupportedError
-from qcompile.exporter.fx import markers, native_ops
+from qcompile.exporter.fx import markers
 from qcompile.exporter.fx.guards import Assumptions
-from qcompile.exporter.fx.holders import is_a
-from qcompile.exporter.fx.overwriting import Overwritten
-from qcompile.exporter.fx.places import place_in
-from qcompile.exporter.fx.recording import Recording
-from qcompile.exporter.fx.recurrent_forms import CELL_OPS, RecurrentForms
-from qcompile.exporter.fx.symbolic_forms import symbolic_form
-from qcompile.signature import Scheme
+from qcompile.exporter.fx.native import module_ops
+from qcompile.exporter.fx.native.quantization import (
+    Quantization,
+    native_name,
+    scalar_parameters,
+    split_native,
+)
+from qcompile.exporter.fx.restated.recurrent import CELL_OPS, RecurrentForms
+from qcompile.exporter.fx.restated.symbolic_sizes import symbolic_form
+from qcompile.exporter.fx.source_lines import place_in
+from qcompile.exporter.fx.tracing.holders import is_a
+from qcompile.exporter.fx.tracing.overwriting import Overwritten
+from qcompile.exporter.fx.tracing.recording import Recording
 from qcompile.torch_private import (
     FakeTensor,
     is_fake,
@@ -47,45 +53,6 @@ _QSCHEMES = {
     "per_channel": "per_channel_affine",
     "per_channel_float": "per_channel_affine_float_qparams",
 }
-
-
-@dataclass(frozen=True)
-class Quantization:
-    """What Python code may ask of a native tensor without reading its parameters."""
-
-    dtype: torch.dtype
-    scheme: Scheme = "per_tensor"
-    axis: int | None = None
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> Quantization:
-        markers.codes_dtype(tensor.dtype)
-        if "tensor" in str(tensor.qscheme()):
-            return cls(tensor.dtype)
-        return cls.per_channel(
-            tensor.dtype, tensor.q_per_channel_zero_points(), tensor.q_per_channel_axis()
-        )
-
-    @classmethod
-    def per_channel(cls, dtype: torch.dtype, zeros: torch.Tensor, axis: int) -> Quantization:
-        return cls(dtype, "per_channel_float" if zeros.is_floating_point() else "per_channel", axis)
-
-    def known_axis(self) -> int:
-        if self.axis is None:
-            raise UnsupportedError(
-                "read a per-channel tensor's parameters before moving it, not after"
-            )
-        return self.axis
-
-
-def split_native(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    if Quantization.of(tensor).axis is not None:
-        return tensor.int_repr(), tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
-    return tensor.int_repr(), *_scalars(tensor.q_scale(), tensor.q_zero_point())
-
-
-def _scalars(scale: Any, zero: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    return torch.as_tensor(scale, dtype=torch.float64), torch.as_tensor(zero, dtype=torch.int64)
 
 
 class Tracing(TorchFunctionMode):
@@ -227,7 +194,7 @@ class Tracing(TorchFunctionMode):
     def _call(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if (native := native_name(func)) is not None:
             name = native
-            if (form := native_ops.MODULE_OPS.get(name) or CELL_OPS.get(name)) is None:
+            if (form := module_ops.MODULE_OPS.get(name) or CELL_OPS.get(name)) is None:
                 line, _ = place_in(inspect.currentframe(), self._module_names)
                 raise UnsupportedError(f"the native op quantized::{name} ({line}) is not supported")
             with self:
@@ -249,9 +216,9 @@ class Tracing(TorchFunctionMode):
             return func(*args, **kwargs)
         if (answer := _answer(name, tensors[0], info)) is not None:
             return answer
-        if name in native_ops.ACTIVATIONS:
+        if name in module_ops.ACTIVATIONS:
             with self:
-                return native_ops.ACTIVATIONS[name](*args, **kwargs)
+                return module_ops.ACTIVATIONS[name](*args, **kwargs)
         if name == "empty_quantized":
             func = _empty_quantized
         kwargs = {key: value for key, value in kwargs.items() if value is not info.dtype}
@@ -270,7 +237,8 @@ class Tracing(TorchFunctionMode):
     ) -> torch.Tensor:
         codes = markers.codes_dtype(dtype)
         return self.marked(
-            markers.quantize(input, *_scalars(scale, zero_point), None, codes), Quantization(dtype)
+            markers.quantize(input, *scalar_parameters(scale, zero_point), None, codes),
+            Quantization(dtype),
         )
 
     def _new_quantize_per_channel(
@@ -287,7 +255,7 @@ class Tracing(TorchFunctionMode):
     def _new_make_per_tensor_quantized_tensor(
         self, input: torch.Tensor, scale: Any, zero_point: Any
     ) -> torch.Tensor:
-        result = markers.native(input, *_scalars(scale, zero_point), None)
+        result = markers.native(input, *scalar_parameters(scale, zero_point), None)
         return self.marked(result, Quantization(markers.quantized_dtype(input.dtype)))
 
     def _new_make_per_channel_quantized_tensor(
@@ -329,12 +297,6 @@ class Tracing(TorchFunctionMode):
                 break
             place = place or place_in(inspect.currentframe(), self._module_names)
             node.meta["custom"] = {**node.meta.get("custom", {}), "qcompile": place}
-
-
-def native_name(func: Callable[..., Any]) -> str | None:
-    """Its name in `torch.ops.quantized`, if it is there."""
-    namespace, _, name = qualified_name(func).partition("::")
-    return name.partition(".")[0] if namespace == "quantized" else None
 
 
 def _answer(name: str, x: torch.Tensor, info: Quantization) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cached_property
 
-from qcompile.exporter.fx.native import Native, Value, codes_of
+from qcompile.exporter.fx.native.value import Native, Value, codes_of
 from qcompile.exporter.layers.indexing import written_through
 
 

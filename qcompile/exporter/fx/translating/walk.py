@@ -11,17 +11,20 @@ import torch
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.captured import MOST_AXES, MOST_NODES, SourceCall
-from qcompile.exporter.fx import aten, control, markers, registry  # noqa: F401  (aten registers the translators)
-from qcompile.exporter.fx.aliasing import Storage, View
-from qcompile.exporter.fx.complex_forms import has_complex, real_form
-from qcompile.exporter.fx.decompositions import Arguments, Recorder, decompositions, op_name
-from qcompile.exporter.fx.evaluation import or_evaluated
+from qcompile.exporter.fx import aten, markers, registry  # noqa: F401  (aten registers the translators)
 from qcompile.exporter.fx.guards import requiring_choices
-from qcompile.exporter.fx.native import Native, Value, codes_of, moved
-from qcompile.exporter.fx.places import place_of
-from qcompile.exporter.fx.recurrent_forms import RecurrentForms
+from qcompile.exporter.fx.native.value import Native, Value, codes_of, moved
+from qcompile.exporter.fx.restated.complex_numbers import has_complex, real_form
+from qcompile.exporter.fx.restated.decompositions import decompositions, op_name
+from qcompile.exporter.fx.restated.recurrent import RecurrentForms
 from qcompile.exporter.fx.sizes import TorchSizes
-from qcompile.exporter.fx.subclasses import (
+from qcompile.exporter.fx.source_lines import place_of
+from qcompile.exporter.fx.tensors import dtype_of, require_plain
+from qcompile.exporter.fx.translating import control_flow
+from qcompile.exporter.fx.translating.aliasing import Storage, View
+from qcompile.exporter.fx.translating.constant_ops import or_evaluated
+from qcompile.exporter.fx.translating.recorder import Arguments, Recorder
+from qcompile.exporter.fx.translating.subclasses import (
     PUBLIC_FORMS,
     Wrapper,
     example_of,
@@ -29,7 +32,6 @@ from qcompile.exporter.fx.subclasses import (
     stored_constant,
     wrapped,
 )
-from qcompile.exporter.fx.tensors import dtype_of, require_plain
 from qcompile.ir import build, ops
 from qcompile.ir.graph import Node, Origin, coming_from, current_origin
 from qcompile.ir.types import I32, GraphError, TensorType
@@ -164,9 +166,9 @@ class Translation:
         if node.target is torch.ops.higher_order.cond and isinstance(args[0], bool):
             return self.run(args[2 - args[0]], args[3])
         if not isinstance(node.target, OpOverload):
-            if (nested := control.OPS.get(op_name(node.target))) is None or kwargs:
+            if (nested := control_flow.OPS.get(op_name(node.target))) is None or kwargs:
                 raise UnsupportedError("calls outside ATen are not supported")
-            values = nested(control.Control(self.sizes, self._region), *args)
+            values = nested(control_flow.Control(self.sizes, self._region), *args)
             conformed = (self._conformed(*pair) for pair in zip(values, result, strict=True))  # type: ignore[arg-type]
             return [Storage(x) if isinstance(x, Node) else x for x in conformed]
         examples = torch.fx.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from qcompile.exporter.fx import holders
-from qcompile.exporter.fx.holders import ABSENT, Contents, Holder, is_a
-from qcompile.exporter.fx.model_code import ModelCode
+from qcompile.exporter.fx.tracing import holders
+from qcompile.exporter.fx.tracing.holders import ABSENT, Contents, Holder, is_a
+from qcompile.exporter.fx.tracing.model_code import ModelCode
 from qcompile.torch_private import FakeTensor
 
 _MOST_OBJECTS = 1_000_000

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from qcompile.errors import UnsupportedError
-from qcompile.exporter.fx.bindings import Bindings, Change, reached_from
-from qcompile.exporter.fx.holders import is_a
-from qcompile.exporter.fx.tracing import Tracing
+from qcompile.exporter.fx.tracing.bindings import Bindings, Change, reached_from
+from qcompile.exporter.fx.tracing.holders import is_a
+from qcompile.exporter.fx.tracing.mode import Tracing
 from qcompile.report import printable
 from qcompile.torch_private import pytree
 

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from qcompile.errors import UnsupportedError
-from qcompile.exporter.fx.aliasing import Storage
-from qcompile.exporter.fx.decompositions import Arguments, op_name
+from qcompile.exporter.fx.restated.decompositions import op_name
 from qcompile.exporter.fx.tensors import contents_of, tensor_of
+from qcompile.exporter.fx.translating.aliasing import Storage
+from qcompile.exporter.fx.translating.recorder import Arguments
 from qcompile.exporter.layers.constants import plain_value, widens_codes
 from qcompile.ir import build
 from qcompile.ir.graph import Node

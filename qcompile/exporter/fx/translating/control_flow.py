@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from qcompile.errors import UnsupportedError
-from qcompile.exporter.fx.aliasing import Storage
-from qcompile.exporter.fx.native import Native, codes_of
+from qcompile.exporter.fx.native.value import Native, codes_of
 from qcompile.exporter.fx.sizes import TorchSizes
+from qcompile.exporter.fx.translating.aliasing import Storage
 from qcompile.exporter.layers.control_flow import conditional
 from qcompile.exporter.layers.loops import ENDLESS, Turn, repeated, row_of
 from qcompile.ir import build

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 
-from qcompile.exporter.fx.aliasing import Storage
-from qcompile.exporter.fx.narrow_floats import as_codes, from_float8, from_nf4
 from qcompile.exporter.fx.tensors import contents_of
+from qcompile.exporter.fx.translating.aliasing import Storage
+from qcompile.exporter.fx.translating.narrow_floats import as_codes, from_float8, from_nf4
 from qcompile.ir import build
 from qcompile.ir.graph import Node
 from qcompile.torch_private import is_fake, is_wrapper_subclass

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from qcompile.errors import UnsupportedError
-from qcompile.exporter.fx.decompositions import decompositions, op_name
+from qcompile.exporter.fx.restated.decompositions import decompositions, op_name
 from qcompile.torch_private import OpOverload, can_decompose, pytree, schema_of
 
 Tensor = torch.Tensor

@@ -11,12 +11,13 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from qcompile.errors import Error, UnsupportedError
-from qcompile.exporter.fx import vision_forms
-from qcompile.exporter.fx.bindings import Bindings, Change
-from qcompile.exporter.fx.dimensions import Request, argument_names
-from qcompile.exporter.fx.effects import refusal, reproduce
-from qcompile.exporter.fx.observers import Observing
-from qcompile.exporter.fx.tracing import Quantization, Tracing
+from qcompile.exporter.fx.dynamic_shapes import Request, argument_names
+from qcompile.exporter.fx.native.quantization import Quantization
+from qcompile.exporter.fx.restated import batched_nms
+from qcompile.exporter.fx.restated.observers import Observing
+from qcompile.exporter.fx.tracing.bindings import Bindings, Change
+from qcompile.exporter.fx.tracing.effects import refusal, reproduce
+from qcompile.exporter.fx.tracing.mode import Tracing
 from qcompile.torch_private import pytree
 
 
@@ -106,7 +107,7 @@ class Trace:
         arguments = Bindings(dict(zip(self.names, inputs, strict=True)), is_model=False)
         with ExitStack() as stack:
             stack.enter_context(tracing.assumptions.noting(leaves))
-            stack.enter_context(vision_forms.restated())
+            stack.enter_context(batched_nms.restated())
             stack.enter_context(self.observing.installed(self.modules))
             stack.callback(arguments.restore)
             for _ in range(self._calls):
