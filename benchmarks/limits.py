@@ -15,8 +15,8 @@ import torch
 import qcompile
 from benchmarks.onnx_files import FILES, FOLDER
 from benchmarks.timing import Call, chosen_rows, print_row, side_by_side
+from qcompile.host import support
 from qcompile.ir.types import I16, I32, U8
-from qcompile.lowering import cpu
 from qcompile.lowering.codegen.llvm import LlvmCode, write_object
 from qcompile.lowering.codegen.memory import Variable
 from qcompile.lowering.codegen.values import Value
@@ -50,9 +50,9 @@ def multiplier(isa: InstructionSet, kernel: Microkernel, step: Step) -> tuple[Ca
 def on_every_thread(code: LlvmCode, isa: InstructionSet, name: str, count: int) -> tuple[Call, int]:
     path, threads = Path(FOLDER.name) / f"{name}.o", torch.get_num_threads()
     write_object({"multiply": code.function()}, isa.processor, path)
-    support = Path(cpu.__file__).with_name("amx.c")
+    source = Path(support.__file__).with_name("amx.c")
     subprocess.run(
-        ["cc", "-shared", "-fPIC", "-o", path.with_suffix(".so"), path, support], check=True
+        ["cc", "-shared", "-fPIC", "-o", path.with_suffix(".so"), path, source], check=True
     )
     function, zeros = ctypes.CDLL(path.with_suffix(".so")).multiply, aligned_bytes(4096)
     zeros[:] = 0

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from qcompile import errors as _errors
 from qcompile.errors import ArtifactError, Error, InputError, UnsupportedError, ValidationError
-from qcompile.runtime import threads as _threads
+from qcompile.runtime.calls import threads as _threads
 
 if TYPE_CHECKING:
     from qcompile.api import compile, compile_decoder
+    from qcompile.runtime.calls.tensors import QuantizedArray
     from qcompile.runtime.loading import load
-    from qcompile.runtime.tensors import QuantizedArray
     from qcompile.session.session import InferenceSession
     from qcompile.validation.check import validate
 
@@ -31,7 +31,7 @@ __all__ = [
 ]
 _LAZY = {
     "InferenceSession": "qcompile.session.session",
-    "QuantizedArray": "qcompile.runtime.tensors",
+    "QuantizedArray": "qcompile.runtime.calls.tensors",
     "compile": "qcompile.api",
     "compile_decoder": "qcompile.api",
     "load": "qcompile.runtime.loading",

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from qcompile import cache
@@ -23,12 +26,12 @@ from qcompile.ir.types import GraphError
 from qcompile.passes.pipeline import optimize
 from qcompile.report import Chain, Report, printable
 from qcompile.runtime.decoder import Decoder
-from qcompile.runtime.model import CompiledModel
-from qcompile.runtime.program import Program
+from qcompile.runtime.executable import MAIN, Build, Entry, Executable
+from qcompile.runtime.model import CompiledModel, Source
 from qcompile.targets import Target, find_targets
 
 if TYPE_CHECKING:
-    from qcompile.lowering.build import Build
+    from qcompile.lowering.build import Lowered
 
 _MOST_WARNINGS = 5
 
@@ -51,17 +54,13 @@ def compile(
         names = names_for(source, example_inputs)
         source, example_inputs = by_keyword(source, names), values_for(names, example_inputs)
     captured = capture(source, example_inputs, dynamic_shapes)
-    model = compile_for_each(captured, targets)
+    model = compile_captured(captured, targets)
     if captured.signature.source == "torch" and example_inputs and dynamic_shapes is not None:
         from qcompile.variants import Variants
 
-        model._variants = Variants(
-            source,
-            tuple(example_inputs),
-            dynamic_shapes,
-            captured,
-            partial(compile_captured, target=model._program.target),
-        )
+        again = partial(compile_captured, targets=[model.entry.program.target])
+        variants = Variants(source, tuple(example_inputs), dynamic_shapes, captured, again)
+        model.source = replace(model.source, variants=variants)
     return model
 
 
@@ -75,9 +74,9 @@ def compile_decoder(
     from qcompile.exporter.decoders import capture as decoder
 
     targets = find_targets(target)
-    step = compile_for_each(decoder.capture(causal_lm, max_length), targets)
-    step._captured = None  # it would keep the source's weights alive
-    return Decoder(step)
+    step = decoder.capture(causal_lm, max_length)
+    # It keeps no graph, which would keep the source's weights alive.
+    return Decoder(CompiledModel(executable_of({MAIN: step}, targets)))
 
 
 def is_onnx(source: Any) -> bool:
@@ -116,42 +115,62 @@ def capture(
     return fx.capture(source, None if isinstance(examples, Mapping) else examples, dynamic_shapes)
 
 
-def compile_for_each(
+def compile_captured(
     captured: Captured, targets: Sequence[Target], dump: Dump | None = None
 ) -> CompiledModel:
-    """The model for this machine, which also holds the others' builds."""
+    return model_of(executable_of({MAIN: captured}, targets, dump), captured)
+
+
+def model_of(executable: Executable, captured: Captured) -> CompiledModel:
+    """It shares the source's buffers, and keeps its graph for validation."""
+    return CompiledModel(executable, captured.state, Source(captured, captured.unsized))
+
+
+def executable_of(
+    graphs: Mapping[str, Captured],
+    targets: Sequence[Target],
+    dump: Dump | None = None,
+    *,
+    uses_cache: bool = True,
+) -> Executable:
+    """Each graph becomes an entry point, with a build for each target."""
     if dump and len(targets) > 1:
         raise InputError("a dump is of one target, but several were given")
-    models = [compile_captured(captured, target, dump) for target in targets]
-    chosen = next((x for x in models if not x._program.target.missing_here()), models[-1])
-    if len(models) > 1:
-        chosen._builds = tuple((x._program, x.report) for x in models)
-    return chosen
+    entries = {name: _entry(x, targets, dump, uses_cache) for name, x in graphs.items()}
+    folders = frozenset(folder for x in graphs.values() for folder in x.source_folders)
+    executable = Executable(entries, folders)
+    return executable.sharing_weights() if len(entries) > 1 else executable
 
 
-def compile_captured(
-    captured: Captured, target: Target, dump: Dump | None = None, *, uses_cache: bool = True
-) -> CompiledModel:
+def _entry(
+    captured: Captured, targets: Sequence[Target], dump: Dump | None, uses_cache: bool
+) -> Entry:
     # Only products take long enough to build that a cache repays its disk space.
     is_slow = any(node.accuracy is Accuracy.PRODUCT for node in captured.graph.nodes)
-    key = cache.key_of(captured, target) if uses_cache and is_slow and cache.is_on() else None
-    built = cache.load(key, target) if key and not dump else None
-    if built is None:
-        built = build(captured, target, dump)
-        if key:
-            cache.store(key, built[0], captured.signature, built[1])
+    builds = []
+    for target in targets:
+        key = cache.key_of(captured, target) if uses_cache and is_slow and cache.is_on() else None
+        if (built := cache.load(key, target) if key and not dump else None) is None:
+            built = build(captured, target, dump)
+            if key:
+                cache.store(key, captured.signature, built)
+        builds.append(built)
     diagnostics = tuple(dict.fromkeys([*captured.diagnostics, *scale_problems(captured.graph)]))
     if diagnostics:
-        warnings.warn(printable("; ".join(diagnostics[:_MOST_WARNINGS])), stacklevel=4)
-    report = replace(built[1], diagnostics=diagnostics)
-    model = CompiledModel(built[0], with_facts(captured), report, captured.state, captured.unsized)
-    model._captured, model._source_folders = captured, captured.source_folders
-    return model
+        message = printable("; ".join(diagnostics[:_MOST_WARNINGS]))
+        warnings.warn(message, stacklevel=_levels_to_caller())
+    noted = (Build(x.program, replace(x.report, diagnostics=diagnostics)) for x in builds)
+    return Entry(with_facts(captured), tuple(noted))
+
+
+def _levels_to_caller() -> int:
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return sum(1 for _ in takewhile(lambda x: x.startswith(os.path.dirname(__file__)), files))
 
 
 def lowered(
     captured: Captured, target: Target, dump: Dump | None = None
-) -> tuple[Build, Sequence[Chain]]:
+) -> tuple[Lowered, Sequence[Chain]]:
     hook = sys.excepthook
     from qcompile.lowering.build import backend_for, build_program
 
@@ -176,11 +195,12 @@ def lowered(
     return built, chains
 
 
-def build(captured: Captured, target: Target, dump: Dump | None = None) -> tuple[Program, Report]:
+def build(captured: Captured, target: Target, dump: Dump | None = None) -> Build:
     built, chains = lowered(captured, target, dump)
-    return built.program, Report(
+    report = Report(
         folded=[chain for chain in chains if chain.reason is None],
         unfolded=[chain for chain in chains if chain.reason is not None],
         kernels=built.kernels,
         arena_bytes=built.arena_bytes,
     )
+    return Build(built.program, report)

@@ -20,15 +20,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qcompile.compilers import toolchain_of
 from qcompile.errors import ArtifactError, InputError
 from qcompile.files import replacing
-from qcompile.report import Report
-from qcompile.runtime import artifact
-from qcompile.runtime.manifest import Contents
-from qcompile.runtime.program import Program
+from qcompile.host.files import cache_home
+from qcompile.runtime.executable import Build, Executable
+from qcompile.runtime.format import artifact
+from qcompile.runtime.format.artifact import Contents
 from qcompile.signature import Signature, Structure, TensorSpec
-from qcompile.targets import Target
+from qcompile.targets import Target, toolchain_of
 
 if TYPE_CHECKING:
     from qcompile.exporter.captured import Captured
@@ -40,7 +39,7 @@ _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 def _folder() -> Path | None:
     chosen = os.environ.get("QCOMPILE_CACHE_DIR")
     if chosen is None:
-        return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "qcompile"
+        return cache_home() / "qcompile"
     return Path(chosen) if chosen else None
 
 
@@ -75,18 +74,18 @@ def key_of_source(identity: bytes, target: Target | None) -> str:
     return hashlib.sha256(_compiler_digest() + identity + rest).hexdigest()
 
 
-def load(key: str, target: Target) -> tuple[Program, Report] | None:
+def load(key: str, target: Target) -> Build | None:
     contents = load_model(key)
-    if contents is None or contents.signature.names != (key,):
+    if contents is None or (entry := contents.executable.first).signature.names != (key,):
         return None
-    return replace(contents.program, target=target), contents.report
+    return Build(replace(entry.program, target=target), entry.report)
 
 
-def store(key: str, program: Program, signature: Signature, report: Report) -> None:
+def store(key: str, signature: Signature, build: Build) -> None:
     # Only the buffers are described: the rest of a signature is not in the key.
     buffers = (TensorSpec("", dtype, (), ()) for dtype, _ in signature.output_buffers)
     bare = Signature((key,), (), (), Structure(), tuple(buffers))
-    store_model(key, Contents(program, bare, report))
+    store_model(key, Contents(Executable.of(bare, [build])))
 
 
 def load_model(key: str) -> Contents | None:

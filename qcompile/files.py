@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import re
 import secrets
@@ -39,7 +38,6 @@ _KINDS = {
     rb"\s*<?\s*ir_version\s*:": "an ONNX model in text form",
     rb"\s*[{\[]\s*[\"{\[]": "a JSON file",
 }
-_CLOSE_ON_EXEC = 1
 _read = ContextVar[list[Path] | None]("read", default=None)
 
 
@@ -51,21 +49,6 @@ def kind_of(start: bytes) -> str | None:
 
 def has_suffix(path: str | os.PathLike[str], suffix: str) -> bool:
     return Path(path).suffix.lower() == suffix
-
-
-def memory_file() -> int:
-    """The descriptor of a new file that has a path under `/proc/self/fd`.
-
-    Some builds of Python lack `os.memfd_create`, even where the C library has it.
-    """
-    create = getattr(ctypes.CDLL(None), "memfd_create", None)
-    if (
-        create is None
-        or not os.path.isdir("/proc/self/fd")
-        or (descriptor := create(b"qcompile", _CLOSE_ON_EXEC)) < 0
-    ):
-        raise OSError("cannot make a file in memory")
-    return descriptor
 
 
 def _path(given: Any, error: type[Error]) -> Path:

@@ -137,13 +137,15 @@ class Parameters:
 
 @dataclass(frozen=True)
 class Decoding:
-    """Marks a decoder's step. It takes tokens, the number before them, and its cache's buffers."""
+    """Marks a decoder's step. It takes tokens, the number before them, and its state."""
 
     max_length: int
     vocabulary: int
     piece: int  # the most tokens that one step should take
     switch: int | None = None  # past this many tokens, they all take other rotary factors
     defaults: tuple[tuple[str, Any], ...] = ()  # arguments of `generate` that the model states
+    # The graph's state: the position of each among the inputs, and its axis of tokens.
+    state: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)

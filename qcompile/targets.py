@@ -1,29 +1,25 @@
-"""The processors that code can be generated for, and what this machine is."""
+"""The processors that code can be generated for, and the compilers that each needs."""
 
 from __future__ import annotations
 
-import ctypes
-import platform
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from pathlib import Path
 from typing import Any
 
-from qcompile.errors import InputError, UnsupportedError
+from qcompile.errors import InputError
+from qcompile.host import compilers, processor
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi1", "bmi2", "movbe")
 _AVX512 = ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _VBMI = (*_AVX2, *_AVX512, "avx512_vnni", "avx512vbmi")
 AMX_PERMISSION = "the system's permission to use AMX"
-_ARCH_PRCTL, _REQUEST_PERMISSION, _MATRIX_STATE = 158, 0x1023, 18
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
-    machine: str  # as `platform.machine()` names it
-    flags: tuple[str, ...] = ()  # what /proc/cpuinfo must list
+    machine: str  # as `uname -m` names it
+    flags: tuple[str, ...] = ()  # the processor's features that it needs
 
     @property
     def is_cuda(self) -> bool:
@@ -38,10 +34,10 @@ class Target:
         return "amx_tile" in self.flags
 
     def missing_here(self) -> list[str]:
-        if self.machine != platform.machine():
+        if self.machine != processor.machine():
             return [self.machine]
-        missing = [flag for flag in self.flags if flag not in _host_flags()]
-        if not missing and self.has_amx and not _may_use_amx():
+        missing = [flag for flag in self.flags if flag not in processor.features()]
+        if not missing and self.has_amx and not processor.may_use_amx():
             return [AMX_PERMISSION]
         return missing
 
@@ -63,25 +59,8 @@ _CUDA = ("cuda", "cuda-sim")
 TARGET_NAMES = list(dict.fromkeys(["cpu", *(target.name for target in CPU_TARGETS), *_CUDA]))
 
 
-@cache
-def _host_flags() -> frozenset[str]:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        return frozenset()
-    return frozenset(next((x for x in lines if x.startswith(("flags", "Features"))), "").split())
-
-
-@cache
-def _may_use_amx() -> bool:
-    """Linux grants it to a process that asks, unless a signal stack is too small for it."""
-    words = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _MATRIX_STATE))
-    return not ctypes.CDLL(None).syscall(*words)
-
-
 def find_target(name: str) -> Target:
-    if platform.system() != "Linux" or platform.machine() not in ("x86_64", "aarch64"):
-        raise UnsupportedError("qcompile runs on Linux, on x86-64 and 64-bit Arm")
+    processor.require_supported()
     if name in _CUDA:  # the rest is for the host's part
         return replace(find_target("generic"), name=name)
     for target in CPU_TARGETS:
@@ -100,3 +79,16 @@ def find_targets(names: str | Sequence[str]) -> list[Target]:
     if len(targets) > 1 and any(target.is_cuda for target in targets):
         raise InputError("only CPU targets can share an artifact; compile for CUDA apart")
     return targets
+
+
+def compiler_for(target: Target) -> list[str]:
+    """The start of its command line. An `Error` says what is missing."""
+    if not target.is_cuda:
+        return compilers.c_compiler(target.machine)
+    return compilers.cpp_compiler() if target.is_simulated else compilers.cuda_compiler()
+
+
+def toolchain_of(target: Target) -> tuple[str, ...]:
+    """What a built library depends on: the compilers, their versions, and the C library."""
+    run_by_nvcc = [["gcc"]] if target.name == "cuda" else []
+    return compilers.versions([compiler_for(target), *run_by_nvcc])

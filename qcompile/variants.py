@@ -16,8 +16,8 @@ from qcompile.errors import InputError, UnsupportedError
 from qcompile.exporter.captured import Captured
 from qcompile.exporter.fx.capture import as_tensors, capture
 from qcompile.exporter.fx.dynamic_shapes import request_for
+from qcompile.host.forks import BuildLock
 from qcompile.ir.digest import digest
-from qcompile.runtime.forks import BuildLock
 from qcompile.runtime.model import CompiledModel
 
 _MOST_VARIANTS = 16
@@ -53,10 +53,10 @@ class Variants:
                     raise InputError(
                         "these sizes need another trace, but the model has changed since compiling"
                     )
-                if (model := self._build(captured))._takes(inputs):
+                if (model := self._build(captured)).takes(inputs):
                     self._models.append(model)
                     return model
         return None
 
     def _known(self, inputs: tuple[Any, ...]) -> CompiledModel | None:
-        return next((model for model in self._models if model._takes(inputs)), None)
+        return next((model for model in self._models if model.takes(inputs)), None)

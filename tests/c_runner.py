@@ -40,14 +40,14 @@ def call(*arguments, machine=None):
 
 def run(compiled, *inputs):
     """For a model of one output."""
-    (result,), files = compiled._signature.outputs, []
+    (result,), files = compiled.entry.signature.outputs, []
     with tempfile.TemporaryDirectory() as folder:
         compiled.save(f"{folder}/model.qcm")
-        for at, (spec, x) in enumerate(zip(compiled._signature.inputs, inputs, strict=True)):
+        for at, (spec, x) in enumerate(zip(compiled.entry.signature.inputs, inputs, strict=True)):
             stored = np.asarray(x).transpose(spec.order)
             stored.tofile(f"{folder}/{at}")
             files.append(f"{'x'.join(map(str, stored.shape))}:{folder}/{at}")
-        machine = compiled._program.target.machine
+        machine = compiled.entry.program.target.machine
         done = call(f"{folder}/model.qcm", *files, f"{folder}/out", machine=machine)
         assert done.returncode == 0, done.stderr
         shape = list(map(int, done.stdout.split()[1:]))

@@ -79,7 +79,7 @@ def check(model, *calls, target=None, shapes=None, steps=0, oracle=None):
 
 def integer_products(compiled):
     """How many products are left after the passes. None of them may be in float."""
-    graph, _ = optimize(compiled._captured.graph, compiled._captured.functions)
+    graph, _ = optimize(compiled.source.captured.graph, compiled.source.captured.functions)
     products = [node for node in graph.nodes if isinstance(node.op, ops.Contraction)]
     assert all(node.inputs[0].dtype.itemsize == 1 for node in products)
     return len(products)

@@ -116,5 +116,5 @@ def check_graph(seed, target="cpu"):
             continue
         compiled = compiled or qcompile.compile(graph, (x,), target, shapes)
         assert_keeps_tolerance(compiled(x), expected, precise)
-        outcomes.append("right" if compiled._takes((x,)) else "retraced")
+        outcomes.append("right" if compiled.takes((x,)) else "retraced")
     return outcomes

@@ -129,7 +129,7 @@ def test_symbolic_sizes_choose_the_kernel_at_each_call(target):
     compiled = check(model, *heads(20, 30), target=target, dynamic_shapes=shapes)
     for rows, keys, batch in (1, 1, 1), (1, 700, 3), (5, 3, 2), (8, 8, 1), (200, 270, 2), (0, 4, 2):
         inputs = heads(rows, keys, batch=batch)
-        assert compiled._takes(inputs)
+        assert compiled.takes(inputs)
         assert_close(compiled, model, inputs)
 
 

@@ -19,13 +19,13 @@ INDEX = torch.tensor([2, 0, -1])
 @pytest.fixture
 def built(monkeypatch):
     """Every model that the backend compiles."""
-    models, compile_captured = [], api.compile_captured
+    models, model_of = [], api.model_of
 
     def recording(*args):
-        models.append(compile_captured(*args))
+        models.append(model_of(*args))
         return models[-1]
 
-    monkeypatch.setattr(api, "compile_captured", recording)
+    monkeypatch.setattr(api, "model_of", recording)
     return models
 
 
@@ -193,17 +193,15 @@ def test_a_run_time_mask_in_a_full_graph(built):
     ("option", "checked"), [(True, [True, False, False]), (2, [True, False, True])]
 )
 def test_the_validate_option_finds_a_planted_fault(option, checked, monkeypatch):
-    x, compile_captured = codes(2, 3, 40), api.compile_captured
+    x, real = codes(2, 3, 40), api.build
     assert_same(backend(chain, validate=option)(x, INDEX), chain(x, INDEX))
     torch.compiler.reset()
 
-    def faulty(captured, target):
+    def faulty(captured, *rest):
         outputs = tuple(build.math("xor", x, 1) for x in captured.graph.outputs)
-        return compile_captured(
-            replace(captured, graph=replace(captured.graph, outputs=outputs)), target
-        )
+        return real(replace(captured, graph=replace(captured.graph, outputs=outputs)), *rest)
 
-    monkeypatch.setattr(api, "compile_captured", faulty)
+    monkeypatch.setattr(api, "build", faulty)
     compiled = backend(chain, validate=option)
     for is_checked in checked:
         if is_checked:

@@ -29,7 +29,7 @@ def assert_reads_codes(compiled, bits, width):
         compiled.report.arena_bytes < 4096 and "vector runs" in compiled.report.kernels[-1].schedule
     )
     if width % 64 == 0:
-        assert compiled._program.weights.size < ROWS * (width * bits // 8 + 9)
+        assert compiled.entry.program.weights.size < ROWS * (width * bits // 8 + 9)
 
 
 @pytest.mark.parametrize("width", [64, 50])

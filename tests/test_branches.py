@@ -40,7 +40,7 @@ def test_each_branch_folds_and_the_two_share_their_weights(target):
     assert "else branch" in compiled.report.kernels[-1].schedule
     assert "float," not in schedule_of(compiled) and len(compiled.report.folded) == 1
     alone = qcompile.compile(layer, (codes(20, 300),), target)
-    assert compiled._program.weights.size < 1.1 * alone._program.weights.size
+    assert compiled.entry.program.weights.size < 1.1 * alone.entry.program.weights.size
 
 
 def test_a_dequantized_operand_goes_in_as_codes():
@@ -173,11 +173,11 @@ def test_the_backend_packs_the_weights_of_a_branch(monkeypatch):
                 choice, lambda x: F.linear(dq(x, 1.0, 3), dq(self.w, 1.0, 0)), dq, (x,)
             )
 
-    built, real = [], api.compile_captured
-    monkeypatch.setattr(api, "compile_captured", lambda *x: built.append(real(*x)) or built[-1])
+    built, real = [], api.model_of
+    monkeypatch.setattr(api, "model_of", lambda *x: built.append(real(*x)) or built[-1])
     fast, x = torch.compile(Model(), backend="qcompile", options={"strict": True}), codes(4, 300)
     assert_same([fast(YES, x), fast(NO, x)], [layer(x), dq(x)])
-    assert len(built) == 1 and built[0]._program.weights.size >= WEIGHTS.numel()
+    assert len(built) == 1 and built[0].entry.program.weights.size >= WEIGHTS.numel()
 
 
 def test_an_artifact_with_a_branch_runs_from_c():

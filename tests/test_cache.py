@@ -73,11 +73,11 @@ def test_readers_see_whole_entries_while_writers_race(builds, tmp_path):
     compiled, key = qcompile.compile(layer(), (X,)), "0" * 64
 
     def write_and_read(_):
-        cache.store(key, compiled._program, compiled._signature, compiled.report)
+        cache.store(key, compiled.entry.signature, compiled.entry.builds[0])
         return cache.load(key, find_target("cpu"))[0].library
 
     with ThreadPoolExecutor(8) as pool:
-        assert set(pool.map(write_and_read, range(200))) == {compiled._program.library}
+        assert set(pool.map(write_and_read, range(200))) == {compiled.entry.program.library}
     assert len(list(tmp_path.iterdir())) == 2
 
 

@@ -108,7 +108,7 @@ def test_writes_to_an_input(name):
     x, rest = codes(3, 6, 40).float(), (codes(3, 3, 40).float(), torch.tensor([4, 1]))
     shapes = (None, None, {0: Dim.AUTO}) if "symbolic" in name else None
     compiled = qcompile.compile(model, (x, *rest), dynamic_shapes=shapes)
-    assert bool(compiled._program.layout.in_place) == is_in_place
+    assert bool(compiled.entry.program.layout.in_place) == is_in_place
     strided = x.permute(2, 0, 1).contiguous().permute(1, 2, 0)
     for run, ours in (
         (compiled, x.clone()),

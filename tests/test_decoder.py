@@ -223,19 +223,17 @@ def test_generate_under_the_backend_shares_its_weights(dynamic, graphs, monkeypa
     options = {"max_new_tokens": 6, "cache_implementation": "static", "max_cache_len": 32}
     prompts = [torch.randint(3, 200, (1, count)) for count in (9, 14)]
     expected = [model.generate(prompt, **options) for prompt in prompts]
-    compile_captured = api.compile_captured
-    monkeypatch.setattr(
-        api, "compile_captured", lambda *x: built.append(compile_captured(*x)) or built[-1]
-    )
+    model_of = api.model_of
+    monkeypatch.setattr(api, "model_of", lambda *x: built.append(model_of(*x)) or built[-1])
     few_guards = {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}
     model.forward = torch.compile(
         model.forward, backend="qcompile", dynamic=dynamic, options={"strict": True, **few_guards}
     )
     for prompt, tokens in zip(prompts, expected, strict=True):
         assert torch.equal(model.generate(prompt, **options), tokens)
-    first, *others = (x._program for x in built)
+    first, *others = (x.entry.program for x in built)
     assert first.shared and len(built) == graphs
     for other in others:
         assert all(map(operator.is_, first.shared, other.shared))
-        assert other.weights.nbytes < first.weights.nbytes / 2
+        assert other.weights.base.nbytes < first.weights.base.nbytes / 2
     assert built[1]._shortcuts

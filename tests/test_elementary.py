@@ -66,7 +66,7 @@ def test_they_run_in_vectors():
     x = torch.rand(4096)
     compiled = qcompile.compile(lambda x: x.log() + x.pow(x) + x.expm1() + x.atan(), (x,))
     assert "vector runs" in schedule_of(compiled)
-    assert not any(name in compiled._program.library for name in (b"logf", b"powf", b"atan2f"))
+    assert not any(name in compiled.entry.program.library for name in (b"logf", b"powf", b"atan2f"))
 
 
 def test_integers_divide_by_tensors_and_rise_to_any_power():

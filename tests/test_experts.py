@@ -47,7 +47,7 @@ def test_mixtral_with_any_number_of_tokens():
     with torch.no_grad():
         compiled = check(model, *calls, target="cpu", shapes=({1: Dim.DYNAMIC},))
         assert qcompile.validate(compiled, model, calls[0]).ok
-    assert sum(isinstance(x.op, ops.Experts) for x in compiled._captured.graph.nodes) == 2
+    assert sum(isinstance(x.op, ops.Experts) for x in compiled.source.captured.graph.nodes) == 2
 
 
 def mixture(op, attributes, operands, **weights):
@@ -88,4 +88,4 @@ def test_onnx_runtimes_quantized_mixture(bits, block, normalises, target):
         mixture("QMoE", attributes, "a, as, bias, b, bs", **weights), *CALLS, target=target
     )
     if target == "cpu":
-        assert compiled._program.weights.size < 4 * (128 * 32 + 32 * 64)
+        assert compiled.entry.program.weights.size < 4 * (128 * 32 + 32 * 64)

@@ -10,7 +10,7 @@ import torch
 
 import qcompile
 from qcompile import api
-from qcompile.runtime import forks
+from qcompile.host import forks
 from tests.onnx_graphs import model_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -71,4 +71,4 @@ def test_a_model_describes_itself_after_loading(tmp_path):
             ("y", "float32", ("n", 6)),
         ]
         assert (model.target, model.metadata) == ("generic", {"alphabet": "añ中\n"})
-        assert model._signature.bounds[0].typical == 7
+        assert model.entry.signature.bounds[0].typical == 7

@@ -28,7 +28,7 @@ def check(model, schedule, bits, dtype=torch.float32, tolerance=1e-5, target="cp
     x = torch.randn(21, 512).to(dtype)
     compiled = qcompile.compile(model, (x,), target, ROWS)
     assert schedule in schedule_of(compiled)
-    assert compiled._program.weights.nbytes * 8 / (512 * 320) < bits + 0.2
+    assert compiled.entry.program.weights.nbytes * 8 / (512 * 320) < bits + 0.2
     for rows in x, x[:1]:
         expected = model(rows)
         actual = c_runner.run(compiled, rows) if "arm" in target else compiled(rows)
@@ -135,7 +135,7 @@ def test_a_tied_table_is_stored_once(config, dtype, bits):
         ao.quantize_(model, config, lambda layer, _: layer in (table, head))
     rows = torch.tensor([1000, 0, 17, 512, 3])
     compiled = qcompile.compile(lambda rows: (table(rows), model(rows)), (rows,))
-    assert compiled._program.weights.nbytes * 8 / table.weight.numel() < bits * 1.02 + 0.4
+    assert compiled.entry.program.weights.nbytes * 8 / table.weight.numel() < bits * 1.02 + 0.4
     assert torch.equal(compiled(rows)[0], table(rows))
     torch.testing.assert_close(
         compiled(rows)[1], model(rows), atol=3e-3, rtol=1e-2 if bits == 16 else 0

@@ -79,10 +79,8 @@ def test_validation_names_the_op_that_breaks_its_promise(monkeypatch):
 
 
 def test_the_backend_packs_weights_and_notices_when_they_change(monkeypatch):
-    built, compile_captured = [], api.compile_captured
-    monkeypatch.setattr(
-        api, "compile_captured", lambda *a: built.append(compile_captured(*a)) or built[-1]
-    )
+    built, model_of = [], api.model_of
+    monkeypatch.setattr(api, "model_of", lambda *a: built.append(model_of(*a)) or built[-1])
     x = torch.randn(1, 3, 32, 32)
     model = models.pt2e(nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 8, 1)), (x,))
     compiled = torch.compile(model, backend="qcompile", options={"strict": True, "validate": True})
@@ -99,7 +97,7 @@ def test_the_backend_packs_weights_and_notices_when_they_change(monkeypatch):
         for _ in range(3):
             assert decibels(compiled(x), model(x)) > 45
         assert len(built) == builds
-    assert built[0]._program.weights.size >= weight.numel()
+    assert built[0].entry.program.weights.size >= weight.numel()
 
 
 @pytest.mark.parametrize("options", [{}, {"is_dynamic": True}])

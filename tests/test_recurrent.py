@@ -20,7 +20,7 @@ STEPS = ({0: Dim.DYNAMIC},)
 
 
 def operand_dtypes(compiled):
-    graph, _ = optimize(compiled._captured.graph, compiled._captured.functions)
+    graph, _ = optimize(compiled.source.captured.graph, compiled.source.captured.functions)
     return [x.inputs[0].dtype.name for x in graph.all_nodes() if isinstance(x.op, ops.Contraction)]
 
 
@@ -94,7 +94,7 @@ def test_an_exported_layer_becomes_a_loop():
 def test_the_snapshot_of_a_gru_is_still_unrolled():
     compiled = qcompile.compile(nn.GRU(2, 2).eval(), (randn(3, 1, 2),))
     assert snapshots.snapshot_text(compiled).count("tanh(") == 3
-    assert any(isinstance(x.op, ops.Loop) for x in compiled._captured.graph.nodes)
+    assert any(isinstance(x.op, ops.Loop) for x in compiled.source.captured.graph.nodes)
 
 
 def onnx_layer(op, attributes, sides=2):

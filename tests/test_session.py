@@ -15,7 +15,7 @@ import torch
 import qcompile
 from qcompile import api, onnx_backend
 from qcompile.errors import VaryingInputError
-from qcompile.runtime import threads
+from qcompile.runtime.calls import threads
 from qcompile.session import specialising
 from tests.onnx_graphs import model_of
 from tests.processes import run_without_compiler

@@ -77,7 +77,7 @@ def test_linear_layers(name, dtype):
     )
     compiled = qcompile.compile(model, (x,), dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},))
     assert_uses(compiled.report, name)
-    assert compiled._program.weights.size < 128 * 220 * (0.85 if "int4" in name else 1.45)
+    assert compiled.entry.program.weights.size < 128 * 220 * (0.85 if "int4" in name else 1.45)
     for each in (x, x[:1, :1], torch.randn(3, 50, 128, dtype=dtype)):
         assert_close(compiled(each), model(each))
 
@@ -118,7 +118,7 @@ def test_tables_are_exact_and_read_only_the_rows_asked_for(name, dtype, reports)
     )
     compiled = qcompile.compile(model, (ids,))
     assert_same(compiled(ids), model(ids))
-    assert compiled._program.weights.size < 600 * 128 * (0.7 if "int4" in name else 1.2)
+    assert compiled.entry.program.weights.size < 600 * 128 * (0.7 if "int4" in name else 1.2)
     assert_same(torch.compile(model, backend="qcompile", options={"strict": True})(ids), model(ids))
     for report in reports():
         assert (len(report.kernels), report.arena_bytes) == (1, 0) and report.folded

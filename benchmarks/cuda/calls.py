@@ -8,7 +8,7 @@ import torch
 
 import qcompile
 from benchmarks.timing import chosen_rows, print_row, side_by_side
-from qcompile.runtime import simulated
+from qcompile.runtime.cuda import simulated
 
 _CALLS = 100
 
@@ -44,11 +44,11 @@ def measure(name: str) -> None:
     for target in ("cpu", "cuda-sim"):
         compiled = qcompile.compile(function, tensors, target)
         for kind, inputs in ("tensors", tensors), ("arrays", [x.numpy() for x in tensors]):
-            model = type(compiled)._of(compiled._contents())
+            model = type(compiled)(*compiled.contents)
             model.defer_index_errors = True
             _many(model, list(inputs))  # this leaves a clear flag, which no kernel will now write
             if target == "cuda-sim":
-                simulated.state_of(model._runner._library).skips_kernels = True
+                simulated.state_of(model.runner.library).skips_kernels = True
             calls[f"{target} {kind}"] = partial(_many, model, list(inputs))
     times = {who: 1e3 * x / _CALLS for who, x in side_by_side(calls, 15, 0.03).items()}
     pairs = [(times[f"cpu {kind}"], times[f"cuda-sim {kind}"]) for kind in ("tensors", "arrays")]

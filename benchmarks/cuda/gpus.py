@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks.timing import Call
-from qcompile.runtime import simulated
+from qcompile.runtime.cuda import simulated
 
 
 class Gpu:

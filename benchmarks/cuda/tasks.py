@@ -21,8 +21,8 @@ from benchmarks.cuda.data import check_answer, checksum
 from benchmarks.cuda.gpus import GPUS, Gpu
 from benchmarks.cuda.rows import Row, row_named
 from benchmarks.timing import Call, side_by_side
-from qcompile.runtime import artifact
-from qcompile.runtime.manifest import Contents
+from qcompile.runtime.executable import Executable
+from qcompile.runtime.format import artifact
 from qcompile.runtime.model import CompiledModel
 
 Steps = Iterator[str | dict[str, Any]]
@@ -59,11 +59,11 @@ class Entry:
 
     def load_cpus(self) -> dict[str, Any]:
         """Each build that this machine runs. `qcompile.load` would give only the first."""
-        whole = artifact.decode(memoryview(self.read("cpus.qcm")), self.name)
+        entry = artifact.decode(memoryview(self.read("cpus.qcm")), self.name).executable.first
         return {
-            program.target.name: CompiledModel._of(Contents(program, whole.signature, report))
-            for program, report in whole.builds or [(whole.program, whole.report)]
-            if not program.target.missing_here()
+            build.program.target.name: CompiledModel(Executable.of(entry.signature, [build]))
+            for build in entry.builds
+            if not build.program.target.missing_here()
         }
 
 
@@ -143,7 +143,7 @@ def on_gpu(entry: Entry) -> Steps:
     yield "loading"
     row, model = entry.row(), entry.load(entry.target)
     is_decoder = row.kind == "decoder"
-    gpu = GPUS[entry.target]((model._step if is_decoder else model)._runner)
+    gpu = GPUS[entry.target]((model.model if is_decoder else model).runner)
     yield {"gpu": gpu.name(), "peer": row.peer, "goal": row.goal, "is real": gpu.device == "cuda"}
     yield "the answer"
     inputs = [x.to(gpu.device) for x in row.inputs]
@@ -166,8 +166,8 @@ def on_gpu(entry: Entry) -> Steps:
         yield {"graph": _in_a_graph(gpu, gpu.captured, call, plain)}
     if row.kind != "function":
         other = entry.load(entry.target)
-        step = other._step if is_decoder else other
-        step.defer_index_errors, step._runner.replays = True, False
+        step = other.model if is_decoder else other
+        step.defer_index_errors, step.runner.replays = True, False
         (model := other)(*inputs)
         yield {"one by one": _rounds(gpu, call if is_decoder else partial(model, *inputs))}
     yield "timing the peer"

@@ -13,9 +13,9 @@ import numpy as np
 
 from qcompile.errors import InputError
 from qcompile.files import existing_file, first_bytes, kind_of, replacing
-from qcompile.runtime import flat
+from qcompile.runtime.calls import flat
+from qcompile.runtime.calls.tensors import numpy_dtype
 from qcompile.runtime.memory import Array
-from qcompile.runtime.tensors import numpy_dtype
 from qcompile.signature import FixedSpec, Leaf, Signature, TensorSpec
 
 Named = list[tuple[str, Array]]

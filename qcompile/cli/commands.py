@@ -17,7 +17,10 @@ from qcompile.cli.summary import summarise
 from qcompile.errors import InputError
 from qcompile.files import existing_file, refuse_replacing, replacing
 from qcompile.report import format_table, printable
-from qcompile.runtime import artifact, manifest, threads
+from qcompile.runtime import manifest
+from qcompile.runtime.calls import threads
+from qcompile.runtime.executable import Build
+from qcompile.runtime.format import artifact
 from qcompile.runtime.model import CompiledModel
 from qcompile.runtime.timing import time_model
 from qcompile.signature import Signature, TensorSpec
@@ -36,12 +39,12 @@ class Outcome(NamedTuple):
 def _model(options: Namespace, given: arrays.Named) -> CompiledModel:
     limits, folder = dict(options.dim), getattr(options, "dump", None)
     if artifact.is_artifact(options.model):
-        model = CompiledModel._of(artifact.read(options.model))
+        model = CompiledModel(*artifact.read(options.model))
         if options.target or (limits and (given or options.command not in ("bench", "validate"))):
             raise InputError("a .qcm file's target and dimensions were set when it was compiled")
         if folder is not None:
             raise InputError("--dump needs the .onnx or .pt2 file; a .qcm holds no graph")
-        names = [bound.name for bound in model._signature.bounds]
+        names = [bound.name for bound in model.entry.signature.bounds]
         if unknown := set(limits) - set(names):
             raise InputError(
                 f"the model has no dimension {min(unknown)!r}; its symbolic ones are {names}"
@@ -59,7 +62,7 @@ def _model(options: Namespace, given: arrays.Named) -> CompiledModel:
     if given:
         captured = facts.tuned_for(captured, arrays.arguments(captured.signature, given))
     dump = None if folder is None else Dump()
-    model = api.compile_for_each(captured, find_targets(options.target or "cpu"), dump)
+    model = api.compile_captured(captured, find_targets(options.target or "cpu"), dump)
     if dump:
         dump.write(Path(options.dump))
     return model
@@ -69,8 +72,8 @@ def _model_and_inputs(options: Namespace) -> tuple[CompiledModel, tuple[Any, ...
     given = arrays.read_arrays(options.inputs)
     model = _model(options, given)
     if not options.inputs and options.command != "run":
-        given = arrays.made_up(model._signature, dict(options.dim))
-    return model, arrays.arguments(model._signature, given)
+        given = arrays.made_up(model.entry.signature, dict(options.dim))
+    return model, arrays.arguments(model.entry.signature, given)
 
 
 def _refuse_overwriting(output: str, *sources: str) -> None:
@@ -83,7 +86,7 @@ def _refuse_overwriting(output: str, *sources: str) -> None:
 
 
 def _targets(model: CompiledModel) -> list[str]:
-    return [program.target.name for program, _ in model._builds] or [model.target]
+    return [build.program.target.name for build in model.entry.builds]
 
 
 def compile_(options: Namespace) -> Outcome:
@@ -110,7 +113,7 @@ def run(options: Namespace) -> Outcome:
     if options.output:
         _refuse_overwriting(options.output, options.model, *options.inputs)
     model, inputs = _model_and_inputs(options)
-    results = arrays.results(model._signature, model(*inputs))
+    results = arrays.results(model.entry.signature, model(*inputs))
     if options.output:
         arrays.write_arrays(options.output, results)
     lines, described = [], list[dict[str, Any]]()
@@ -180,7 +183,7 @@ def _write_page(options: Namespace) -> CompiledModel:
     from qcompile import api
     from qcompile.cli import page
 
-    graph = (model._captured or api.capture(options.reference, None)).graph
+    graph = (model.source.captured or api.capture(options.reference, None)).graph
     text = page.render(
         Path(options.model).name, graph, model.report, time_model(model, inputs, 0.5), result
     )
@@ -195,16 +198,16 @@ def explain(options: Namespace) -> Outcome:
         if options.html
         else _model(options, arrays.read_arrays(options.inputs))
     )
-    program, signature = model._program, model._signature
+    program, signature = model.entry.program, model.entry.signature
     features = ", ".join([program.target.machine, *program.target.flags])
-    weights = sum(x.size for x in (program.weights, *program.shared))
-    among = f", of {', '.join(_targets(model))}" * bool(model._builds)
+    weights = program.weight_bytes
+    among = f", of {', '.join(_targets(model))}" * (len(model.entry.builds) > 1)
     parts = [
         f"target: {program.target.name} ({features}){among}\nweights: {weights:,} bytes",
         *_interface_tables(signature),
         str(model.report),
     ]
-    described = manifest.describe(program, signature, model.report)
+    described = manifest.describe(signature, Build(program, model.report))
     data = {key: described[key] for key in ("target", "signature", "report")}
     return Outcome(
         "\n\n".join(filter(None, parts)),

@@ -15,8 +15,8 @@ from qcompile.dynamo.freezing import Freezer
 from qcompile.dynamo.partition import Partition, protect_from_decomposition
 from qcompile.errors import Error, InputError, ValidationError
 from qcompile.exporter.captured import Captured, unsupported
+from qcompile.runtime.executable import MAIN
 from qcompile.runtime.model import CompiledModel
-from qcompile.runtime.sharing import with_shared_weights
 from qcompile.targets import Target, find_target
 from qcompile.validation.comparison import Comparison
 
@@ -108,8 +108,8 @@ def _compiled_part(
     positions = [at for at, name in enumerate(captured.signature.names) if name in static]
 
     def compile_model(frozen: Captured) -> CompiledModel:
-        model = api.compile_captured(frozen, target)
-        model._program = with_shared_weights(model._program)
+        executable = api.executable_of({MAIN: frozen}, [target]).sharing_weights()
+        model = api.model_of(executable, frozen)
         model.defer_index_errors = options.defer_index_errors
         return model
 

@@ -16,7 +16,7 @@ from qcompile.ir.evaluate import known_value, solve_sizes
 from qcompile.ir.graph import Graph, Node
 from qcompile.ir.parameters import varying_axes
 from qcompile.ir.polynomial import Symbol, coefficient, symbols_of
-from qcompile.runtime.calls import Arguments
+from qcompile.runtime.arguments import Arguments
 from qcompile.signature import Bound, Leaf, Parameters, Signature, TensorSpec
 
 
@@ -67,6 +67,11 @@ def with_facts(captured: Captured) -> Signature:
             node = node.inputs[0]
         found.append(_parameters(spec, node) if isinstance(node.op, ops.Quantize) else None)
     bounds = tuple(_bound(graph, symbol) for symbol in _given_symbols(graph).values())
+    if signature.decoding:
+        specs = {node: spec for spec, node in _paired(signature.inputs, graph.inputs)}
+        places = (signature.inputs.index(specs[graph.inputs[x.input]]) for x in graph.state)
+        state = tuple(zip(places, (x.token_axis for x in graph.state), strict=True))
+        signature = replace(signature, decoding=replace(signature.decoding, state=state))
     return replace(signature, bounds=bounds, parameters=tuple(filter(None, found)))
 
 

@@ -31,7 +31,8 @@ typedef struct {
 } qcm_description;
 typedef struct qcm_model qcm_model;
 
-// Gives NULL on failure. With 0 threads it takes one for each CPU that the process may use.
+// Gives NULL on failure. With 0 threads it takes OMP_NUM_THREADS, or else one for each core that the
+// process may use, within its CPU quota.
 static inline qcm_model* qcm_load(const char* path, int threads);
 // The same, but processes share the file's weights, and nothing may write into it meanwhile.
 static inline qcm_model* qcm_map(const char* path, int threads);
@@ -291,13 +292,86 @@ static inline int qcm_open_(qcm_model* m, const char* path, int shares) {
   return qcm_read_signature_(m, words + 5, m->file + table[STATE]) || qcm_open_library_(m, m->file + table[LIBRARY], table[LIBRARY + 1]);
 }
 
+// Reads up to two numbers from the start of a file, and gives their count.
+static inline int qcm_numbers_(const char* folder, const char* name, long long* numbers) {
+  char path[4352];
+  FILE* file = snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path ? fopen(path, "re") : NULL;
+  const int count = file ? fscanf(file, "%lld %lld", numbers, numbers + 1) : 0;
+  return file ? (fclose(file), count) : 0;
+}
+
+static inline int qcm_lists_cpu_(char* names) {  // which commas separate
+  for (char *rest, *name = strtok_r(names, ",", &rest); name; name = strtok_r(NULL, ",", &rest))
+    if (!strcmp(name, "cpu")) return 1;
+  return 0;
+}
+
+// The folder of the process's control group, in a hierarchy whose `root` is mounted at `folder`.
+static inline void qcm_find_group_(const char* process, int is_v1, const char* root, char* folder, size_t size) {
+  char line[4352], *names, *path;
+  snprintf(line, sizeof line, "%s/cgroup", process);
+  FILE* file = fopen(line, "re");
+  const size_t skipped = strcmp(root, "/") ? strlen(root) : 0;
+  while (file && fgets(line, sizeof line, file)) {
+    line[strcspn(line, "\n")] = 0;
+    if (!(names = strchr(line, ':')) || !(path = strchr(++names, ':'))) continue;
+    *path++ = 0;
+    if ((is_v1 ? qcm_lists_cpu_(names) : !*names) && !strncmp(path, root, skipped) && path[skipped] == '/')
+      strncat(folder, path + skipped, size - strlen(folder) - 1);
+  }
+  if (file) fclose(file);
+}
+
+// Lowers a count of cores to the quota of the process's control group, and of each above it.
+static inline long long qcm_within_quotas_(const char* process, long long cores) {
+  char line[4352], root[1024], folder[4096], kind[16], options[1024];
+  snprintf(line, sizeof line, "%s/mountinfo", process);
+  FILE* file = fopen(line, "re");
+  while (file && fgets(line, sizeof line, file)) {
+    const char* rest = strstr(line, " - ");
+    if (!rest || sscanf(line, "%*s %*s %*s %1023s %1023s", root, folder) != 2 || sscanf(rest, " - %15s %*s %1023s", kind, options) != 2) continue;
+    const int is_v1 = !strcmp(kind, "cgroup") && qcm_lists_cpu_(options);
+    if (!is_v1 && strcmp(kind, "cgroup2")) continue;
+    const size_t top = strlen(folder);
+    for (qcm_find_group_(process, is_v1, root, folder, sizeof folder);; *strrchr(folder, '/') = 0) {
+      long long x[3] = {0, 0, 0};  // the quota and its period; no limit reads "max" in v2, and -1 in v1
+      if (is_v1) qcm_numbers_(folder, "cpu.cfs_quota_us", x), qcm_numbers_(folder, "cpu.cfs_period_us", x + 1);
+      else qcm_numbers_(folder, "cpu.max", x);
+      if (x[0] > 0 && x[1] > 0 && (x[0] - 1) / x[1] < cores) cores = (x[0] - 1) / x[1] + 1;
+      if (strlen(folder) <= top) break;
+    }
+  }
+  return file ? (fclose(file), cores) : cores;
+}
+
+// Two threads of one core share its multipliers, so a core counts once, by its first thread.
+static inline long long qcm_usable_cores_(const char* process, const char* processors) {
+  enum { BITS = 8 * sizeof(long), MOST = 128 * BITS };
+  unsigned long cpus[MOST / BITS] = {0}, seen[MOST / BITS] = {0};
+  long long cores = 0, first[2];
+  char name[64];
+  syscall(SYS_sched_getaffinity, 0, sizeof cpus, cpus);
+  for (int cpu = 0; cpu < MOST; cpu++) {
+    if (!(cpus[cpu / BITS] >> cpu % BITS & 1)) continue;
+    snprintf(name, sizeof name, "cpu%d/topology/thread_siblings_list", cpu);
+    const int core = qcm_numbers_(processors, name, first) > 0 && *first >= 0 && *first < MOST ? (int)*first : cpu;
+    cores += !(seen[core / BITS] >> core % BITS & 1);
+    seen[core / BITS] |= 1ul << core % BITS;
+  }
+  return qcm_within_quotas_(process, cores ? cores : 1);
+}
+
+// By the same rules as Python's runtime.
+static inline int64_t qcm_threads_(long long asked) {
+  const char* stated = getenv("OMP_NUM_THREADS");
+  if (asked <= 0 && (!stated || sscanf(stated, "%lld", &asked) != 1)) asked = qcm_usable_cores_("/proc/self", "/sys/devices/system/cpu");
+  return asked < 1 ? 1 : asked > 256 ? 256 : asked;
+}
+
 static inline qcm_model* qcm_new_(const char* path, int threads, int shares) {
   qcm_model* m = (qcm_model*)calloc(1, sizeof *m);
   if (!m) return qcm_fail_("out of memory"), m;
-  unsigned long cpus[128] = {0};
-  if (threads <= 0) threads = 0, syscall(SYS_sched_getaffinity, 0, sizeof cpus, cpus);
-  for (int at = 0; at < 128; at++) threads += __builtin_popcountl(cpus[at]);
-  m->threads = threads ? threads : 1, m->seeds = -1;
+  m->threads = qcm_threads_(threads), m->seeds = -1;
   pthread_mutex_init(&m->state_lock, NULL);
   return qcm_open_(m, path, shares) ? (qcm_free(m), (qcm_model*)NULL) : m;
 }

@@ -205,6 +205,18 @@ class MadeBefore:
         return isinstance(node, Node) and (node.serial < self.serial or node in self.others)
 
 
+@dataclass(frozen=True)
+class State:
+    """An input that a sequence owns from call to call, and that `Graph.updates` writes.
+
+    It starts as zeros. Position n along `token_axis` belongs to token n, so a sequence copies only
+    the part in use, and forgets tokens by writing over them.
+    """
+
+    input: int
+    token_axis: int
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
     """A model, or a region: a branch or a body of an op in another graph.
@@ -225,6 +237,7 @@ class Graph:
     hints: Mapping[Atom, int] = field(default_factory=dict)
     # The position of each output that is the new value of an input, and of that input.
     updates: tuple[tuple[int, int], ...] = ()
+    state: tuple[State, ...] = ()
 
     @property
     def roots(self) -> tuple[Node, ...]:

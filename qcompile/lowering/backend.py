@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from qcompile.compilers import compiler_for
 from qcompile.ir.graph import Graph, Node
 from qcompile.ir.polynomial import Dim, Substitution
 from qcompile.lowering.codegen.emitter import Emitter
@@ -18,7 +17,7 @@ from qcompile.lowering.codegen.values import Value
 from qcompile.lowering.loops.expand import Expander
 from qcompile.lowering.loops.nests import Nest
 from qcompile.lowering.planning.kernel import Launch, LoweredKernel
-from qcompile.targets import Target
+from qcompile.targets import Target, compiler_for
 
 
 class Linker(ABC):

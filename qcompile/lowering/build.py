@@ -27,7 +27,7 @@ from qcompile.targets import Target
 
 
 @dataclass(frozen=True)
-class Build:
+class Lowered:
     program: Program
     kernels: list[Kernel]
     arena_bytes: int
@@ -42,7 +42,7 @@ def backend_for(target: Target) -> Backend:
     return CudaBackend(target) if target.is_cuda else CpuBackend(target)
 
 
-def build_program(graph: Graph, backend: Backend, parameter_outputs: Sequence[int] = ()) -> Build:
+def build_program(graph: Graph, backend: Backend, parameter_outputs: Sequence[int] = ()) -> Lowered:
     # A route restates an op, and with that drops the op's own conditions.
     graph = with_own_nodes(graph).map_graphs(lambda x: replace(x, conditions=size_conditions(x)))
     sources = {node.op for node in graph.all_nodes() if isinstance(node.op, ops.Constant)}
@@ -56,7 +56,7 @@ def build_program(graph: Graph, backend: Backend, parameter_outputs: Sequence[in
         sizes = sizes_function(plan, tables, backend.target)
         run = RunFunction(plan, tables, backend, numbering, [served for _, served in described])
         library = linker.link({"qcompile_sizes": sizes, "qcompile_run": run.function})
-    return Build(
+    return Lowered(
         Program(backend.target, library, plan.weights.block, tables.layout, tuple(tables.failures)),
         [kernel for kernel, _ in described],
         sum(stage.arena.typical_bytes for stage in plan.stages),

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from qcompile.errors import InputError
-from qcompile.runtime.generation.locks import ProcessLock
+from qcompile.host.locks import ProcessLock
 from qcompile.runtime.generation.sampling import Sampler
 from qcompile.runtime.generation.sequence import Sequence, require_room
 from qcompile.runtime.generation.settings import Settings, settings_of
@@ -27,8 +27,8 @@ class Decoder:
     """
 
     def __init__(self, step: CompiledModel) -> None:
-        assert step._signature.decoding is not None
-        self._step, self._decoding, self.report = step, step._signature.decoding, step.report
+        assert step.entry.signature.decoding is not None
+        self.model, self.decoding, self.report = step, step.entry.signature.decoding, step.report
         self._held, self._lock = Sequence(step), ProcessLock()
 
     @property
@@ -39,7 +39,7 @@ class Decoder:
     @property
     def target(self) -> str:
         """The name of the target whose code is in use."""
-        return self._step.target
+        return self.model.target
 
     def reset(self, length: int = 0) -> None:
         """Forgets all but the first `length` tokens."""
@@ -52,7 +52,7 @@ class Decoder:
 
     def __call__(self, tokens: Any) -> Any:
         """The logits are float32: a torch tensor for a torch tensor, and else a NumPy array."""
-        torch, new = sys.modules.get("torch"), checked_tokens(tokens, self._decoding.vocabulary)
+        torch, new = sys.modules.get("torch"), checked_tokens(tokens, self.decoding.vocabulary)
         with self._lock():
             logits = self._own().advance(new)
         is_tensor = torch and isinstance(ids_and_mask(tokens)[0], torch.Tensor)
@@ -78,23 +78,23 @@ class Decoder:
             raise InputError("generate takes one prompt: as its first argument, or as input_ids")
         options.pop("token_type_ids", None)
         mask = options.pop("attention_mask", None)
-        tokens = checked_tokens(given[0], self._decoding.vocabulary, mask)
-        require_room(self._decoding.max_length, 0, len(tokens))
+        tokens = checked_tokens(given[0], self.decoding.vocabulary, mask)
+        require_room(self.decoding.max_length, 0, len(tokens))
         options |= {"max_new_tokens": max_new_tokens, "eos_token_id": eos_token_id, "seed": seed}
         options |= {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-        settings = settings_of(options, dict(self._decoding.defaults), len(tokens))
+        settings = settings_of(options, dict(self.decoding.defaults), len(tokens))
         return self._answer(tokens, settings)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one `.qcm` file, without the cache's contents. `qcompile.load` opens it."""
-        self._step.save(path)
+        self.model.save(path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Decoder, (self._step,)
+        return Decoder, (self.model,)
 
     def __copy__(self) -> Decoder:
         """It shares the code and the weights, and goes on from the same text."""
-        other = Decoder(self._step)
+        other = Decoder(self.model)
         with self._lock():
             other._held = self._held.copy()
         return other
@@ -112,7 +112,7 @@ class Decoder:
         sampler = Sampler(settings, len(tokens))
         with self._lock():
             # Pages that are already in use cost no faults.
-            self._held = sequence = Sequence(self._step) if self._held.is_lent else self._held
+            self._held = sequence = Sequence(self.model) if self._held.is_lent else self._held
             sequence.truncate(0)
             sequence.is_lent = True
         try:

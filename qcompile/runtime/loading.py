@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from qcompile.runtime import artifact
 from qcompile.runtime.decoder import Decoder
+from qcompile.runtime.format import artifact
 from qcompile.runtime.model import CompiledModel
 
 
@@ -16,6 +16,6 @@ def load(path: str | os.PathLike[str], *, mapped: bool = False) -> Any:
     It holds native code, so trust it as you would a shared library. With `mapped`, processes share
     the file's weights instead of copying them, and nothing may write into the file meanwhile.
     """
-    model = CompiledModel._of(artifact.read(path, mapped=mapped))
-    model._loaded = model._runner
-    return Decoder(model) if model._signature.decoding else model
+    model = CompiledModel(*artifact.read(path, mapped=mapped))
+    model.load_code()
+    return Decoder(model) if model.entry.signature.decoding else model

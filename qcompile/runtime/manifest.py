@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from qcompile.errors import UnsupportedError
 from qcompile.report import Chain, Kernel, Report
+from qcompile.runtime.executable import Build
 from qcompile.runtime.frame import Failure, Layout
 from qcompile.runtime.memory import Array
 from qcompile.runtime.program import Program
@@ -27,28 +28,7 @@ from qcompile.signature import (
 from qcompile.targets import Target
 
 Json = dict[str, Any]
-# Kept apart from the kernels, in which earlier releases take no other keys.
-_DETAILS = ("title", "arithmetic", "multiplies")
-
-
-@dataclass(frozen=True)
-class Contents:
-    program: Program
-    signature: Signature
-    report: Report
-    state: tuple[Any, ...] = ()
-    builds: tuple[tuple[Program, Report], ...] = ()  # with several targets, that of each
-
-    @classmethod
-    def choosing(
-        cls,
-        builds: tuple[tuple[Program, Report], ...],
-        signature: Signature,
-        state: tuple[Any, ...],
-    ) -> Contents:
-        """Takes the first build that this machine runs, or else the last, which asks the least."""
-        program, report = next((x for x in builds if not x[0].target.missing_here()), builds[-1])
-        return cls(program, signature, report, state, builds if len(builds) > 1 else ())
+_DETAILS = ("title", "arithmetic", "multiplies")  # which the format lists apart from the kernels
 
 
 class NamedItems(tuple[Any, ...]):
@@ -87,7 +67,8 @@ def _rebuilt(kind: str, keys: tuple[Any, ...], items: list[Any]) -> Any:
     return result
 
 
-def describe(program: Program, signature: Signature, report: Report) -> Json:
+def describe(signature: Signature, build: Build) -> Json:
+    program, report = build
     target, reported = program.target, asdict(report)
     details = [{key: kernel.pop(key) for key in _DETAILS} for kernel in reported["kernels"]]
     return {
@@ -174,7 +155,13 @@ def restore_header(data: Json) -> Header:
     return Header(**_frozen({key: x for key, x in data.items() if key not in lists}) | lists)
 
 
-def restore(manifest: Json, library: bytes, weights: Array) -> Contents:
+def _decoding(signature: Json) -> Decoding:
+    # A file that lists no state has keys and values, after the tokens and their number.
+    implied = {"state": [[at, 2] for at in range(2, len(signature["inputs"]))]}
+    return Decoding(**_frozen(implied | signature["decoding"]))
+
+
+def restore(manifest: Json, library: bytes, weights: Array) -> tuple[Signature, Build]:
     cpu, given, report = manifest["target"], manifest["signature"], manifest["report"]
     program = Program(
         Target(cpu["name"], cpu["machine"], tuple(cpu["features"])),
@@ -194,7 +181,7 @@ def restore(manifest: Json, library: bytes, weights: Array) -> Contents:
         tuple(Bound(**bound) for bound in given["bounds"]),
         tuple(Parameters(**_frozen(each)) for each in given["parameters"]),
         given["source"],
-        Decoding(**_frozen(given["decoding"])) if "decoding" in given else None,
+        _decoding(given) if "decoding" in given else None,
         restore_header(given["header"]) if "header" in given else None,
     )
     folded, unfolded = (
@@ -202,8 +189,7 @@ def restore(manifest: Json, library: bytes, weights: Array) -> Contents:
     )
     details = report.get("details", [{}] * len(report["kernels"]))
     kernels = [Kernel(**_frozen(a | b)) for a, b in zip(report["kernels"], details, strict=True)]
-    return Contents(
+    return signature, Build(
         program,
-        signature,
         Report(folded, unfolded, kernels, report["arena_bytes"], tuple(report["diagnostics"])),
     )

@@ -3,56 +3,64 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from qcompile.errors import ArtifactError, InputError, SizeError
+from qcompile.errors import InputError, SizeError
 from qcompile.files import replacing
-from qcompile.report import Report
-from qcompile.runtime import artifact, seeds
-from qcompile.runtime.calls import Arguments
-from qcompile.runtime.device import runner_for
-from qcompile.runtime.manifest import Contents
-from qcompile.runtime.program import CallSizes, Program, Runner
-from qcompile.runtime.shortcut import Shortcut, assigning, with_sizes, writing
+from qcompile.runtime import seeds
+from qcompile.runtime.arguments import Arguments
+from qcompile.runtime.calls.runner import CallSizes, Runner
+from qcompile.runtime.calls.shortcut import Shortcut, assigning, with_sizes, writing
+from qcompile.runtime.cuda.runner import runner_for
+from qcompile.runtime.executable import Executable
+from qcompile.runtime.format import artifact
 from qcompile.runtime.state import growing, moved_to, sized
-from qcompile.signature import Signature, SizeSpec, TensorSpec, Value, values_of
+from qcompile.signature import SizeSpec, TensorSpec, Value, values_of
 
 _MOST_REMEMBERED_SHAPES = 256
 _NO_SHORTCUT = Shortcut(-1, bool, bool)
 
 
+@dataclass(frozen=True)
+class Source:
+    """What a model keeps of the one that it was compiled from. A loaded model has none of it."""
+
+    captured: Any = None  # its graph, by which validation locates a fault
+    # For each position in the state whose tensor gets its size at the first call, its value then.
+    unsized: Mapping[int, Any] = field(default_factory=dict)
+    # Finds or compiles a model for sizes that this one refuses.
+    variants: Callable[[tuple[Any, ...]], CompiledModel | None] | None = None
+
+
 class CompiledModel:
-    """Call it as you would the source. `report` tells what the compiler did."""
+    """Call it as you would the source. `report` tells what the compiler did.
+
+    It is one entry point of an executable, with the state that its calls change.
+    """
 
     def __init__(
         self,
-        program: Program,
-        signature: Signature,
-        report: Report,
+        executable: Executable,
         state: Sequence[Any] = (),
-        unsized: Mapping[int, Any] | None = None,
+        source: Source | None = None,
+        *,
+        entry: str | None = None,
+        timers: array[int] | None = None,
     ) -> None:
-        self.report = report
-        self._program, self._signature, self._state = program, signature, tuple(state)
-        self._builds: tuple[tuple[Program, Report], ...] = ()  # as in `Contents`
+        self.executable, self.source = executable, source or Source()
+        self.entry = executable.first if entry is None else executable.entries[entry]
+        self.report, self.state = self.entry.report, tuple(state)
+        self._program, self._signature = self.entry.program, (signature := self.entry.signature)
+        self._timers = timers
         self._loaded: Runner | None = None
-        self._unsized = unsized or {}
         self._seeds = seeds.Seeds(signature) if seeds.SPEC in signature.state else None
-        self._captured: Any = None  # the source's graph, by which validation locates a fault
-        self._source_folders: Collection[str] = ()  # which an artifact leaves out of its messages
-        # Finds or compiles a model for sizes that this one refuses.
-        self._variants: Callable[[tuple[Any, ...]], CompiledModel | None] | None = None
         self._output_dtypes = [dtype for dtype, _ in signature.output_buffers]
         self._shortcuts: dict[tuple[Any, ...], Shortcut] = {}
         self._latest = _NO_SHORTCUT
         self._defers = False
-
-    @classmethod
-    def _of(cls, contents: Contents) -> CompiledModel:
-        model = cls(contents.program, contents.signature, contents.report, contents.state)
-        model._builds = contents.builds
-        return model
 
     @property
     def inputs(self) -> tuple[Value, ...]:
@@ -85,23 +93,21 @@ class CompiledModel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one `.qcm` file, whole or not at all. `qcompile.load` opens it."""
-        parts = self._encoded()
+        parts = artifact.encode(self.contents)
         with replacing(path) as file:
             file.writelines(parts)
 
     def check_indices(self) -> None:
         """Waits for earlier calls, and raises the `IndexError` that any of them deferred."""
-        self._runner.check_indices()
+        self.runner.check_indices()
 
-    def _contents(self) -> Contents:
-        state = sized(self._state, self._unsized)
-        return Contents(self._program, self._signature, self.report, state, self._builds)
-
-    def _encoded(self) -> list[artifact.Bytes]:
-        return artifact.encode(self._contents(), self._source_folders)
+    @property
+    def contents(self) -> artifact.Contents:
+        """With the state as the next call will find it."""
+        return artifact.Contents(self.executable, sized(self.state, self.source.unsized))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (b"".join(self._encoded()),)
+        return _unpickle, (b"".join(artifact.encode(self.contents)),)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         if named and set(named) == set(rest := self._signature.names[len(inputs) :]):
@@ -117,11 +123,13 @@ class CompiledModel:
         return shortcut.call(*inputs)
 
     @property
-    def _runner(self) -> Runner:
-        if self._builds and not self._loaded and self._program.target.missing_here():
-            lacks = (f"{x.target.name} needs {x.target.missing_here()[0]}" for x, _ in self._builds)
-            raise ArtifactError(f"this CPU runs none of the model's targets: {'; '.join(lacks)}")
-        self._loaded = self._loaded or runner_for(self._program)
+    def runner(self) -> Runner:
+        """Loads the code at its first use."""
+        return self._loaded or self.load_code()
+
+    def load_code(self) -> Runner:
+        self.entry.require_runnable()
+        self._loaded = self._loaded or runner_for(self._program, self._timers)
         return self._loaded
 
     def _checked_call(
@@ -129,33 +137,36 @@ class CompiledModel:
     ) -> Any:
         device = next((x.device for x in inputs if getattr(x, "is_cuda", False)), None)
         if self._program.target.name == "cuda":
-            self._runner.start()  # a missing driver or GPU is the first thing to say
+            self.runner.start()  # a missing driver or GPU is the first thing to say
             if device:
-                self._state = tuple(moved_to(x, device) for x in self._state)
-        state = self._state
+                self.state = tuple(moved_to(x, device) for x in self.state)
+        state = self.state
         if self._seeds:
             state = (*state[:-1], self._seeds.draw())
         try:
-            with growing(self._state, self._unsized):
+            with growing(self.state, self.source.unsized):
                 arguments = Arguments(self._signature, inputs, named, state, self._program.target)
                 return self._run(arguments, inputs, None if named else key)
         except SizeError:
-            variant = self._variants(inputs) if self._variants else None
+            variant = self.source.variants(inputs) if self.source.variants else None
             if variant is None:
                 raise
         variant.defer_index_errors = self.defer_index_errors
         return variant(*inputs)
 
-    def _takes(self, inputs: tuple[Any, ...]) -> bool:
+    def takes(self, inputs: tuple[Any, ...]) -> bool:
+        """Whether this build serves their types and sizes, with no variant."""
         try:
-            self._runner.sizes(
-                Arguments(
-                    self._signature, inputs, {}, sized(self._state, self._unsized)
-                ).given_sizes
-            )
+            arguments = Arguments(self._signature, inputs, {}, self.contents.state)
+            self.runner.sizes(arguments.given_sizes)
         except InputError:
             return False
         return True
+
+    def serving(self, inputs: tuple[Any, ...]) -> CompiledModel:
+        """The variant that a call would go to, or else itself."""
+        variants = self.source.variants
+        return (variants and not self.takes(inputs) and variants(inputs)) or self
 
     def _run(
         self, arguments: Arguments, inputs: tuple[Any, ...], key: tuple[Any, ...] | None
@@ -174,9 +185,9 @@ class CompiledModel:
                 )
             return outputs
 
-        self._runner.defers_index_errors = self.defer_index_errors
-        sizes = self._runner.sizes(arguments.given_sizes)
-        final = self._runner.execute(sizes, arguments.buffers, allocate, tensors)
+        self.runner.defers_index_errors = self.defer_index_errors
+        sizes = self.runner.sizes(arguments.given_sizes)
+        final = self.runner.execute(sizes, arguments.buffers, allocate, tensors)
         if key is not None and self._is_direct(inputs, arguments):
             if len(self._shortcuts) >= _MOST_REMEMBERED_SHAPES:
                 self._shortcuts.clear()
@@ -185,7 +196,7 @@ class CompiledModel:
 
     def _tensors_among(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         pairs = zip(self._signature.inputs, inputs, strict=True)
-        return *(x for spec, x in pairs if isinstance(spec, TensorSpec)), *self._state
+        return *(x for spec, x in pairs if isinstance(spec, TensorSpec)), *self.state
 
     def _is_direct(self, inputs: tuple[Any, ...], arguments: Arguments) -> bool:
         """Whether the call took sizes, and plain tensors as they were, and made plain tensors."""
@@ -200,7 +211,7 @@ class CompiledModel:
             and not self._seeds
             and all(x.kind == "leaf" for x in signature.arguments)
             and all(isinstance(spec, TensorSpec) and spec.scheme is None for spec in specs)
-            and len(tensors := self._tensors_among(inputs)) > len(self._state)
+            and len(tensors := self._tensors_among(inputs)) > len(self.state)
             and all(map(arguments.tensors.is_taken_as_is, tensors, arguments.buffers))
         )
 
@@ -216,16 +227,14 @@ class CompiledModel:
         written = [at - sum(is_size[:at]) for at, _ in signature.updates]
         in_place = dict(self._program.layout.in_place)
         if len(in_place) == len(written):
-            shortcut = library.shortcut(self._runner, signature, sizes, tensors)
+            shortcut = library.shortcut(self.runner, signature, sizes, tensors)
         else:
-            shortcut = assigning(
-                self._runner, library, signature, sizes, tensors, written, in_place
-            )
+            shortcut = assigning(self.runner, library, signature, sizes, tensors, written, in_place)
         if written:
-            shortcut = writing(shortcut, library, arguments.buffers, self._state, written)
+            shortcut = writing(shortcut, library, arguments.buffers, self.state, written)
         return with_sizes(shortcut, inputs, is_size) if any(is_size) else shortcut
 
 
 def _unpickle(data: bytes) -> CompiledModel:
     """Stored pickles name this function."""
-    return CompiledModel._of(artifact.decode(memoryview(data), "the pickled model"))
+    return CompiledModel(*artifact.decode(memoryview(data), "the pickled model"))

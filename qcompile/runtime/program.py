@@ -1,27 +1,12 @@
-"""Native code with its weights, called on addresses and sizes."""
+"""Native code with its weights."""
 
 from __future__ import annotations
 
-import ctypes
-import tempfile
-from abc import ABC, abstractmethod
-from array import array
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
-from pathlib import Path
-from typing import Any
 
-from qcompile.errors import ArtifactError, InputError, SizeError
-from qcompile.files import memory_file
-from qcompile.report import printable
-from qcompile.runtime import frame
 from qcompile.runtime.frame import Failure, Layout
 from qcompile.runtime.memory import Array
 from qcompile.targets import Target
-
-_loads = count(1)
 
 
 @dataclass(frozen=True)
@@ -31,131 +16,13 @@ class Program:
     weights: Array
     layout: Layout
     failures: tuple[Failure, ...]
-    shared: tuple[Array, ...] = ()  # weights that other programs may use too
+    # The large constants, if they lie outside `weights`, where other programs may use them too.
+    shared: tuple[Array, ...] = ()
 
+    def __post_init__(self) -> None:
+        for block in self.weights, *self.shared:
+            block.flags.writeable = False
 
-@dataclass(frozen=True)
-class CallSizes:
-    """A filled size table. With several stages, it is complete only up to the current one."""
-
-    table: array[int]
-    arena_bytes: int
-    output_shapes: list[tuple[int, ...]]
-    size_outputs: list[int]
-
-
-class Runner(ABC):
-    """Keeps no state of a call, so any number of threads may call it at once."""
-
-    defers_index_errors = False
-    threads = 0  # on a CPU; 0 is the process's default
-
-    def __init__(self, program: Program, timers: array[int] | None = None) -> None:
-        """`timers` add up nanoseconds: one for each kernel of the report, and a spare one."""
-        self._timers = timers
-        if missing := program.target.missing_here():
-            raise ArtifactError(
-                f"the model was compiled for {program.target.name}, but this CPU lacks "
-                f"{', '.join(missing)}"
-            )
-        self._program, self._layout = program, program.layout
-        self._weights: int = program.weights.ctypes.data
-        self._library = library = _load(program.library)
-        self._derive, self._run = library.qcompile_sizes, library.qcompile_run
-        self._derive.argtypes = self._run.argtypes = [ctypes.c_int64, ctypes.c_int64]
-
-    @abstractmethod
-    def execute(
-        self,
-        sizes: CallSizes,
-        buffers: Sequence[Any],
-        make_outputs: Callable[[CallSizes], list[Any]],
-        library: Any,
-    ) -> CallSizes:
-        """`make_outputs` is called once their shapes are known; `library` made the tensors."""
-
-    @abstractmethod
-    def prepared(self, sizes: CallSizes, lengths: Sequence[int]) -> Callable[[Iterable[int]], None]:
-        """For a program of one stage: a function of its inputs' and outputs' addresses on the host.
-
-        `lengths` are their sizes in bytes.
-        """
-
-    @abstractmethod
-    def check_indices(self) -> None:
-        """Raises any `IndexError` that an earlier call deferred."""
-
-    def start(self) -> object:
-        """Raises an `ArtifactError` if the device cannot be used."""
-        return None
-
-    def sizes(self, given: Sequence[int]) -> CallSizes:
-        table = array("q", bytes(8 * self._layout.size_words))
-        table[frame.GIVEN_SIZES : self._layout.symbols_slot] = array("q", given)
-        return self._derived(table, 0)
-
-    def _derived(self, table: array[int], stage: int) -> CallSizes:
-        layout = self._layout
-        self._derive(table.buffer_info()[0], stage)
-        if table[frame.STATUS]:
-            raise self._error(table, table, stage)
-        results = iter(table[layout.results_slot : layout.arena_bytes_slot])
-        shapes = [
-            tuple(next(results) if d is None else d for d in shape)
-            for shape in layout.output_shapes
-        ]
-        return CallSizes(table, table[layout.arena_bytes_slot], shapes, list(results))
-
-    def _frame(
-        self, table: array[int], addresses: list[int], context: Sequence[int], weights: int
-    ) -> array[int]:
-        """`context` is the three words that say where kernels run."""
-        timers = self._timers.buffer_info()[0] if self._timers else 0
-        head = [0, 0, 0, *context, weights, table.buffer_info()[0], timers]
-        words = array("q", head + addresses)
-        return words + array(
-            "q", [0] * (self._layout.arenas_slot + self._layout.stages - len(words))
-        )
-
-    def _error(self, words: Sequence[int], table: Sequence[int] = (), stage: int = 0) -> Exception:
-        """The failure that `words` report. `table` has the sizes of the call."""
-        layout, failure = self._layout, self._program.failures[words[frame.STATUS] - 1]
-        if failure.kind == "index":
-            index, size = words[frame.BAD_INDEX], words[frame.BAD_AXIS_SIZE]
-            return IndexError(
-                printable(
-                    f"{failure.text}: index {index} is out of range for an axis of size {size}"
-                )
-            )
-        if failure.kind == "empty":
-            return IndexError(printable(failure.text))
-        if failure.kind == "value":
-            return InputError(printable(failure.text))
-        if failure.kind == "size":
-            return SizeError(printable(failure.text.format(*table)))
-        known = layout.symbols[: len(layout.symbols) - layout.stages + 1 + stage]
-        values = ", ".join(
-            f"{name} = {table[slot]}" for slot, name in enumerate(known, layout.symbols_slot)
-        )
-        found = "" if failure.slot is None else f", not {table[failure.slot]}"
-        return InputError(printable(f"{failure.text}{found} (here {values})"))
-
-
-def _load(code: bytes) -> ctypes.CDLL:
-    """From memory if possible, since a machine may have no folder that allows execution."""
-    with suppress(OSError), open(memory_file(), "wb") as memory:
-        memory.write(code)
-        memory.flush()
-        # The loader takes a path that it has seen for the same library, so each is spelled anew.
-        spelling = f"{next(_loads):b}".replace("0", "//").replace("1", "/.")
-        return ctypes.CDLL(f"/proc/self/fd{spelling}/{memory.fileno()}")
-    try:
-        with tempfile.TemporaryDirectory(prefix="qcompile-") as folder:
-            path = Path(folder) / "model.so"
-            path.write_bytes(code)
-            return ctypes.CDLL(str(path))
-    except OSError as error:
-        raise ArtifactError(
-            f"cannot load compiled code: {error}. It needs glibc 2.28 or later (for CUDA, the "
-            "builder's), and either /proc or a TMPDIR that allows execution."
-        ) from None
+    @property
+    def weight_bytes(self) -> int:
+        return sum(x.size for x in (self.weights, *self.shared))

@@ -38,6 +38,6 @@ def moved_to(tensor: Any, device: Any) -> Any:
     """A loaded model's own arrays go to the GPU for good; the source's buffers stay put."""
     if not isinstance(tensor, np.ndarray):
         return tensor
-    from qcompile.runtime.torch_tensors import as_tensor
+    from qcompile.runtime.calls.torch_tensors import as_tensor
 
     return as_tensor(tensor).to(device)

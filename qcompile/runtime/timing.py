@@ -10,9 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from qcompile.runtime.device import runner_for
 from qcompile.runtime.model import CompiledModel
-from qcompile.runtime.state import sized
 
 _FEWEST_CALLS, _MOST_CALLS = 3, 10_000
 
@@ -30,13 +28,8 @@ def time_model(model: CompiledModel, inputs: Sequence[Any], seconds: float) -> T
     """The model's own state and the caller's inputs stay as they are."""
     count, inputs = len(model.report.kernels), copy.deepcopy(inputs)
     timers = array("q", [0] * (count + 1))
-    timed = CompiledModel(
-        model._program,
-        model._signature,
-        model.report,
-        copy.deepcopy(sized(model._state, model._unsized)),
-    )
-    timed._loaded = runner_for(model._program, timers)
+    executable, state = model.contents
+    timed = CompiledModel(executable, copy.deepcopy(state), timers=timers)
     timed(*inputs)
     samples, deadline = list[list[int]](), time.perf_counter() + seconds
     while len(samples) < (_MOST_CALLS if time.perf_counter() < deadline else _FEWEST_CALLS):

@@ -12,6 +12,7 @@ from qcompile import api
 from qcompile.exporter.onnx.capture import capture
 from qcompile.exporter.onnx.files import parse_model, subgraphs
 from qcompile.exporter.onnx.header import header_of
+from qcompile.runtime.executable import MAIN
 from qcompile.runtime.model import CompiledModel
 from qcompile.session.feeds import Feeds
 from qcompile.session.recipes import Recipe
@@ -42,9 +43,8 @@ def compiled(
     sizes = _specialise(model.graph, recipe)
     values = {name: feeds[name] for name, _ in recipe.values} if feeds else None
     captured = capture(model, feeds, sizes, file, values)
-    result = api.compile_captured(captured, target, uses_cache=False)
-    result._captured = None  # it would keep the source's weights alive
-    return result
+    executable = api.executable_of({MAIN: captured}, [target], uses_cache=False)
+    return CompiledModel(executable, captured.state)  # its graph would keep the file's weights
 
 
 def _specialise(graph: onnx.GraphProto, recipe: Recipe) -> dict[str, int]:

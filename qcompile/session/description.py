@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 
-from qcompile.runtime import flat
+from qcompile.runtime.calls import flat
 from qcompile.signature import Declared, Header, Signature, Value, values_of
 
 _ONNX_NAMES = {"float32": "float", "float64": "double", "object": "string"}

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from qcompile.errors import InputError
+from qcompile.runtime.calls.tensors import numpy_dtype
 from qcompile.runtime.memory import Array
-from qcompile.runtime.tensors import numpy_dtype
 from qcompile.signature import Declared, Header
 
 Feeds = dict[str, Array]

@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 
 from qcompile.errors import InputError, SizeError
-from qcompile.runtime import flat
-from qcompile.runtime.manifest import Contents
+from qcompile.runtime.calls import flat
+from qcompile.runtime.format.artifact import Contents
 from qcompile.runtime.memory import Array
 from qcompile.runtime.model import CompiledModel
 from qcompile.session.feeds import Feeds
@@ -25,26 +25,27 @@ class Models(ABC):
 
 def call(model: CompiledModel, feeds: Feeds) -> list[Array]:
     """For a model from ONNX, whose inputs and results do not nest."""
-    result = model(*map(feeds.__getitem__, model._signature.names))
+    result = model(*map(feeds.__getitem__, model.entry.signature.names))
     return list(result) if isinstance(result, tuple) else [result]
 
 
 def is_about_sizes(error: InputError, model: CompiledModel, feeds: Feeds) -> bool:
-    inputs = tuple(map(feeds.__getitem__, model._signature.names))
-    return isinstance(error, SizeError) or not model._takes(inputs)
+    inputs = tuple(map(feeds.__getitem__, model.entry.signature.names))
+    return isinstance(error, SizeError) or not model.takes(inputs)
 
 
 class Stored(Models):
     def __init__(self, contents: Contents, threads: int) -> None:
-        self.signature, header = contents.signature, contents.signature.header
+        self.signature = contents.executable.first.signature
+        header = self.signature.header
         if self.signature.decoding:
             raise InputError("this .qcm file holds a decoder; open it with qcompile.load")
         self.header = header and replace(header, defaults=())  # those were compiled in
-        self._model = CompiledModel._of(contents)
-        self._model._runner.threads = threads
+        self._model = CompiledModel(*contents)
+        self._model.runner.threads = threads
 
     def run(self, feeds: Feeds) -> list[Array]:
-        if self._model._signature.source == "torch":
+        if self._model.entry.signature.source == "torch":
             return self._run_nested(feeds)
         try:
             return call(self._model, feeds)
@@ -59,5 +60,5 @@ class Stored(Models):
             ) from None
 
     def _run_nested(self, feeds: Feeds) -> list[Array]:
-        signature = self._model._signature
+        signature = self._model.entry.signature
         return flat.results(signature, self._model(*flat.arguments(signature, feeds.values())))

@@ -10,7 +10,7 @@ from typing import Any
 
 from qcompile.errors import Error, InputError
 from qcompile.files import ARTIFACT_MAGIC, existing_file, first_bytes, kind_of
-from qcompile.runtime import artifact
+from qcompile.runtime.format import artifact
 from qcompile.runtime.memory import Array
 from qcompile.session.description import ModelMetadata, NodeArg, Options, header_for, node_args
 from qcompile.session.feeds import checked_feeds

@@ -55,7 +55,7 @@ class Source:
         identity = self._own_digest + self._external_digest + repr(recipe).encode()
         key = cache.key_of_source(identity, self._target)
         if (contents := cache.load_model(key)) is not None:
-            return CompiledModel._of(contents)
+            return CompiledModel(*contents)
         note_key = cache.key_of_source(identity + b"refusal", None)
         if note := cache.load_note(note_key):
             raise VaryingInputError(note["message"], note["values"], map(tuple, note["sizes"]))
@@ -66,7 +66,7 @@ class Source:
             cache.store_note(note_key, {"message": str(error), **needs})
             raise
         self._require(self._digest_of_external_data() == self._external_digest)
-        cache.store_model(key, model._contents())
+        cache.store_model(key, model.contents)
         return model
 
     def _require(self, is_unchanged: bool) -> None:

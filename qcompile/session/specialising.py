@@ -9,7 +9,7 @@ from copy import copy
 from pathlib import Path
 
 from qcompile.errors import Error, InputError, UnsupportedError, VaryingInputError
-from qcompile.runtime.forks import BuildLock
+from qcompile.host.forks import BuildLock
 from qcompile.runtime.memory import Array
 from qcompile.runtime.model import CompiledModel
 from qcompile.session.feeds import Feeds
@@ -40,7 +40,7 @@ class Specialising(Models):
                     self._general = self._built(Recipe(), None)
                 except VaryingInputError as error:
                     self._needed = copy(error)
-        self.signature = self._general._signature if self._general else None
+        self.signature = self._general.entry.signature if self._general else None
 
     def run(self, feeds: Feeds) -> list[Array]:
         refusals: list[Error] = []
@@ -99,5 +99,5 @@ class Specialising(Models):
 
     def _built(self, recipe: Recipe, feeds: Feeds | None) -> CompiledModel:
         model = self._source.compiled(recipe, feeds)
-        model._runner.threads = self._threads
+        model.runner.threads = self._threads
         return model

@@ -30,7 +30,7 @@ def _one_native_rounding(node: Node) -> Node | None:
 
 
 def _source_graph(compiled: CompiledModel) -> Graph:
-    captured = getattr(compiled, "_captured", None)
+    captured = compiled.source.captured if isinstance(compiled, CompiledModel) else None
     if captured is None:
         raise InputError("this needs a model from qcompile.compile; a loaded one has no graph")
     return rewrite(

@@ -39,7 +39,7 @@ def validate(
     """
     if isinstance(inputs, Mapping) and not isinstance(compiled, Decoder):
         if isinstance(compiled, CompiledModel):
-            names = list(compiled._signature.names)
+            names = list(compiled.entry.signature.names)
         else:
             names = names_for(reference if api.is_traced(reference) else compiled, inputs)
             compiled = by_keyword(compiled, names)
@@ -65,16 +65,12 @@ def validate(
 
     def capture() -> Captured:
         captured = api.capture(reference, inputs)
-        signature = getattr(compiled, "_signature", None)
-        return captured if signature is None else facts.tuned_like(captured, signature)
+        entry = getattr(compiled, "entry", None)
+        return captured if entry is None else facts.tuned_like(captured, entry.signature)
 
     unquantized = None if float_model is None else api.capture(float_model, inputs)
-    if (
-        isinstance(compiled, CompiledModel)
-        and compiled._variants
-        and not compiled._takes(tuple(inputs))
-    ):
-        compiled = compiled._variants(tuple(inputs)) or compiled
+    if isinstance(compiled, CompiledModel):
+        compiled = compiled.serving(tuple(inputs))
     comparison = Comparison(compiled, eager, capture, inputs, reference if eager is None else None)
     with seeds.fixed():
         return comparison.validation(unquantized, by_layer=True)

@@ -23,6 +23,7 @@ from qcompile.exporter.fx import capture as fx
 from qcompile.ir import ops
 from qcompile.ir.graph import Accuracy
 from qcompile.ir.types import F32, F64, is_float
+from qcompile.runtime.model import CompiledModel
 from qcompile.targets import find_target
 from qcompile.torch_private import pytree
 from qcompile.validation import reproducer
@@ -65,11 +66,10 @@ _GROSS_MARGIN, _GROSS_SHARES = 30, (1e-3, 0.5)
 def _state(model: Any) -> dict[str, Any]:
     if isinstance(model, Captured):
         specs, tensors = model.signature.state, model.state
+    elif isinstance(model, CompiledModel):
+        specs, tensors = model.entry.signature.state, model.state
     else:
-        specs, tensors = (
-            getattr(getattr(model, "_signature", None), "state", ()),
-            getattr(model, "_state", ()),
-        )
+        specs, tensors = (), ()
     return {spec.name: tensor for spec, tensor in zip(specs, tensors, strict=True)}
 
 
@@ -227,17 +227,15 @@ class Comparison:
         self, graph: Captured, actual: Outcome, unquantized: Captured | None, *, by_layer: bool
     ) -> tuple[Validation, list[str]]:
         """Also gives what keeps the probe from standing for the compiled model."""
-        own, program = (
-            getattr(self._compiled, "_captured", None),
-            getattr(self._compiled, "_program", None),
-        )
+        model = self._compiled if isinstance(self._compiled, CompiledModel) else None
+        own = model and model.source.captured
         graph = self._as_taken(graph)
         source = self._as_taken(own) if own else graph
-        probe = Probe(source, find_target(program.target.name if program else "cpu"))
+        probe = Probe(source, find_target(model.target if model else "cpu"))
         probed = self._sandbox.run(probe, _state(source))
         unlike = compare(actual, probed)
         if unlike and own:
-            rebuilt = api.compile_captured(own, probe.target)
+            rebuilt = api.compile_captured(own, [probe.target])
             if stale := compare(actual, self._sandbox.run(rebuilt, _state(own))):
                 return self._located(graph, probe, unquantized, by_layer), [
                     f"its weights changed after compiling: {x}" for x in stale

@@ -30,12 +30,12 @@ def validate_decoder(
         hasattr(x, "get_input_embeddings") for x in (model, float_model or model)
     ):
         raise InputError("a decoder is validated against its model, with (tokens,) as the inputs")
-    decoding = decoder._decoding
+    decoding = decoder.decoding
     tokens = torch.from_numpy(checked_tokens(inputs[0], decoding.vocabulary))
     require_room(decoding.max_length, 0, len(tokens))
     cache = [
         torch.zeros(tuple(map(int, spec.shape)), dtype=getattr(torch, spec.dtype))
-        for spec in decoder._step.inputs[2:]
+        for spec in (decoder.model.inputs[at] for at, _ in decoding.state)
     ]
     step, plain = EagerStep(model), None if float_model is None else EagerStep(float_model)
     results: list[Validation] = []
@@ -45,8 +45,8 @@ def validate_decoder(
         for piece, past in (tokens[:-1], 0), (tokens[-1:], len(tokens) - 1):
             if len(piece) and all(results):
                 given = (piece, past, *cache)
-                results.append(validate(decoder._step, step, given, float_model=plain))
-                decoder._step(*given)
+                results.append(validate(decoder.model, step, given, float_model=plain))
+                decoder.model(*given)
     return replace(
         results[-1],
         method="; then for the next token, ".join(x.method for x in results),

@@ -18,9 +18,9 @@ from qcompile.exporter.captured import Captured
 from qcompile.ir import ops
 from qcompile.ir.graph import Node, topological
 from qcompile.ir.types import Array, is_float
-from qcompile.runtime.device import runner_for
-from qcompile.runtime.program import CallSizes
-from qcompile.runtime.tensors import NumpyTensors
+from qcompile.runtime.calls.runner import CallSizes
+from qcompile.runtime.calls.tensors import NumpyTensors
+from qcompile.runtime.cuda.runner import runner_for
 from qcompile.targets import Target
 from qcompile.validation.compare import array_difference
 from qcompile.validation.judging import judged

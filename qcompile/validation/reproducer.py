@@ -17,6 +17,7 @@ from qcompile.ir import ops
 from qcompile.ir.graph import Graph, Node, SizeSource, substituted, topological
 from qcompile.ir.printer import graph_text
 from qcompile.ir.types import Array
+from qcompile.runtime.format import artifact
 from qcompile.signature import Signature, SizeSpec, Structure, TensorSpec
 from qcompile.validation.probe import Divergence, Probe
 
@@ -83,7 +84,9 @@ def save(path: str | os.PathLike[str], probe: Probe, divergence: Divergence) -> 
             versions=versions,
             graph=graph_text(captured.graph),
         ).encode(),
-        "op.qcm": b"".join(api.compile_captured(captured, probe.target)._encoded()),
+        "op.qcm": b"".join(
+            artifact.encode(api.compile_captured(captured, [probe.target]).contents)
+        ),
         "inputs.npz": arrays.getvalue(),
         "expected.npy": expected.getvalue(),
     }

@@ -49,4 +49,4 @@ def counted_in(library, call):
 
 def counted(compiled, *inputs):
     """Calls a model that was compiled for `cuda-sim`. Gives its result and its launches' counts."""
-    return counted_in(compiled._runner._library, lambda: compiled(*inputs))
+    return counted_in(compiled.runner.library, lambda: compiled(*inputs))

@@ -30,7 +30,7 @@ def cuobjdump(compiled, *flags):
     tools = sorted(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin"))
     environment = {**os.environ, "PATH": os.pathsep.join([*map(str, tools), os.environ["PATH"]])}
     with tempfile.NamedTemporaryFile(suffix=".so") as library:
-        Path(library.name).write_bytes(compiled._program.library)
+        Path(library.name).write_bytes(compiled.entry.program.library)
         command = ["cuobjdump", *flags, library.name]
         return subprocess.check_output(command, env=environment, text=True)
 

@@ -56,7 +56,7 @@ def test_symbolic_sizes_choose_the_kernel_at_each_call(target):
     run = check(target, causal, *heads(20, 30), shapes=[{0: Dim.DYNAMIC, 2: Dim.DYNAMIC}] * 3)
     for rows, keys, batch in (1, 1, 1), (1, 700, 3), (5, 3, 2), (100, 270, 1), (0, 4, 2):
         inputs = heads(rows, keys, batch=batch)
-        assert run.compiled._takes(inputs)
+        assert run.compiled.takes(inputs)
         assert_close(run, causal, inputs)
 
 

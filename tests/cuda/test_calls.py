@@ -11,9 +11,9 @@ import torch
 from torch.export import Dim
 
 import qcompile
-from qcompile.runtime import simulated
-from qcompile.runtime.cuda_library import Block
-from qcompile.runtime.simulated import Graph, Stream
+from qcompile.runtime.cuda import simulated
+from qcompile.runtime.cuda.library import Block
+from qcompile.runtime.cuda.simulated import Graph, Stream
 from tests.graphs import assert_same
 from tests.test_decoder import language_model
 
@@ -46,7 +46,7 @@ def saved():
 
 
 def parts(model):
-    return model, model._runner.start(), simulated.state_of(model._runner._library)
+    return model, model.runner.start(), simulated.state_of(model.runner.library)
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_calls_on_a_new_stream_are_queued_and_take_pytorchs_memory(plain):
         simulated.in_order(lambda: late.copy_(inputs[1]))
         results = [model(x) for x in (late, *inputs)]
     assert (state.waits, state.allocated_bytes) == (waits, 0)
-    assert any(x is model._runner._uploaded[0].block for x in stream.in_use)
+    assert any(x is model.runner._uploaded[0].block for x in stream.in_use)
     stream.synchronize()
     assert_same(results, list(map(layers, [inputs[1], *inputs])))
 
@@ -216,7 +216,7 @@ def test_the_selected_device_stays(plain):
             assert np.array_equal(model(x.numpy()), layers(x))
             assert cuda.selected_device() == device
     assert_same([model(x), model(x)], [layers(x)] * 2)  # these are on device 0
-    assert cuda.selected_device() == 1 and set(model._runner._uploaded) == {0, 1}
+    assert cuda.selected_device() == 1 and set(model.runner._uploaded) == {0, 1}
     assert state.allocated_bytes
 
 
@@ -244,7 +244,7 @@ def test_a_decoder_keeps_its_cache_on_the_gpu_and_replays():
         decoder.reset(start)
         actual = decoder(tokens[start:end])
         torch.testing.assert_close(actual, expected.logits[0, end - 1], rtol=0, atol=2e-3)
-    _, cuda, state = parts(decoder._step)
+    _, cuda, state = parts(decoder.model)
     assert state.graph_launches >= 3 and not any(x.any() for x in decoder._held._cache)
     cuda.do("select", 1)
     with pytest.raises(qcompile.Error, match="the cache is on GPU 0"):

@@ -95,7 +95,7 @@ def test_torchao_layers(target, name, rows):
     model, x = quantized(torch.nn.Linear(256, 200), name), torch.randn(rows, 256)
     run = OnDevice(model, (x,), target)
     assert "tensor cores" in schedule_of(run) and run.report.arena_bytes < 256 * 200 * 2
-    assert run.compiled._program.weights.size < 256 * 200 * (0.85 if "int4" in name else 1.2)
+    assert run.compiled.entry.program.weights.size < 256 * 200 * (0.85 if "int4" in name else 1.2)
     assert_close(run(x), model(x))
 
 

@@ -121,5 +121,5 @@ def test_a_decoder_compiles_without_spills(llama, monkeypatch):
     # The larger tiles take most of the time to compile, and have a test of their own.
     monkeypatch.setitem(kernels._TILES, 1, kernels._TILES[1][-1:])
     assert_on_tensor_cores(decoder := qcompile.compile_decoder(llama, 16, "cuda"))
-    products = [kernel for kernel in machine_code(decoder._step) if kernel.count("HMMA")]
+    products = [kernel for kernel in machine_code(decoder.model) if kernel.count("HMMA")]
     assert products and not any(kernel.spilled_bytes for kernel in products)

@@ -16,7 +16,7 @@ import transformers
 
 import qcompile
 from qcompile.cli import main
-from qcompile.runtime import artifact
+from qcompile.runtime.format import artifact
 from qcompile.runtime.model import CompiledModel
 from tests import models
 from tests.graphs import codes, dq, q
@@ -31,7 +31,7 @@ def dump(tmp_path):
     environment = {**os.environ, "PATH": os.pathsep.join([*map(str, tools), os.environ["PATH"]])}
 
     def run(compiled, *flags):
-        (library := tmp_path / "model.so").write_bytes(compiled._program.library)
+        (library := tmp_path / "model.so").write_bytes(compiled.entry.program.library)
         return subprocess.check_output(["cuobjdump", *flags, library], env=environment, text=True)
 
     return run
@@ -81,7 +81,7 @@ def test_resnet_50_compiles(dump):
 def test_minilm_compiles_from_the_command_line(dump, tmp_path):
     source = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
     assert main(["compile", source, "--target", "cuda", "-o", str(tmp_path / "m.qcm")]) == 0
-    compiled = CompiledModel._of(artifact.read(tmp_path / "m.qcm"))
+    compiled = CompiledModel(*artifact.read(tmp_path / "m.qcm"))
     assert sum("tensor cores," in kernel.schedule for kernel in compiled.report.kernels) == 36
     qcompile.testing.assert_kernels(compiled, {"attention in tiles": 6})
     assert_no_spills(dump(compiled, "-res-usage"))

@@ -24,7 +24,7 @@ def test_cuda_ops_are_compiled_and_cpu_ops_beside_them_are_not():
     parts = []
 
     def compile_part(captured, _):
-        parts.append(api.compile_captured(captured, find_target("cuda-sim")))
+        parts.append(api.compile_captured(captured, [find_target("cuda-sim")]))
         return lambda *inputs: parts[-1](*inputs)
 
     joined, inputs = partition.joined(compile_part), (torch.randn(4, 3), torch.randn(2))
@@ -56,7 +56,7 @@ def test_each_attention_op_aligns_its_causal_mask_as_pytorch_does(rows, columns)
     assert not partition.problems
 
     def compile_part(captured, _):
-        compiled = api.compile_captured(captured, find_target("cuda-sim"))
+        compiled = api.compile_captured(captured, [find_target("cuda-sim")])
         return lambda *given: compiled(*given)
 
     sdpa = torch.nn.functional.scaled_dot_product_attention

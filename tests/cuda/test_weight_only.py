@@ -87,7 +87,7 @@ def test_each_tile_decodes_in_registers_without_bank_conflicts(dtype, monkeypatc
     monkeypatch.setattr("qcompile.lowering.cuda.products.tile_shapes.MULTIPROCESSORS", 2)
     model, weights = layer(128, 576, group=64, zeros="whole", scales=BF16)
     compiled = qcompile.compile(model, (torch.ones(9, 576, dtype=dtype),), "cuda-sim", ROWS)
-    assert compiled._program.weights.nbytes < weights.numel() * 0.6
+    assert compiled.entry.program.weights.nbytes < weights.numel() * 0.6
     assert compiled.report.arena_bytes <= (0 if dtype == BF16 else 9 * 576 * 6)
     large, middle = (130, 60) if dtype == BF16 else (70, 30)
     for rows, blocks in (large, 2), (middle, 2), (9, 4), (8, 8):

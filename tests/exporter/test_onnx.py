@@ -143,7 +143,7 @@ def test_shape_arithmetic_becomes_symbolic_sizes_even_with_examples():
     assert [kernel.result for kernel in compiled.report.kernels][
         -1
     ] == "float32[batch, 3, length, 4]"
-    assert compiled._program.layout.stages == 1
+    assert compiled.entry.program.layout.stages == 1
     for shape in ((2, 5, 12), (1, 1, 12), (3, 40, 12)):
         x = RANDOM.standard_normal(shape, "f")
         assert np.array_equal(compiled(x), as_written(model, x))
@@ -214,7 +214,7 @@ def test_dynamic_quantization_multiplies_bytes():
     )
     compiled, x = qcompile.compile(model, target="cpu"), RANDOM.standard_normal((3, 40, 512), "f")
     assert np.array_equal(compiled(x), as_written(model, x))
-    assert "16-bit" not in schedule_of(compiled) or compiled._program.target.name == "generic"
+    assert "16-bit" not in schedule_of(compiled) or compiled.entry.program.target.name == "generic"
     # The least and the greatest of each row come from one pass.
     assert compiled.report.kernels[0].result == "float32[40*n, 2, 1]"
 

@@ -234,7 +234,7 @@ def test_a_target_chooses_its_own_instruction(target, rows, instruction, tmp_pat
     compiled = qcompile.compile(
         lambda x: F.linear(dq(x), dq(w, 0.1, 0)), (codes(rows, 64),), target
     )
-    (tmp_path / "model.so").write_bytes(compiled._program.library)
+    (tmp_path / "model.so").write_bytes(compiled.entry.program.library)
     tool = c_runner.ARM_COMPILER.replace("gcc", "objdump") if "arm" in target else "objdump"
     assert re.search(
         instruction, subprocess.check_output([tool, "-d", tmp_path / "model.so"], text=True)

@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 
 import qcompile
-from qcompile.runtime import program
+from qcompile.host import libraries
 from qcompile.targets import find_target
 from tests import c_runner
 from tests.graphs import assert_same, codes, dq, native, q
@@ -47,7 +47,7 @@ def reloaded(compiled, tmp_path):
 def test_a_loaded_model_is_the_same_model(lookup, path):
     loaded = qcompile.load(path)
     assert np.array_equal(loaded(ROWS), as_written(lookup_model(), ROWS))
-    assert (loaded.report, loaded._signature) == (lookup.report, lookup._signature)
+    assert (loaded.report, loaded.entry.signature) == (lookup.report, lookup.entry.signature)
     before = path.read_bytes()
     loaded.save(path)
     assert path.read_bytes() == before and np.array_equal(loaded(ROWS), lookup(ROWS))
@@ -57,14 +57,14 @@ def test_a_loaded_model_is_the_same_model(lookup, path):
 
 def test_the_manifest_is_plain_json_where_the_header_says(path):
     data = path.read_bytes()
-    magic, version, checksum, start, size = struct.unpack_from("<8sIIQQ", data)
+    magic, version, checksum, start, size = struct.unpack_from("<8sII16xQQ", data)
     assert (magic, version, checksum) == (
         b"\x89QCM\r\n\x1a\n",
-        1,
+        2,
         zlib.crc32(data[:12] + data[16:]),
     )
     manifest = json.loads(data[start : start + size])
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
     assert manifest["target"]["features"] == list(find_target("cpu").flags)
     assert manifest["signature"]["bounds"] == [
         {"name": "count", "least": 1, "greatest": 5000, "typical": 1}
@@ -80,7 +80,7 @@ def test_the_manifest_is_plain_json_where_the_header_says(path):
 
 
 def test_damage_to_any_byte_is_found_before_code_is_loaded(path, monkeypatch):
-    monkeypatch.setattr(program, "_load", lambda _: pytest.fail("the code was loaded"))
+    monkeypatch.setattr(libraries, "load", lambda _: pytest.fail("the code was loaded"))
     data = path.read_bytes()
     flipped = (
         data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :]

@@ -170,7 +170,7 @@ def test_calls_do_without_a_pool_that_keeps_them_waiting(many_launches, monkeypa
 
     entries = parallel, ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0)
     words = array("q", [*(ctypes.cast(x, ctypes.c_void_p).value for x in entries), 2])
-    monkeypatch.setattr("qcompile.runtime.threads.pool", lambda _=0: words)
+    monkeypatch.setattr("qcompile.runtime.calls.threads.pool", lambda _=0: words)
     for _ in range(6):
         uses.append(0)
         assert torch.equal(compiled(table, index), expected)

@@ -13,6 +13,7 @@ import pytest
 import qcompile
 from qcompile import targets
 from qcompile.cli import main
+from qcompile.host import processor
 from tests.onnx_graphs import model_of
 
 pytestmark = pytest.mark.skipif(
@@ -40,7 +41,7 @@ def path(tmp_path_factory):
 
 def pretend(monkeypatch, name):
     flags = targets.find_target(name).flags
-    monkeypatch.setattr(targets, "_host_flags", lambda: flags)
+    monkeypatch.setattr(processor, "features", lambda: flags)
 
 
 def test_equal_weights_are_stored_once(path, capsys):
@@ -62,7 +63,7 @@ def test_each_machine_takes_its_first_target_also_from_a_pickle(path, monkeypatc
 
 
 def test_a_machine_that_runs_none_is_told_what_each_needs(path, monkeypatch):
-    monkeypatch.setattr(targets.platform, "machine", lambda: "aarch64")
+    monkeypatch.setattr(processor, "machine", lambda: "aarch64")
     with pytest.raises(qcompile.ArtifactError, match=r"none of.*x86-avx2 needs x86_64; generic"):
         qcompile.load(path)
 
@@ -76,10 +77,11 @@ def test_damage_is_found(path, tmp_path):
             qcompile.load(tmp_path / "m.qcm")
 
 
-def test_one_target_is_still_version_1_and_bad_lists_are_refused(path):
+def test_one_target_has_the_same_version_and_bad_lists_are_refused(path, tmp_path):
     source = model_of("(float[2] x) => (float[2] y) { y = Neg(x) }")
-    single = b"".join(qcompile.compile(source, target=["generic", "generic"])._encoded())
-    assert [struct.unpack_from("<I", x, 8) for x in (single, path.read_bytes())] == [(1,), (2,)]
+    qcompile.compile(source, target=["generic", "generic"]).save(single := tmp_path / "one.qcm")
+    starts = [struct.unpack_from("<I4xQ", x.read_bytes(), 8) for x in (single, path)]
+    assert starts == [(2, 1), (2, 3)]
     for names, message in ([], "empty"), (["cuda", "generic"], "only CPU"), (["x"], "no target"):
         with pytest.raises(qcompile.InputError, match=message):
             qcompile.compile(source, target=names)
@@ -89,7 +91,7 @@ def test_the_code_asks_for_no_glibc_past_2_28(tmp_path):
     text = "(double[n] x) => (double[n] y) { a = Exp(x) b = Pow(a, x) y = Mod<fmod=1>(b, a) }"
     compiled, x = qcompile.compile(model_of(text)), np.float64([0.5, 2])
     np.testing.assert_allclose(compiled(x), np.fmod(np.exp(x) ** x, np.exp(x)), rtol=1e-13)
-    (tmp_path / "m.so").write_bytes(compiled._program.library)
+    (tmp_path / "m.so").write_bytes(compiled.entry.program.library)
     listing = subprocess.check_output(["objdump", "-pT", tmp_path / "m.so"], text=True)
     assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", listing)), default=0) <= 28
     assert "pthread_create" in listing

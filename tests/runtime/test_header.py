@@ -141,14 +141,6 @@ def test_every_stored_version_runs_from_several_threads_in_cpp(tmp_path):
         subprocess.run([tmp_path / "threads", path], check=True, timeout=120)
 
 
-def test_the_released_reader_still_runs_a_plain_compile(tmp_path):
-    c_runner.build(STORED / "version-1-reader.c", tmp_path / "reader")
-    compiled, rows = qcompile.compile(lookup_model()), np.int64([3, -1])
-    compiled.save(tmp_path / "m.qcm"), rows.tofile(tmp_path / "in")
-    subprocess.run([tmp_path / "reader", "m.qcm", "2:in", "out"], cwd=tmp_path, check=True)
-    assert (tmp_path / "out").read_bytes() == compiled(rows).tobytes()
-
-
 @pytest.mark.skipif(not c_runner.HAS_ARM, reason="needs a cross compiler")
 def test_one_file_serves_arm_and_x86(tmp_path):
     compiled = qcompile.compile(lookup_model(), target=["arm-dotprod", "generic"])

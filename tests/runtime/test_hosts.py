@@ -1,6 +1,8 @@
 """Processes, threads and machines that are less forgiving than the usual ones."""
 
+import math
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -13,9 +15,12 @@ from torch.export import Dim
 from transformers.modeling_outputs import BaseModelOutput
 
 import qcompile
-from qcompile import api, cache, compilers
-from qcompile.runtime.quotas import cpu_quotas
+from qcompile import api, cache
+from qcompile.host import compilers, processor
+from qcompile.host.quotas import cpu_quotas
+from qcompile.runtime.calls import threads
 from qcompile.targets import find_target
+from tests import c_runner
 from tests.graphs import assert_same, codes, dq
 from tests.onnx_graphs import model_of
 
@@ -96,8 +101,22 @@ def test_the_scratch_of_one_large_call_is_given_back():
     kept = []
     for rows in (4000, 20):
         compiled(torch.ones(rows, 2))
-        kept.append(sum(x.block.size for x in compiled._runner._scratch._free))
+        kept.append(sum(x.block.size for x in compiled.runner._scratch._free))
     assert kept[0] > 60 << 20 > 32 << 20 > kept[1]
+
+
+@pytest.fixture(scope="module")
+def counter(tmp_path_factory):
+    """Prints the header's counts: 64 cores within the quotas, usable cores, and threads."""
+    source = tmp_path_factory.mktemp("counter") / "counter.c"
+    source.write_text("""#include "qcompile.h"
+int main(int count, char** folders) {
+  printf("%lld ", qcm_within_quotas_(folders[1], 64));
+  printf("%lld %d", qcm_usable_cores_(folders[1], folders[count - 1]), (int)qcm_threads_(0));
+}
+""")
+    c_runner.build(source, source.with_suffix(""))
+    return source.with_suffix("")
 
 
 @pytest.mark.parametrize(
@@ -124,7 +143,7 @@ def test_the_scratch_of_one_large_call_is_given_back():
         ),
     ],
 )
-def test_quotas(group, mount, files, expected, tmp_path):
+def test_quotas(group, mount, files, expected, counter, tmp_path):
     for name, text in {
         **files,
         "cgroup": group,
@@ -133,6 +152,33 @@ def test_quotas(group, mount, files, expected, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert list(cpu_quotas(tmp_path)) == expected
+    counted = subprocess.check_output([counter, tmp_path, tmp_path], text=True).split()
+    assert int(counted[0]) == min([64, *map(math.ceil, expected)])
+    assert int(counted[1]) == processor.usable_cores(tmp_path, tmp_path)
+
+
+def test_two_threads_of_a_core_count_once_also_in_c(counter, tmp_path):
+    for cpu in os.sched_getaffinity(0):
+        (folder := tmp_path / f"cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text("0-4095\n")
+    counted = subprocess.check_output([counter, tmp_path, tmp_path], text=True).split()
+    assert int(counted[1]) == processor.usable_cores(tmp_path, tmp_path) == 1
+
+
+@pytest.mark.parametrize("stated", [None, "", "3", "5,2", "0", "-2", "900", "many"])
+def test_c_and_python_take_the_same_number_of_threads(stated, counter, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    if stated is not None:
+        monkeypatch.setenv("OMP_NUM_THREADS", stated)
+    counted = subprocess.check_output([counter, "", ""], text=True).split()
+    assert int(counted[2]) == threads.default_count.__wrapped__()
+
+
+def test_only_the_host_package_names_the_systems_files():
+    root = Path(qcompile.__file__).parent
+    outside = (x for x in root.rglob("*.py") if x.relative_to(root).parts[0] != "host")
+    pattern = r"/proc/|/sys/|sched_getaffinity|register_at_fork|CDLL\(None"
+    assert [x.name for x in outside if re.search(pattern, x.read_text())] == []
 
 
 def test_the_cache_key_covers_the_toolchain(monkeypatch):

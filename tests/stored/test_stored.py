@@ -1,5 +1,7 @@
 """Files that releases wrote must keep opening. Never write them again; add new ones."""
 
+import copy
+import pickle
 import platform
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import torch.nn.functional as F
 
 import qcompile
 from qcompile import targets
+from qcompile.host import processor
 from qcompile.testing import snapshots
 from tests.graphs import assert_same, dq, q
 
@@ -57,7 +60,7 @@ def test_a_version_2_artifact_opens_on_each_of_its_targets(target, monkeypatch):
     if targets.find_target(target).missing_here():
         pytest.skip(f"needs {target}")
     flags = targets.find_target(target).flags
-    monkeypatch.setattr(targets, "_host_flags", lambda: flags)
+    monkeypatch.setattr(processor, "features", lambda: flags)
     loaded, model, ids = qcompile.load(HERE / "version-2.qcm"), Fleet(), torch.tensor([19, -20, 4])
     assert loaded.target == target
     assert_same([loaded(ids), loaded(ids)], [model(ids), model(ids)])
@@ -79,6 +82,17 @@ def test_a_version_1_cuda_artifact_runs(convert):
         loaded(cache, bad, values)
         loaded.check_indices()
     assert loaded(cache, good, values + 1).tolist() == [0, 40, 0, 0, 40, 0]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="holds x86-64 code")
+def test_a_pickled_decoder_of_version_1_generates_and_is_saved_anew(tmp_path):
+    """A random Llama of one layer, whose tokens in transformers were these."""
+    decoder = pickle.loads((HERE / "version-1-decoder.pickle").read_bytes())
+    decoder.save(tmp_path / "again.qcm")
+    for each in decoder, qcompile.load(tmp_path / "again.qcm"):
+        assert list(each.generate([1, 5, 9], 5)) == [3, 10, 26, 3, 3]
+        each.reset(3)
+        assert copy.copy(each)([3, 10]).argmax() == 26
 
 
 def chain(scale):

@@ -18,7 +18,7 @@ from qcompile.exporter.decoders.step import last_logits
 from qcompile.exporter.fx import capture as fx
 from qcompile.exporter.fx import markers
 from qcompile.ir import build, ops
-from qcompile.ir.graph import Graph, Node, at_most
+from qcompile.ir.graph import Graph, Node, State, at_most
 from qcompile.ir.polynomial import Substitution
 from qcompile.ir.types import TensorType, replaced
 from qcompile.runtime.generation.settings import MODEL_DEFAULTS
@@ -141,6 +141,7 @@ def _with_cache(captured: Captured, decoding: Decoding) -> Captured:
             outputs=(*graph.outputs, *written.values()),
             conditions=(*graph.conditions, *bounds),
             updates=tuple((1 + at, len(graph.inputs) + at) for at in range(len(inputs))),
+            state=tuple(State(len(graph.inputs) + at, 2) for at in range(len(inputs))),
         ),
         signature=replace(
             signature,

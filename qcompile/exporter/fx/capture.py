@@ -31,7 +31,7 @@ from qcompile.ir.evaluate import known_value
 from qcompile.ir.graph import Graph
 from qcompile.ir.printer import graph_text
 from qcompile.report import printable
-from qcompile.runtime.calls import Arguments
+from qcompile.runtime.arguments import Arguments
 from qcompile.signature import Structure
 from qcompile.torch_private import guards_of, pytree, storage_identity
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import resource
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,8 @@ from tvm import tirx
 from tvm.ir import PointerType
 
 from qcompile.errors import Error
-from qcompile.files import memory_file
+from qcompile.host.files import largest_file, memory_file, path_of
+from qcompile.host.linking import triple
 from qcompile.ir.types import BOOL, F16, F32, I32, I64, U8, U16, DType
 from qcompile.lowering.codegen.code import Code
 from qcompile.lowering.codegen.memory import BufferWords, Memory
@@ -138,7 +138,7 @@ def generate(functions: Mapping[str, Any], processor: Processor) -> Any:
     llvm = tvm.target.Target(
         {
             "kind": "llvm",
-            "mtriple": f"{processor.machine}-linux-gnu",
+            "mtriple": triple(processor.machine),
             "mcpu": processor.cpu,
             "mattr": list(processor.features),
             "opt-level": 3 if functions.keys().isdisjoint(_ENTRIES) else 1,
@@ -153,18 +153,17 @@ def generate(functions: Mapping[str, Any], processor: Processor) -> Any:
 
 def write_object(functions: Mapping[str, Any], processor: Processor, path: Path) -> None:
     """LLVM ends the process if a write fails, so it writes to memory, and Python to the folder."""
-    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-    if 0 <= limit < _LARGEST_OBJECT_BYTES:
+    if largest_file() < _LARGEST_OBJECT_BYTES:
         raise Error(
             f"compiling needs a limit on file sizes (ulimit -f) of at least "
             f"{_LARGEST_OBJECT_BYTES:,} bytes"
         )
     module = generate(functions, processor)
     try:
-        descriptor = memory_file()
+        memory = memory_file()
     except OSError:
         module.write_to_file(str(path), "o")
         return
-    with open(descriptor, "rb") as memory:
-        module.write_to_file(f"/proc/self/fd/{descriptor}", "o")
+    with memory:
+        module.write_to_file(path_of(memory), "o")
         path.write_bytes(memory.read())

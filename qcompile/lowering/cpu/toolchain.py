@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
+from qcompile.host.building import build_folder
+from qcompile.host.linking import shared_library, support_files
+from qcompile.host.processor import usable_cpus
 from qcompile.lowering.backend import Linker
 from qcompile.lowering.codegen.llvm import LlvmCode, Processor, write_object
-from qcompile.lowering.commands import build_folder, run
 from qcompile.lowering.planning.kernel import Launch, Routine
 from qcompile.lowering.progress import with_progress
 from qcompile.runtime import frame
@@ -20,10 +20,9 @@ from qcompile.runtime import frame
 KERNEL_PREFIX = "qcompile_kernel_"
 # An empty module takes as long to build as a small kernel.
 _KERNELS_PER_MODULE = 4
-_LINK_FLAGS = ("-shared", "-s", "-Wl,-Bsymbolic", "-nodefaultlibs", "-Wl,--no-as-needed")
-# Each library of glibc 2.28 that a model needs, and the version of its symbols in `old_glibc.c`.
-_GLIBC = {"libm.so.6": "GLIBC_2.27", "libpthread.so.0": "GLIBC_2.17", "libc.so.6": "GLIBC_2.14"}
-_STATIC_LIBRARIES = ("-l:libc_nonshared.a", "-lgcc")
+_SLOTS = tuple(
+    f"-D{x}={getattr(frame, x)}" for x in ("THREADS", "PARALLEL", "THREAD_NUMBER", "TIMERS")
+)
 _routine_objects: dict[tuple[Routine, Processor], bytes] = {}
 
 
@@ -65,7 +64,7 @@ class _Linker(Linker):
             folder,
             pool,
         )
-        self._support = pool.submit(_support_objects, tuple(compiler))
+        self._support = pool.submit(support_files, tuple(compiler), _SLOTS)
         self._waiting: dict[str, Any] = {}
         self._routines: set[str] = set()
         self._objects: dict[str, Future[None]] = {}
@@ -95,35 +94,15 @@ class _Linker(Linker):
             self._start(write_object, module)
         for written in with_progress(self._objects.values(), len(self._objects), "generating code"):
             written.result()
-        for name, code in self._support.result().items():
-            (self._folder / name).write_bytes(code)
-        objects = [*self._objects, *self._support.result(), *_STATIC_LIBRARIES]
-        run([*self._compiler, *_LINK_FLAGS, "-o", "model.so", *objects], self._folder)
-        return (self._folder / "model.so").read_bytes()
+        support = self._support.result()
+        return shared_library(self._compiler, self._folder, list(self._objects), support)
 
 
 @contextmanager
 def linker(compiler: list[str], processor: Processor) -> Iterator[Linker]:
     with build_folder(__package__) as folder:
-        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+        pool = ThreadPoolExecutor(usable_cpus())
         try:
             yield _Linker(compiler, processor, folder, pool)
         finally:
             pool.shutdown(cancel_futures=True)
-
-
-@cache
-def _support_objects(compiler: tuple[str, ...]) -> dict[str, bytes]:
-    slots = [
-        f"-D{x}={getattr(frame, x)}" for x in ("THREADS", "PARALLEL", "THREAD_NUMBER", "TIMERS")
-    ]
-    sources = ["launch.c", "pool.c", "amx.c"]
-    with build_folder(__package__, *sources, "relax.h", "old_glibc.c") as folder:
-        run([*compiler, "-O2", "-fPIC", *slots, "-c", *sources], folder)
-        objects = sorted(path.name for path in folder.glob("*.o"))
-        for name, version in _GLIBC.items():
-            (folder / "versions").write_text(f"{version} {{ global: *; }};")
-            flags = [f"-D{name.partition('.')[0].upper()}", "-fno-builtin", "-fPIC"]
-            linking = ["-shared", "-nostdlib", f"-Wl,-soname,{name},--version-script=versions"]
-            run([*compiler, *flags, *linking, "old_glibc.c", "-o", name], folder)
-        return {name: (folder / name).read_bytes() for name in (*objects, *_GLIBC)}

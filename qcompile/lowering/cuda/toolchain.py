@@ -14,8 +14,8 @@ from typing import Any
 import tvm
 
 from qcompile.errors import UnsupportedError
+from qcompile.host.building import build_folder, run
 from qcompile.lowering.codegen.llvm import BASELINES, write_object
-from qcompile.lowering.commands import build_folder, run
 from qcompile.lowering.cuda.code import BLOCK_THREADS, DeviceLaunch
 from qcompile.lowering.planning.kernel import Launch
 from qcompile.runtime import frame

@@ -6,13 +6,12 @@ The block starts with a table of its large constants, through which a CPU's code
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Container, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
+from qcompile.host.memory import return_freed_memory
 from qcompile.ir import ops
 from qcompile.ir.graph import Node, Op
 from qcompile.ir.types import I64, U8, Array
@@ -28,11 +27,6 @@ class Weights:
     offsets: dict[Node, int]
     slots: dict[Node, int]  # for a large constant, the word of the table that has its offset
     block: Array
-
-
-def _return_freed_memory() -> None:
-    with suppress(AttributeError):  # only glibc has it, or needs it
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def plan_weights(constants: Iterable[Node], sources: Container[Op]) -> Weights:
@@ -67,7 +61,7 @@ def plan_weights(constants: Iterable[Node], sources: Container[Op]) -> Weights:
             values[at] = block[offset:end]
             movable[at].move_to(values[at])
             if (freed := freed + end - offset) >= _RETURNED_BYTES:
-                _return_freed_memory()
+                return_freed_memory()
                 freed = 0
     if values:
         table = [len(large), *(word for at in large for word in (offsets[at], values[at].size))]

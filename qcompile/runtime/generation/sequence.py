@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import mmap
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -11,23 +10,24 @@ from typing import Any
 import numpy as np
 
 from qcompile.errors import InputError
-from qcompile.runtime.cpu import CpuRunner
-from qcompile.runtime.device import DeviceRunner
-from qcompile.runtime.generation.locks import ProcessLock
+from qcompile.host.locks import ProcessLock
+from qcompile.host.memory import untouched_zeros
+from qcompile.runtime.calls.cpu import CpuRunner
+from qcompile.runtime.calls.tensors import NumpyTensors
+from qcompile.runtime.cuda.runner import DeviceRunner
 from qcompile.runtime.memory import Array
 from qcompile.runtime.model import CompiledModel
-from qcompile.runtime.tensors import NumpyTensors
-from qcompile.signature import TensorSpec
+from qcompile.signature import Leaf, TensorSpec
 
 
 class Sequence:
     """One thread at a time may change it, while others copy it."""
 
     def __init__(self, step: CompiledModel) -> None:
-        assert step._signature.decoding is not None
-        self._step, self._decoding = step, step._signature.decoding
-        specs = (x for x in step._signature.inputs[2:] if isinstance(x, TensorSpec))
-        self._cache = list(map(_untouched, specs))
+        assert step.entry.signature.decoding is not None
+        self._step, self._decoding = step, step.entry.signature.decoding
+        inputs = step.entry.signature.inputs
+        self._cache = [_untouched(inputs[at]) for at, _ in self._decoding.state]
         self.tokens: list[int] = []
         self._cached = 0  # how many of the tokens have their keys and values in the cache
         self._is_long = False  # whether those were made past the switch of rotary factors
@@ -42,10 +42,11 @@ class Sequence:
         other = Sequence(self._step)
         with self._lock():
             other.tokens, other._is_long = self.tokens.copy(), self._is_long
-            if not self._step._program.target.is_cuda:  # a GPU makes its cache again
+            if not self._step.entry.program.target.is_cuda:  # a GPU makes its cache again
                 other._cached = filled = self._cached
-                for target, source in zip(other._cache, self._cache, strict=True):
-                    target[:, :, :filled] = source[:, :, :filled]
+                for at, (_, axis) in enumerate(self._decoding.state):
+                    used = (*[slice(None)] * axis, slice(filled))
+                    other._cache[at][used] = self._cache[at][used]
         return other
 
     def advance(self, new: Array) -> Array:
@@ -72,13 +73,13 @@ class Sequence:
 
     @cached_property
     def _logit_count(self) -> int:
-        return self._step._program.layout.output_shapes[0][0] or 0
+        return self._step.entry.program.layout.output_shapes[0][0] or 0
 
     @cached_property
     def _run(self) -> Callable[[Array, int, Array], object]:
         """A token leaves Python's own data out of cache, so the call is laid out ahead."""
-        runner, cache, address = self._step._runner, self._cache, NumpyTensors.address
-        if isinstance(runner, CpuRunner) and self._step._program.layout.stages == 1:
+        runner, cache, address = self._step.runner, self._cache, NumpyTensors.address
+        if isinstance(runner, CpuRunner) and self._step.entry.program.layout.stages == 1:
             step = runner.stepping(list(map(address, cache)))
             return lambda tokens, past, logits: step(
                 (len(tokens), past), address(tokens), address(logits)
@@ -86,7 +87,7 @@ class Sequence:
         held: Callable[[], list[Any]] = (
             runner.kept(cache) if isinstance(runner, DeviceRunner) else lambda: cache
         )
-        if isinstance(runner, DeviceRunner) and self._step._program.layout.stages == 1:
+        if isinstance(runner, DeviceRunner) and self._step.entry.program.layout.stages == 1:
             on_gpu = runner.stepping(held)
             return lambda tokens, past, logits: on_gpu((len(tokens), past), tokens, logits)
         return lambda tokens, past, logits: runner.execute(
@@ -112,12 +113,12 @@ def _pieces(tokens: Array, first: int, most: int) -> list[Array]:
     return [tokens[:first]] * bool(first) + np.array_split(tokens[first:], count)
 
 
-def _untouched(spec: TensorSpec) -> Array:
-    """Zeros that take memory only once they are written, and that a fork does not share."""
-    shape, bits = tuple(map(int, spec.shape)), np.dtype("u4" if spec.dtype == "float32" else "u2")
+def _untouched(spec: Leaf) -> Array:
+    assert isinstance(spec, TensorSpec)
+    shape, bits = tuple(map(int, spec.shape)), np.dtype(spec.dtype.replace("bfloat", "uint"))
     size = math.prod(shape) * bits.itemsize
     try:
-        return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), bits).reshape(shape)
+        return np.frombuffer(untouched_zeros(size), bits).reshape(shape)
     except OSError:
         raise InputError(
             f"max_length needs a cache of over {size:,} bytes, which is too many"

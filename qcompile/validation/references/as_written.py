@@ -17,7 +17,7 @@ from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Substitution
 from qcompile.ir.regions import on_operands
 from qcompile.ir.types import Array, DType
-from qcompile.runtime.calls import Arguments
+from qcompile.runtime.arguments import Arguments
 from qcompile.runtime.state import growing
 
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qcompile.errors import InputError, SizeError
+from qcompile.runtime.calls.runner import CallSizes, Runner
+from qcompile.runtime.calls.shortcut import Shortcut
 from qcompile.runtime.memory import Array, aligned_bytes
-from qcompile.runtime.program import CallSizes, Runner
-from qcompile.runtime.shortcut import Shortcut
 from qcompile.signature import Signature, TensorSpec
 
 
@@ -29,6 +29,9 @@ class QuantizedArray(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return np.shape(self.codes)
+
+
+QuantizedArray.__module__ = "qcompile"  # which pickles then name
 
 
 def check_type(spec: TensorSpec, dtype: str, shape: tuple[int, ...]) -> None:

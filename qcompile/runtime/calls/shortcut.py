@@ -8,7 +8,7 @@ from itertools import compress
 from operator import add
 from typing import Any, NamedTuple
 
-from qcompile.runtime.program import CallSizes, Runner
+from qcompile.runtime.calls.runner import CallSizes, Runner
 from qcompile.signature import Signature, Structure
 
 

@@ -1,4 +1,4 @@
-"""Finds the compilers that a target needs, and tells their versions."""
+"""Finds the compilers that a build needs, and tells their versions."""
 
 from __future__ import annotations
 
@@ -7,22 +7,25 @@ import platform
 import shlex
 import shutil
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 
 from qcompile.errors import Error
-from qcompile.targets import Target
+from qcompile.host import processor
+from qcompile.host.linking import triple
 
 
-def _c_compiler(target: Target) -> list[str]:
+def c_compiler(machine: str) -> list[str]:
+    """The start of its command line, as for the others. An `Error` says what is missing."""
     if chosen := shlex.split(os.environ.get("CC", "")):
         if shutil.which(chosen[0]) is None:
             raise Error(
                 f"qcompile needs a C compiler, but CC is {chosen[0]!r}, which does not exist"
             )
         return chosen
-    is_native = target.machine == platform.machine()
-    names = ["cc", "gcc", "clang"] if is_native else [f"{target.machine}-linux-gnu-gcc"]
+    is_native = machine == processor.machine()
+    names = ["cc", "gcc", "clang"] if is_native else [f"{triple(machine)}-gcc"]
     found = next(filter(None, map(shutil.which, names)), None)
     if found is None:
         raise Error(
@@ -33,12 +36,14 @@ def _c_compiler(target: Target) -> list[str]:
     return [found]
 
 
-def _cuda_compiler(target: Target) -> list[str]:
-    if target.is_simulated:
-        found = shutil.which(os.environ.get("CXX") or "g++") or shutil.which("clang++")
-        if found is None:
-            raise Error("cuda-sim needs a C++ compiler; install g++, or name one in CXX")
-        return [found]
+def cpp_compiler() -> list[str]:
+    found = shutil.which(os.environ.get("CXX") or "g++") or shutil.which("clang++")
+    if found is None:
+        raise Error("cuda-sim needs a C++ compiler; install g++, or name one in CXX")
+    return [found]
+
+
+def cuda_compiler() -> list[str]:
     home = os.environ.get("CUDA_HOME")
     found = shutil.which(f"{home}/bin/nvcc" if home else "nvcc")
     if found is None:
@@ -48,14 +53,8 @@ def _cuda_compiler(target: Target) -> list[str]:
     return [found]
 
 
-def compiler_for(target: Target) -> list[str]:
-    """The start of its command line. An `Error` says what is missing."""
-    return _cuda_compiler(target) if target.is_cuda else _c_compiler(target)
-
-
-def toolchain_of(target: Target) -> tuple[str, ...]:
-    """What a built library depends on: the compilers, their versions, and the C library."""
-    commands = [compiler_for(target), *([["gcc"]] if target.name == "cuda" else [])]  # nvcc runs it
+def versions(commands: Sequence[list[str]]) -> tuple[str, ...]:
+    """Those of these compilers, and that of the C library."""
     return *(f"{command}: {_version(*command)}" for command in commands), *platform.libc_ver()
 
 

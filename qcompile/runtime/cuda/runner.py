@@ -13,11 +13,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from qcompile.errors import Error
-from qcompile.runtime import cuda_library, frame
-from qcompile.runtime.cpu import CpuRunner
-from qcompile.runtime.cuda_library import FLAG_WORDS, Block, CudaLibrary
+from qcompile.runtime import frame
+from qcompile.runtime.calls.cpu import CpuRunner
+from qcompile.runtime.calls.runner import CallSizes, Runner
+from qcompile.runtime.cuda import library as cuda_library
+from qcompile.runtime.cuda.library import FLAG_WORDS, Block, CudaLibrary
 from qcompile.runtime.memory import Array, is_worth_keeping
-from qcompile.runtime.program import CallSizes, Program, Runner
+from qcompile.runtime.program import Program
 
 # A flag heads each arena, and a flag that stays clear heads the weights. This keeps both aligned.
 _HEAD = 256
@@ -89,7 +91,7 @@ class DeviceRunner(Runner):
     def start(self) -> CudaLibrary:
         if self._started is None:
             with self._starting:
-                self._started = self._started or cuda_library.started(self._library)
+                self._started = self._started or cuda_library.started(self.library)
         return self._started
 
     def _weights_on(self, gpu: Gpu, stream: int) -> _Weights:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qcompile.errors import ArtifactError, Error
+from qcompile.host.libraries import has_cuda_driver
 from qcompile.runtime import frame
 
 FLAG_WORDS = 3
@@ -18,11 +19,8 @@ _NO_DRIVER = "the model was compiled for CUDA, but this machine has no NVIDIA dr
 
 
 def require_driver() -> None:
-    """Opening the driver's library does not start CUDA, so the process may still fork."""
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        raise ArtifactError(_NO_DRIVER) from None
+    if not has_cuda_driver():
+        raise ArtifactError(_NO_DRIVER)
 
 
 def words_at(address: int, count: int = FLAG_WORDS) -> Any:

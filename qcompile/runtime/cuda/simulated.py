@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from qcompile.runtime.cuda_library import CudaLibrary
+from qcompile.runtime.cuda.library import CudaLibrary
 
 T = TypeVar("T")
 _current = ContextVar["Stream | None"]("stream", default=None)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from qcompile.runtime.calls.tensors import QuantizedArray, parts_of
 from qcompile.runtime.memory import Array
-from qcompile.runtime.tensors import QuantizedArray, parts_of
 from qcompile.signature import FixedSpec, Leaf, Signature, SizeSpec, TensorSpec
 
 

@@ -11,11 +11,11 @@ import torch
 
 from qcompile import torch_private
 from qcompile.errors import InputError
-from qcompile.runtime import simulated
-from qcompile.runtime.device import DeviceRunner, Gpu
-from qcompile.runtime.program import CallSizes, Runner
-from qcompile.runtime.shortcut import Shortcut
-from qcompile.runtime.torch_tensors import Allocate, TorchTensors
+from qcompile.runtime.calls.runner import CallSizes, Runner
+from qcompile.runtime.calls.shortcut import Shortcut
+from qcompile.runtime.calls.torch_tensors import Allocate, TorchTensors
+from qcompile.runtime.cuda import simulated
+from qcompile.runtime.cuda.runner import DeviceRunner, Gpu
 from qcompile.signature import Signature
 
 _ALIGNMENT, _POISON = 256, 0xA5

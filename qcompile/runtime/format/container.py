@@ -1,4 +1,4 @@
-"""The bytes of a `.qcm` file: a header, and six sections for each target's build."""
+"""The bytes of a `.qcm` file: a header, and six sections for each build of each entry point."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from qcompile.errors import ArtifactError
 from qcompile.files import ARTIFACT_MAGIC as MAGIC
 from qcompile.files import kind_of
 from qcompile.runtime.memory import Array, aligned_bytes
+from qcompile.runtime.weights import constants_table, taken_apart
 
-NEWEST_VERSION = 2
+VERSION = 2  # the one that is written; every earlier one is read too
 _START = struct.Struct("<8sII")  # the magic, the version and the checksum
 _COUNTS = struct.Struct("<QQ")  # from version 2: the builds, and the file's bytes
 _TABLE = struct.Struct("<12Q")  # each section's offset and size
@@ -34,10 +35,7 @@ class Sections(NamedTuple):
     weights: Bytes
     # The large constants that the table at the start of `weights` lists, if they lie outside it.
     constants: tuple[Array, ...] = ()
-
-
-def version_for(builds: int) -> int:
-    return 1 if builds == 1 else 2
+    is_whole: bool = False  # whether the weights must stay one block, as a GPU needs
 
 
 class _Writer:
@@ -62,42 +60,26 @@ class _Writer:
 
 def pack(builds: Sequence[Sections]) -> list[Bytes]:
     """The file, in parts. Large weights are not copied."""
-    version = version_for(len(builds))
-    counts_size = _COUNTS.size * (version > 1)
-    writer = _Writer(_START.size + counts_size + _TABLE.size * len(builds))
-    tables = b""
+    writer, tables = _Writer(_START.size + _COUNTS.size + _TABLE.size * len(builds)), b""
     for build in builds:
-        sections: list[Bytes] = [*build[:5], build.weights]
-        if version == 1:
-            offsets = list(map(writer.add, sections))
+        places = [(writer.add_once(x), len(x)) for x in build[:5]]
+        if build.is_whole or (len(builds) == 1 and not build.constants):
+            places.append((writer.add(build.weights), len(build.weights)))
         else:
-            offsets = list(map(writer.add_once, sections[:-1]))
-            sections[-1], offset = _add_weights(writer, build)
-            offsets.append(offset)
-        tables += _TABLE.pack(
-            *(x for pair in zip(offsets, map(len, sections), strict=True) for x in pair)
-        )
-    rest = _COUNTS.pack(len(builds), writer.end)[:counts_size] + tables
-    checksum = _checksum(_START.pack(MAGIC, version, 0), rest, *writer.parts)
-    return [_START.pack(MAGIC, version, checksum), rest, *writer.parts]
+            places.append(_add_weights(writer, build))
+        tables += _TABLE.pack(*(x for place in places for x in place))
+    rest = _COUNTS.pack(len(builds), writer.end) + tables
+    checksum = _checksum(_START.pack(MAGIC, VERSION, 0), rest, *writer.parts)
+    return [_START.pack(MAGIC, VERSION, checksum), rest, *writer.parts]
 
 
-def _constants_table(weights: Array) -> Array:
-    """A view of each large constant's offset from the start of the weights, and its size."""
-    count = int(weights[:8].view(np.int64).sum())
-    return weights[8 : 8 + 16 * count].view(np.int64).reshape(count, 2)
-
-
-def _add_weights(writer: _Writer, build: Sections) -> tuple[Bytes, int]:
+def _add_weights(writer: _Writer, build: Sections) -> tuple[int, int]:
     """The code finds large constants through their table, so builds can point at one copy."""
-    block, constants = np.frombuffer(build.weights, np.uint8), build.constants
-    if not constants and (listed := _constants_table(block).tolist()):
-        constants = tuple(block[offset : offset + size] for offset, size in listed)
-        block = block[: listed[0][0]]
-    own = block.copy()
+    small, large = taken_apart(np.frombuffer(build.weights, np.uint8), build.constants)
+    own = small.copy()
     start = writer.add(own.data)
-    _constants_table(own)[:, 0] = [writer.add_once(x.data) - start for x in constants]
-    return own.data, start
+    constants_table(own)[:, 0] = [writer.add_once(x.data) - start for x in large]
+    return start, own.size
 
 
 def _checksum(start: Bytes, *rest: Bytes) -> int:
@@ -118,10 +100,10 @@ def check_header(start: Bytes, size: int, name: str) -> tuple[int, int, int]:
     if size < _START.size + _TABLE.size:
         raise ArtifactError(f"{name} is truncated")
     version = _START.unpack_from(start)[1]
-    if version > NEWEST_VERSION:
+    if version > VERSION:
         raise ArtifactError(
             f"{name} has format version {version}, but this qcompile reads only up to "
-            f"{NEWEST_VERSION}; upgrade qcompile"
+            f"{VERSION}; upgrade qcompile"
         )
     if version > 1:
         (count, whole), first = _COUNTS.unpack_from(start, _START.size), _START.size + _COUNTS.size
@@ -148,8 +130,9 @@ def unpack(data: memoryview, name: str) -> list[Sections]:
 
 def _sections(whole: Array, table: Sequence[int], version: int) -> Sections:
     views = [whole[at : at + size] for at, size in zip(table[::2], table[1::2], strict=True)]
-    listed = _constants_table(views[-1]).tolist() if version > 1 else []
-    constants = tuple(whole[table[-2] + offset :][:size] for offset, size in listed)
+    listed = constants_table(views[-1]).tolist() if version > 1 else []
+    is_whole = all(0 < offset < views[-1].size for offset, _ in listed)
+    constants = () if is_whole else tuple(whole[table[-2] + at :][:size] for at, size in listed)
     manifest, cpu, interface, library, state, weights = (view.data for view in views)
     return Sections(manifest, cpu, interface, library, state, weights, constants)
 

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import weakref
-from _ctypes import dlclose
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from qcompile.runtime import frame, threads
+from qcompile.host import libraries
+from qcompile.runtime import frame
+from qcompile.runtime.calls import threads
+from qcompile.runtime.calls.runner import CallSizes, Runner
 from qcompile.runtime.memory import Scratch, ScratchPool
-from qcompile.runtime.program import CallSizes, Program, Runner
+from qcompile.runtime.program import Program
 
 
 class CpuRunner(Runner):
     def __init__(self, program: Program, timers: array[int] | None = None) -> None:
         super().__init__(program, timers)
         self._scratch = ScratchPool()
-        if not threads.adopt(self._library):
-            weakref.finalize(self, dlclose, self._library._handle).atexit = False
+        if not threads.adopt(self.library):
+            weakref.finalize(self, libraries.unload, self.library).atexit = False
 
     def check_indices(self) -> None:
         """A CPU reports a bad index at once, so none is ever pending."""

@@ -1,4 +1,4 @@
-"""Keeps a fork from copying a build that is half done.
+"""Tells whether the process was forked, and keeps a fork from copying a build that is half done.
 
 A build holds locks that a child could never take: those of imports, of LLVM and of Python's own
 library. While it traces, the model and PyTorch are changed too. So a fork waits for it.
@@ -14,11 +14,25 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 # A build in a process that stays idle for this long waits for something, perhaps for the fork.
 _STALL_SECONDS, _IDLE_SHARE = 5.0, 0.01
+_importing_process, _FORKED_WITHOUT_EXEC = os.getpid(), 0x40
+
+
+def was_forked() -> bool:
+    """Asks the kernel, since the fork may have come before qcompile was imported."""
+    with suppress(OSError):
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+        return os.getpid() != _importing_process or bool(int(flags) & _FORKED_WITHOUT_EXEC)
+    return os.getpid() != _importing_process
+
+
+def call_in_children(function: Callable[[], object]) -> None:
+    os.register_at_fork(after_in_child=function)
 
 
 class _Gate:

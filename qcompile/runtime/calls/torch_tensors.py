@@ -15,11 +15,11 @@ import torch
 
 from qcompile import torch_private
 from qcompile.errors import InputError
-from qcompile.runtime.cpu import CpuRunner
+from qcompile.runtime.calls.cpu import CpuRunner
+from qcompile.runtime.calls.runner import CallSizes, Runner
+from qcompile.runtime.calls.shortcut import Shortcut
+from qcompile.runtime.calls.tensors import NumpyTensors, check_type, logical_order
 from qcompile.runtime.memory import out_of_memory
-from qcompile.runtime.program import CallSizes, Runner
-from qcompile.runtime.shortcut import Shortcut
-from qcompile.runtime.tensors import NumpyTensors, check_type, logical_order
 from qcompile.signature import Signature, TensorSpec
 
 _NATIVE_DTYPES = {"uint8": "quint8", "int8": "qint8", "int32": "qint32"}

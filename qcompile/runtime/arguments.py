@@ -10,8 +10,8 @@ import numpy as np
 
 from qcompile.errors import InputError
 from qcompile.runtime import seeds
-from qcompile.runtime.shortcut import first_overlap
-from qcompile.runtime.tensors import NumpyTensors, QuantizedArray, parts_of
+from qcompile.runtime.calls.shortcut import first_overlap
+from qcompile.runtime.calls.tensors import NumpyTensors, QuantizedArray, parts_of
 from qcompile.signature import Leaf, Signature, SizeSpec, TensorSpec
 from qcompile.targets import Target
 
@@ -94,8 +94,8 @@ def _library_of(leaves: Sequence[Any], signature: Signature, target: Target | No
     )
     if torch is None or (has_arrays and not any(isinstance(x, torch.Tensor) for x in leaves)):
         return NumpyTensors
-    from qcompile.runtime.cuda_tensors import CudaTensors, SimulatedTensors
-    from qcompile.runtime.torch_tensors import TorchTensors
+    from qcompile.runtime.calls.torch_tensors import TorchTensors
+    from qcompile.runtime.cuda.tensors import CudaTensors, SimulatedTensors
 
     if target and target.is_simulated:
         return SimulatedTensors()

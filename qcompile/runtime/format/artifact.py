@@ -4,37 +4,40 @@ from __future__ import annotations
 
 import json
 import math
-import mmap
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from qcompile.errors import ArtifactError
+from qcompile.errors import ArtifactError, UnsupportedError
 from qcompile.files import ARTIFACT_MAGIC, existing_file, first_bytes, has_suffix, kind_of
-from qcompile.report import Report
-from qcompile.runtime import container, frame, manifest
-from qcompile.runtime.container import Bytes, Sections
-from qcompile.runtime.manifest import Contents
+from qcompile.host import memory
+from qcompile.runtime import frame, manifest
+from qcompile.runtime.calls.tensors import NumpyTensors, QuantizedArray, numpy_dtype
+from qcompile.runtime.executable import MAIN, Build, Entry, Executable
+from qcompile.runtime.format import container
+from qcompile.runtime.format.container import Bytes, Sections
 from qcompile.runtime.memory import Array, aligned_bytes
-from qcompile.runtime.program import Program
-from qcompile.runtime.tensors import NumpyTensors, QuantizedArray, numpy_dtype
 from qcompile.signature import Signature, SizeSpec, TensorSpec
 
 
-def encode(contents: Contents, folders: Iterable[str] = ()) -> list[Bytes]:
-    """The file, in parts. The weights are not copied. Source lines lose these folders."""
-    builds = contents.builds or [(contents.program, contents.report)]
-    version, signature = container.version_for(len(builds)), contents.signature
-    state = b"".join(map(_stored_bytes, signature.state, contents.state))
+class Contents(NamedTuple):
+    executable: Executable
+    state: tuple[Any, ...] = ()  # the values of the buffers that it changes
 
-    def sections(program: Program, report: Report) -> Sections:
-        described = manifest.describe(program, signature, report)
-        text = json.dumps({"format_version": version, **described}, allow_nan=False)
-        for folder in sorted(folders, key=len, reverse=True):
+
+def encode(contents: Contents) -> list[Bytes]:
+    """The file, in parts. The weights are not copied."""
+    executable = contents.executable
+    state = b"".join(map(_stored_bytes, executable.first.signature.state, contents.state))
+
+    def sections(name: str, signature: Signature, build: Build) -> Sections:
+        start, program = {"format_version": container.VERSION, "entry": name}, build.program
+        text = json.dumps(start | manifest.describe(signature, build), allow_nan=False)
+        for folder in sorted(executable.source_folders, key=len, reverse=True):
             text = text.replace(json.dumps(folder)[1:-1], "")
         return Sections(
             text.encode(),
@@ -44,15 +47,17 @@ def encode(contents: Contents, folders: Iterable[str] = ()) -> list[Bytes]:
             state,
             program.weights.data,
             program.shared,
+            is_whole=program.target.is_cuda,
         )
 
-    return container.pack([sections(*build) for build in builds])
+    entries = executable.entries.items()
+    return container.pack([sections(name, x.signature, y) for name, x in entries for y in x.builds])
 
 
 def _stored_bytes(spec: TensorSpec, tensor: Any) -> bytes:
     if isinstance(tensor, np.ndarray | QuantizedArray):
         return b"".join(x.tobytes() for x in NumpyTensors.buffers(spec, tensor))
-    from qcompile.runtime.torch_tensors import stored_bytes
+    from qcompile.runtime.calls.torch_tensors import stored_bytes
 
     return stored_bytes(spec, tensor)
 
@@ -97,8 +102,7 @@ def read(path: str | os.PathLike[str], *, mapped: bool = False) -> Contents:
             size = os.fstat(opened.fileno()).st_size
             container.check_header(start, size, name)
             if mapped:
-                flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE
-                data = memoryview(mmap.mmap(opened.fileno(), 0, flags, mmap.PROT_READ))
+                data = memory.mapped(opened)
             else:
                 data = aligned_bytes(size).data
                 data = data[: opened.readinto(data)]
@@ -111,22 +115,23 @@ def decode(data: memoryview, name: str) -> Contents:
     """Runs none of the model's code."""
     stored = container.unpack(data, name)
     try:
-        restored = list(map(_restored, stored))
-        builds = tuple((x.program, x.report) for x in restored)
-        signature = restored[0].signature
-        state = _state(signature.state, memoryview(stored[0].state))
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        entries = dict[str, Entry]()
+        for name_of_entry, signature, build in map(_restored, stored):
+            earlier = entries[name_of_entry].builds if name_of_entry in entries else ()
+            entries[name_of_entry] = Entry(signature, (*earlier, build))
+        executable = Executable(entries)
+        state = _state(executable.first.signature.state, memoryview(stored[0].state))
+    except (ValueError, KeyError, TypeError, RecursionError, UnsupportedError) as error:
         raise ArtifactError(f"{name} has a manifest that cannot be read: {error!r}") from None
-    return Contents.choosing(builds, signature, state)
+    return Contents(executable, state)
 
 
-def _restored(sections: Sections) -> Contents:
-    described, weights = (
-        json.loads(bytes(sections.manifest)),
-        np.frombuffer(sections.weights, np.uint8),
-    )
-    contents = manifest.restore(described, bytes(sections.library), weights)
-    return replace(contents, program=replace(contents.program, shared=sections.constants))
+def _restored(sections: Sections) -> tuple[str, Signature, Build]:
+    described = json.loads(bytes(sections.manifest))
+    weights = np.frombuffer(sections.weights, np.uint8)
+    signature, (program, report) = manifest.restore(described, bytes(sections.library), weights)
+    build = Build(replace(program, shared=sections.constants), report)
+    return described.get("entry", MAIN), signature, build
 
 
 def _state(specs: tuple[TensorSpec, ...], data: memoryview) -> tuple[Any, ...]:

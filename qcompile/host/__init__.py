@@ -1,0 +1,1 @@
+"""Everything that assumes Linux. A port to another system would change only this package."""

@@ -1,0 +1,1 @@
+"""Calls a CUDA program, on a GPU or in the simulator."""

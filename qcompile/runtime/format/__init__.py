@@ -1,0 +1,1 @@
+"""The `.qcm` file. `docs/artifacts.md` specifies it."""
