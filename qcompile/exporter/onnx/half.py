@@ -26,6 +26,8 @@ def _unrounded(graph: Graph) -> Graph:
             wide[node] = build.cast(node.inputs[0], F32)
         elif isinstance(op, ops.Cast) and (operand := node.inputs[0]) in wide:
             is_asked_for = operand.origin.op in _CASTS and node.origin.op in _CASTS  # a round trip
+            # It has a kernel for float16, and a rounding here can change a code.
+            is_asked_for |= node.origin.op == "QuantizeLinear"
             return node if is_asked_for else build.cast(wide[operand], node.dtype)
         elif isinstance(op, ops.Move | ops.Concat | ops.Where | ops.Scatter) and any(
             x in wide for x in node.inputs

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.arguments import unread_parameters
@@ -17,6 +17,8 @@ from qcompile.ir.types import expect
 MICROSOFT = "com.microsoft"
 # ONNX Runtime puts these in the standard domain, even in an opset that does not have them.
 MISPLACED = ("SimplifiedLayerNormalization", "LayerNormalization")
+# ONNX Runtime's kernels differ on what any other number means.
+Flag = Literal[0, 1]
 
 
 @dataclass(frozen=True)
@@ -40,30 +42,42 @@ def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
+def _choices(translator: Translator) -> dict[str, tuple[Any, ...]]:
+    hints = get_type_hints(translator)
+    return {name: get_args(hint) for name, hint in hints.items() if get_origin(hint) is Literal}
+
+
 def translates(
     names: str, domain: str = "", *, narrow: bool = False, ignores: str = ""
 ) -> Callable[[_T], _T]:
     """With `narrow`, the translator also takes sub-byte and float8 operands.
 
-    An attribute that it has no parameter for is refused. `ignores` must name each parameter that it
-    does not read, since that has no effect in the modes that compile.
+    An attribute is refused if the translator has no parameter for it, or if that is a `Literal`
+    without its value. So a `Literal` of the default alone accepts the attribute spelled out.
+    `ignores` must name every other parameter that is not read, since it has no effect in the modes
+    that compile.
     """
 
     def register(translator: _T) -> _T:
-        if unread := unread_parameters(inspect.unwrap(translator)) ^ set(ignores.split()):
+        choices = _choices(inspect.unwrap(translator))
+        fixed = {name for name, values in choices.items() if len(values) == 1}
+        if unread := (unread_parameters(inspect.unwrap(translator)) - fixed) ^ set(ignores.split()):
             raise TypeError(
                 f"the translator of {names} must either read or ignore {sorted(unread)}"
             )
 
         @wraps(translator)
-        def on_plain(call: Call, *operands: Any, **attributes: Any) -> Any:
-            for operand in operands:
+        def checked(call: Call, *operands: Any, **attributes: Any) -> Any:
+            for operand in () if narrow else operands:
                 if isinstance(operand, Narrow):
                     raise UnsupportedError(f"not supported on {operand.dtype.name}")
+            for name, value in attributes.items():
+                if name in choices and value not in choices[name]:
+                    raise UnsupportedError(f"the attribute {name}={value!r} is not supported")
             return translator(call, *operands, **attributes)
 
         for name in names.split():
-            TRANSLATORS[domain, name] = translator if narrow else on_plain
+            TRANSLATORS[domain, name] = checked
         return translator
 
     return register

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.layers.experts import mixed
@@ -117,7 +117,7 @@ def in_float(
     return mixture.run(call, x, logits, *layers, normalises=bool(mixture.normalize_routing_weights))
 
 
-@translates("QMoE", MICROSOFT)
+@translates("QMoE", MICROSOFT, ignores="weights_prepacked")
 def quantized(
     call: Call,
     x: Node,
@@ -126,12 +126,13 @@ def quantized(
     expert_weight_bits: int = 4,
     block_size: int = 0,
     accuracy_level: int = 0,
-    quant_type: str = "int",
-    weights_prepacked: int = -1,
+    quant_type: Literal["int"] = "int",
+    weights_prepacked: Literal[-1, 0] = -1,
     **attributes: Any,
 ) -> Node:
-    if quant_type != "int" or weights_prepacked > 0:
-        raise UnsupportedError("only integer weights that were not packed for a GPU are supported")
+    for name in (f"fc{number}_expert_weight_bits" for number in (1, 2, 3)):
+        if attributes.pop(name, expert_weight_bits) != expert_weight_bits:
+            raise UnsupportedError("matrices of different widths are not supported")
     given: list[Any] = [*operands, *[None] * 11]
 
     def layer(packed: Node, scales: Node, bias: Operand, zeros: Operand) -> Layer:

@@ -39,6 +39,10 @@ class Geometry:
     pads: Integers = None
     strides: Integers = None
 
+    def __post_init__(self) -> None:
+        if self.auto_pad not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+            raise UnsupportedError(f"the attribute auto_pad={self.auto_pad!r} is not supported")
+
     def per_axis(self, given: Integers, unit: int) -> list[int]:
         values = [*[unit] * self.axes, *(given or ())][-self.axes :]
         expect(min(values) >= unit, f"{given} must not be below {unit}")
@@ -55,7 +59,7 @@ class Geometry:
     def padding(self, image: Node, kernel: Sequence[int]) -> tuple[Sequence[Dim], Sequence[Dim]]:
         """Before and after."""
         if not self.auto_pad.startswith("SAME"):
-            pads = self.pads or ()
+            pads = () if self.auto_pad == "VALID" else self.pads or ()
             half = len(pads) // 2
             return self.per_axis(pads[:half], 0), self.per_axis(pads[half:], 0)
         axes = zip(image.shape[1:-1], self.steps[0], self.spans(kernel), strict=True)

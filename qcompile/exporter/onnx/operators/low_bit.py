@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import numpy as np
 
 from qcompile.errors import UnsupportedError
@@ -10,13 +12,14 @@ from qcompile.exporter.layers.tables import blockwise, looked_up, nibbles
 from qcompile.exporter.onnx import values
 from qcompile.exporter.onnx.operators.products import matrix_product, transposed, with_bias
 from qcompile.exporter.onnx.operators.quantization import dequantized, spread
-from qcompile.exporter.onnx.registry import MICROSOFT, Call, axis_of, translates
+from qcompile.exporter.onnx.registry import MICROSOFT, Call, Flag, axis_of, translates
 from qcompile.exporter.onnx.values import Value, node_of
 from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import ceil_divide
+from qcompile.ir.evaluate import precomputed
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, product
-from qcompile.ir.types import F32, U8, is_float
+from qcompile.ir.types import F32, I64, U8, expect, is_float
 
 _EIGHT_BIT_LEVEL = 4  # the `accuracy_level` that asks for 8-bit activations
 _FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
@@ -63,17 +66,21 @@ def matmul(
     block_size: int,
     bits: int = 4,
     accuracy_level: int = 0,
-    weight_prepacked: int = 0,
+    weight_prepacked: Literal[0] = 0,
 ) -> Node:
-    if weight_prepacked:
-        raise UnsupportedError("weights that were packed for a GPU are not supported")
+    expect(min(K, N, block_size) > 0, "K, N and the block size must be positive")
+    if packed.type.size == 0:  # stands for a projection that is left out
+        return build.cast(with_bias(build.full((*a.shape[:-1], N), 0, F32), bias), a.dtype)
     codes, blocks = _unpacked(_rows(packed, N), bits, K), ceil_divide(K, block_size)
     if zeros is None:
         zeros = build.scalar(1 << bits - 1, U8)
     else:
         zeros = _rows(zeros, N)
+        stored = blocks if is_float(zeros.dtype) else ceil_divide(blocks * bits, 8)
+        zeros = build.reshape(zeros, (N, stored))
         zeros = single(zeros) if is_float(zeros.dtype) else _unpacked(zeros, bits, blocks)
     data, parameters = single(a), (_rows(scales, N), zeros)
+    groups = groups and precomputed(build.take_slice(groups, 0, 0, K))  # it may fill whole blocks
     if groups is not None and (order := _order_of_groups(groups, block_size)):
         data, codes = (ops.Gather(x.rank - 1)(x, order) for x in (data, codes))
         groups = None
@@ -83,7 +90,7 @@ def matmul(
     if groups is None:
         scale, zero = (spread(p, codes, 1, block_size) for p in parameters)
     else:
-        chosen = build.checked(build.take_slice(groups, 0, 0, K), blocks, wrap=False)
+        chosen = build.checked(groups, blocks, wrap=False)
         scale, zero = (ops.Gather(1)(p, chosen) if p.rank else p for p in parameters)
     weights = transposed(dequantized(codes, scale, zero))
     return build.cast(with_bias(matrix_product(data, weights), bias), a.dtype)
@@ -108,16 +115,14 @@ def table_matmul(
     K: int,
     N: int,
     block_size: int,
-    quant_type: int,
+    quant_type: Flag,
     training_mode: int = 0,
-    transB: int = 1,
+    transB: Literal[1] = 1,  # ONNX Runtime's kernel and its schema disagree on the other
 ) -> Node:
-    shape, table = (N, K) if transB else (K, N), build.constant(_LEVELS[quant_type])
+    shape, table = (N, K), build.constant(_LEVELS[quant_type])
     levels = looked_up(table, nibbles(packed, shape))
     weights = build.math("mul", levels, blockwise(single(scales), block_size, shape))
-    return build.cast(
-        matrix_product(single(a), transposed(weights) if transB else weights), a.dtype
-    )
+    return build.cast(matrix_product(single(a), transposed(weights)), a.dtype)
 
 
 @translates("GatherBlockQuantized", MICROSOFT, narrow=True)
@@ -148,4 +153,10 @@ def gather(
 
     real = dequantized(table, fitted(scales), zeros and values.moved(zeros, fitted), scales.dtype)
     axis = axis_of(gather_axis, real.rank)
-    return ops.Gather(axis)(real, build.checked(indices, real.shape[axis], wrap=True))
+    size, indices = real.shape[axis], build.cast(indices, I64)
+    inside = build.math("min", build.math("max", indices, -size), size - 1)
+    rows = ops.Gather(axis)(real, build.checked(inside, size, wrap=True))
+    # Unlike `Gather`, it gives zeros for an index that is out of range.
+    is_inside = build.math("eq", inside, indices)
+    is_inside = build.reshape(is_inside, (*indices.shape, *(1,) * (real.rank - axis - 1)))
+    return build.where(is_inside, rows, build.scalar(0, rows.dtype))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import ml_dtypes
 
 from qcompile.exporter.layers.precision import operand_as, widened
@@ -11,7 +13,9 @@ from qcompile.exporter.onnx.values import Value, node_of
 from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import ceil_divide
 from qcompile.ir.graph import Node
-from qcompile.ir.types import F32, I32, U8, DType, is_float, replaced
+from qcompile.ir.types import F16, F32, I32, U8, DType, expect, is_float, replaced
+
+_FIRST_WITH_PRECISION = 23
 
 
 def spread(parameter: Node, x: Node, axis: int, block_size: int = 0) -> Node:
@@ -20,7 +24,10 @@ def spread(parameter: Node, x: Node, axis: int, block_size: int = 0) -> Node:
         return build.reshape(parameter, ())
     axis = axis_of(axis, x.rank)
     if not block_size:
+        is_vector = sum(dim != 1 for dim in parameter.shape) == 1
+        expect(is_vector, f"parameters of type {parameter.type} need a block size")
         return build.fitted(build.along(parameter, axis, x.rank), x.shape)
+    expect(block_size > 0, "the block size must be positive")
     blocks = replaced(x.shape, axis, ceil_divide(x.shape[axis], block_size))
     parameter = build.fitted(parameter, blocks)
     if parameter.shape[axis] == 1:
@@ -69,7 +76,6 @@ def _parameters(
 
 
 @translates("QuantizeLinear", narrow=True)
-@translates("QuantizeLinear", MICROSOFT, narrow=True)
 def quantize_linear(
     call: Call,
     x: Node,
@@ -79,11 +85,13 @@ def quantize_linear(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-    precision: int = 0,
+    precision: Literal[0, 1, 10, 16] = 0,  # the scale's, float32, float16 or bfloat16
     saturate: int = 1,
 ) -> Value:
     step, zero = _parameters(x, scale, zero, axis, block_size)
     working = values.dtype_of(precision) if precision else step.dtype
+    if working == F16 and call.opset < _FIRST_WITH_PRECISION:
+        working = F32  # as ONNX Runtime has it, where the standard names no precision
     if working.itemsize == 2:  # the quotient is taken in that precision
         x = build.cast(
             build.math("div", operand_as(x, working), operand_as(step, working)), working
@@ -91,6 +99,13 @@ def quantize_linear(
         step = build.scalar(1, F32)
     dtype = values.dtype_of(output_dtype) if output_dtype else None
     return quantized(x, step, zero, dtype, saturate=bool(saturate))
+
+
+@translates("QuantizeLinear", MICROSOFT, narrow=True)
+def quantize_in_float32(
+    call: Call, x: Node, scale: Node, zero: Value | None = None, *, axis: int = 1
+) -> Value:
+    return quantized(x, *_parameters(x, scale, zero, axis, 0))
 
 
 @translates("DequantizeLinear", narrow=True)

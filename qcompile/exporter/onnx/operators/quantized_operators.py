@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from qcompile.errors import UnsupportedError
 from qcompile.exporter.layers.statistics import mean_of
 from qcompile.exporter.onnx.operators import elementwise, pooling, products, reductions
 from qcompile.exporter.onnx.operators.geometry import from_image
@@ -13,9 +14,11 @@ from qcompile.exporter.onnx.registry import MICROSOFT, Call, Translator, axis_of
 from qcompile.exporter.onnx.values import Value
 from qcompile.ir import build
 from qcompile.ir.graph import Node
-from qcompile.ir.types import F32
+from qcompile.ir.polynomial import Shape
+from qcompile.ir.types import F32, expect
 
 Zero = Node | None
+_SINGLE = ((), (1,))
 
 
 def real_of(codes: Node, scale: Node, zero: Zero) -> Node:
@@ -70,6 +73,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
+    expect((scale is None) == (zero is None), "the result needs both parameters, or neither")
     left = real_of(products.transposed(a, transA), a_scale, a_zero)
     sums = products.matrix_product(left, real_of(products.transposed(b, transB), b_scale, b_zero))
     real = products.scaled(_with_integer_bias(sums, bias, a_scale, b_scale), alpha)
@@ -87,11 +91,28 @@ def matmul_to_float(
     b_zero: Zero = None,
     bias: Node | None = None,
 ) -> Node:
-    is_by_column = a_scale.type.size != 1 and (a_scale.rank == 1 or a_scale.shape[-1] != 1)
-    if is_by_column and b_scale.type.size == 1:  # ONNX Runtime's fusion may swap them
+    dtype = a_scale.dtype
+    # Each scale broadcasts against the result, and ONNX Runtime's fusion may swap them.
+    if _varies(a_scale, -1) or _varies(b_scale, -2):
         a_scale, b_scale = b_scale, a_scale
-    sums = products.matrix_product(_rows(a, a_scale, a_zero), real_of(b, b_scale, b_zero))
-    return build.cast(products.with_bias(sums, bias), a_scale.dtype)
+    is_plain = a_scale.shape in _SINGLE and b_scale.shape in _column_shapes(b)
+    if _varies(a_scale, -1) or _varies(b_scale, -2) or (1 in (a.rank, b.rank) and not is_plain):
+        raise UnsupportedError(f"scales of {a_scale.type} and {b_scale.type} are not supported")
+    if bias is not None and not is_plain:  # ONNX Runtime would scale the bias too
+        raise UnsupportedError("a bias needs one scale, or one for each column of the weights")
+    a_step, b_step = (build.cast(x, F32) for x in (a_scale, b_scale))
+    sums = products.matrix_product(_rows(a, a_step, a_zero), real_of(b, b_step, b_zero))
+    return build.cast(products.with_bias(sums, bias), dtype)
+
+
+def _varies(scale: Node, axis: int) -> bool:
+    return scale.rank >= -axis and scale.shape[axis] != 1
+
+
+def _column_shapes(b: Node) -> list[Shape]:
+    """Those of a scale for all of the weights, or for each of their columns."""
+    each = [(*b.shape[:-2], 1, b.shape[-1])] * (b.rank > 1)
+    return [*_SINGLE, *each, *[b.shape[1:]] * (b.rank == 2)]
 
 
 @translates("DynamicQuantizeMatMul", MICROSOFT)
