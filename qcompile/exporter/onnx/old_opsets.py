@@ -25,12 +25,23 @@ def converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     if opset < _UNBATCHED_SCAN_OPSET:
         _restate_scans(model)
     try:
-        return version_converter.convert_version(model, OLDEST_OPSET)
+        model = version_converter.convert_version(model, OLDEST_OPSET)
     except _LIBRARY_ERRORS:
         raise UnsupportedError(
             f"onnx cannot convert this model from opset {opset}; export it with "
             f"{OLDEST_OPSET} or later"
         ) from None
+    for node in all_nodes(model.graph.node):
+        if (node.domain, node.op_type) == ("", "Resize"):
+            _restore_rounding(node)
+    return model
+
+
+def _restore_rounding(node: onnx.NodeProto) -> None:
+    """The converter has it round down, which is right only on an axis that grows."""
+    kept = [x for x in node.attribute if x.name != "nearest_mode"]
+    del node.attribute[:]
+    node.attribute.extend([*kept, helper.make_attribute("nearest_mode", "")])
 
 
 def _restate_scans(model: onnx.ModelProto) -> None:
