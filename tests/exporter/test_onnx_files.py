@@ -1,5 +1,7 @@
 """The forms that ONNX files take, and what can be wrong with them."""
 
+import hashlib
+
 import numpy as np
 import onnx
 import pytest
@@ -159,3 +161,40 @@ def test_ops_mean_what_their_opset_says(opset):
     )
     x = np.random.default_rng(0).standard_normal((2, 3, 4), "f")
     np.testing.assert_allclose(qcompile.compile(model)(x), as_written(model, x), 1e-5)
+
+
+def restate(path, **entries):
+    """Sets entries of the table's external data, and leaves out those that are None."""
+    model = onnx.load(path, load_external_data=False)
+    data = model.graph.initializer[0].external_data
+    entries = {x.key: x.value for x in data} | entries
+    del data[:]
+    for key, value in entries.items():
+        if value is not None:
+            data.add(key=key, value=value)
+    path.write_bytes(model.SerializeToString())
+
+
+def test_the_optional_entries_of_external_data(external):
+    checksum = hashlib.sha1(external.with_name("weights.bin").read_bytes()).hexdigest()
+    restate(external, length=None, offset=None, checksum=checksum, location="./weights.bin")
+    assert_looks_up(external)
+    restate(external, length="0")
+    assert_looks_up(external)
+
+
+@pytest.mark.parametrize(
+    ("entries", "cause"),
+    [
+        ({"length": "15001"}, "a length of 15,001 bytes, not 15,000"),
+        ({"offset": "-1"}, "the offset -1"),
+        ({"offset": "first"}, "'table' is damaged"),
+        ({"offset": "99", "length": None}, "is truncated"),
+        ({"checksum": "0" * 40}, "does not have the checksum"),
+        ({"location": None}, "is missing"),
+        ({"location": "a\0b"}, "'table'"),
+    ],
+)
+def test_entries_of_external_data_that_are_wrong(external, entries, cause):
+    restate(external, **entries)
+    refused(external, cause)

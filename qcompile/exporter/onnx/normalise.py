@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
-from onnx import checker, defs, helper, inliner, numpy_helper, shape_inference
+from google.protobuf.message import Error as ProtobufError
+from onnx import checker, defs, helper, numpy_helper, shape_inference
 from onnx.external_data_helper import uses_external_data
 
 from qcompile.errors import InputError, UnsupportedError
-from qcompile.exporter.captured import MOST_NODES
-from qcompile.exporter.onnx.files import MOST_NESTING, all_nodes, array_of, subgraphs
+from qcompile.exporter.onnx.files import (
+    MOST_PROTOBUF_BYTES,
+    all_nodes,
+    all_tensors,
+    array_of,
+    stored_bytes,
+    subgraphs,
+)
+from qcompile.exporter.onnx.functions import inlined, needed_functions, refuse_large
+from qcompile.exporter.onnx.imports import settle_imports
 from qcompile.exporter.onnx.old_opsets import OLDEST_OPSET, converted
 from qcompile.exporter.onnx.ordering import sort_nodes
 from qcompile.exporter.onnx.registry import MICROSOFT, MISPLACED, domain_of
@@ -26,6 +34,7 @@ _MOST_INLINE_ELEMENTS = 1024
 _LIBRARY_ERRORS = (
     checker.ValidationError,
     shape_inference.InferenceError,
+    ProtobufError,
     RuntimeError,
     ValueError,
 )
@@ -41,19 +50,15 @@ class Normalised:
 
 
 def normalise(source: onnx.ModelProto, file: Path | None) -> Normalised:
-    _refuse_large(source)
+    refuse_large(source)
+    _refuse_sparse(source)
     model, weights = _without_weights(source, file)
-    opset = next((x.version for x in model.opset_import if not domain_of(x.domain)), OLDEST_OPSET)
-    if opset > defs.onnx_opset_version():
-        raise UnsupportedError(
-            f"the model has opset {opset}, but the installed onnx knows only up to "
-            f"{defs.onnx_opset_version()}; upgrade onnx"
-        )
+    opset = settle_imports(model)
     _repair(model, opset)
     _refuse_unportable(model)
     try:
         checker.check_model(model)
-        model = inliner.inline_local_functions(model, True) if model.functions else model
+        model = inlined(model)
         _forget_shapes(model)
         model = _inferred(model)
     except _LIBRARY_ERRORS as error:
@@ -73,30 +78,16 @@ def _inferred(model: onnx.ModelProto) -> onnx.ModelProto:
     return shape_inference.infer_shapes(model)
 
 
-def _refuse_large(model: onnx.ModelProto) -> None:
-    """Counts before inlining, since a few functions can stand for any number of nodes."""
-    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-    sizes: dict[tuple[str, str, str], int] = {}
-
-    def size(nodes: Iterable[onnx.NodeProto], depth: int) -> int:
-        if depth > MOST_NESTING:
-            raise UnsupportedError(f"functions may call each other at most {MOST_NESTING} deep")
-        keys = [(node.domain, node.op_type, node.overload) for node in all_nodes(nodes)]
-        for key in keys:
-            if key in functions and key not in sizes:
-                sizes[key] = size(functions[key].node, depth + 1)
-        return sum(1 + sizes.get(key, 0) for key in keys)
-
-    if size(model.graph.node, 0) > MOST_NODES:
-        raise UnsupportedError(f"the graph has more than {MOST_NODES:,} nodes")
+def _refuse_sparse(model: onnx.ModelProto) -> None:
+    nodes = all_nodes([*model.graph.node, *(x for f in model.functions for x in f.node)])
+    if any(graph.sparse_initializer for graph in (model.graph, *subgraphs(nodes))):
+        raise UnsupportedError("sparse initializers are not supported")
 
 
 def _without_weights(
     source: onnx.ModelProto, file: Path | None
 ) -> tuple[onnx.ModelProto, dict[str, Array]]:
     graph = source.graph
-    if graph.sparse_initializer:
-        raise UnsupportedError("sparse initializers are not supported")
     stored = {tensor.name: tensor for tensor in graph.initializer}
     if any(x is not stored[x.name] and x != stored[x.name] for x in graph.initializer):
         raise InputError("the ONNX model is invalid: two different initializers have one name")
@@ -104,7 +95,7 @@ def _without_weights(
         # Each version only allows more, and quantizers add int4 tensors without raising it.
         ir_version=onnx.IR_VERSION,
         opset_import=source.opset_import,
-        functions=source.functions,
+        functions=needed_functions(source),
         graph=onnx.GraphProto(
             name="model",
             node=graph.node,
@@ -122,15 +113,20 @@ def _without_weights(
             )
         else:
             model.graph.initializer.append(numpy_helper.from_array(value, tensor.name))
-    nodes = list(all_nodes([*model.graph.node, *(x for f in model.functions for x in f.node)]))
-    inner = [tensor for each in subgraphs(nodes) for tensor in each.initializer]
-    for tensor in (*inner, *(attribute.t for node in nodes for attribute in node.attribute)):
-        if uses_external_data(tensor):
-            tensor.CopyFrom(numpy_helper.from_array(array_of(tensor, file), tensor.name))
+    _load_inner_tensors(model, file)
     for output in model.graph.output:  # the checker wants a shape, which inference then replaces
         if output.type.HasField("tensor_type"):
             output.type.tensor_type.shape.SetInParent()
     return model, weights
+
+
+def _load_inner_tensors(model: onnx.ModelProto, file: Path | None) -> None:
+    """Those of attributes and subgraphs stay in the model, so they count towards its size."""
+    external = list(filter(uses_external_data, all_tensors(model)))
+    if sum(map(stored_bytes, external)) > MOST_PROTOBUF_BYTES:
+        raise UnsupportedError("the tensors of attributes and subgraphs may take at most 2 GiB")
+    for tensor in external:
+        tensor.CopyFrom(numpy_helper.from_array(array_of(tensor, file), tensor.name))
 
 
 def _repair(model: onnx.ModelProto, opset: int) -> None:
@@ -141,9 +137,6 @@ def _repair(model: onnx.ModelProto, opset: int) -> None:
         for node in nodes:
             is_misplaced = node.op_type in MISPLACED and not defs.has(node.op_type, opset)
             node.domain = domain_of(node.domain) or (MICROSOFT if is_misplaced else "")
-        imports = model.opset_import if body is model.graph else body.opset_import
-        if MICROSOFT in {x.domain for x in nodes} - {x.domain for x in imports}:
-            imports.append(helper.make_opsetid(MICROSOFT, 1))
         for graph in subgraphs(nodes):
             graph.name = graph.name or "subgraph"
 
