@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from qcompile.ir import ops
 from qcompile.ir.graph import Accuracy, Fusion, Graph, Node
 from qcompile.ir.polynomial import Substitution
-from qcompile.ir.types import I64, is_float
+from qcompile.ir.types import BOOL, I64, is_float
 from qcompile.ir.views import without_reshapes
 
 # Past these, a chain continues in another kernel.
@@ -119,6 +119,7 @@ def _store_what_is_reused(
     """Moves and rescales cost nothing here, so a chain of them is never cut."""
     cost: dict[Node, int] = {}
     positional: set[Node] = set()  # arithmetic on coordinates, such as a causal mask
+    crossed: set[Node] = set()  # masks of rows by keys, far larger than all that they are made of
     for node in graph.nodes:
         if not is_float(node.dtype) and not node.op.may_fail and node.op.fusion is Fusion.INLINE:
             is_derived = bool(node.inputs) and positional.issuperset(node.inputs)
@@ -126,8 +127,12 @@ def _store_what_is_reused(
                 is_given(node) and not node.rank
             )
             positional.update([node] * (is_derived or is_source))
+        if node.dtype == BOOL and node.inputs and node.op.fusion is Fusion.INLINE:
+            sizes = (typical.integer(x.type.size) for x in node.inputs if x not in crossed)
+            crossed.update([node] * all(4 * x <= typical.integer(node.type.size) for x in sizes))
         inlined = (cost[operand] for operand in set(node.inputs) if operand not in stored)
-        cost[node] = 0 if node in positional else min(_own_cost(node) + sum(inlined), _EXPENSIVE)
+        is_free = node in positional or node in crossed
+        cost[node] = 0 if is_free else min(_own_cost(node) + sum(inlined), _EXPENSIVE)
     kernels: dict[Node, set[Node]] = {}
     for node in reversed(graph.nodes):
         readers = set().union(*(kernels[user] for user in graph.users[node]))
