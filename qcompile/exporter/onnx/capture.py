@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,17 +16,20 @@ from qcompile.exporter.keywords import values_for
 from qcompile.exporter.layers.random import seeds_input
 from qcompile.exporter.onnx import values
 from qcompile.exporter.onnx.deciding import varying
-from qcompile.exporter.onnx.dimensions import declared_shape, input_shapes
+from qcompile.exporter.onnx.dimensions import declared_shape, implied_sizes, input_shapes
 from qcompile.exporter.onnx.files import read_model
 from qcompile.exporter.onnx.half import without_inner_rounding
 from qcompile.exporter.onnx.header import header_of
-from qcompile.exporter.onnx.normalise import normalise
+from qcompile.exporter.onnx.normalise import Normalised, normalise
 from qcompile.exporter.onnx.translate import Scope, Translation, require_moderate
 from qcompile.ir import ops
 from qcompile.ir.graph import Graph, SizeSource
+from qcompile.ir.polynomial import Dim
 from qcompile.ir.types import Array, TensorType
 from qcompile.report import printable
 from qcompile.signature import Signature, Structure, TensorSpec
+
+_MOST_TRANSLATIONS = 3  # a size that stays symbolic is still checked at each call
 
 
 def capture(
@@ -42,13 +46,28 @@ def capture(
     """
     if not isinstance(source, onnx.ModelProto):
         source, file = read_model(source), Path(source)
-    model = normalise(source, file)
+    model, implied = normalise(source, file), ChainMap[Dim, int]()
+    while (captured := _captured(source, model, examples, dynamic_shapes, fixed, implied)) is None:
+        pass
+    return captured
+
+
+def _captured(
+    source: onnx.ModelProto,
+    model: Normalised,
+    examples: Sequence[Any] | Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    fixed: Mapping[str, Array] | None,
+    implied: ChainMap[Dim, int],
+) -> Captured | None:
+    """None if the graph turns out to fix more of its inputs' sizes, which then join `implied`."""
     graph, translation = model.model.graph, Translation(model.opset)
     sizes = translation.sizes
     given = {x.name: x for x in graph.input if x.name not in model.weights}
     examples = values_for(list(given), examples) if isinstance(examples, Mapping) else examples
     declared = {name: declared_shape(x) for name, x in given.items()}
-    shapes = dict(zip(given, input_shapes(declared, examples, dynamic_shapes, sizes), strict=True))
+    found = input_shapes(declared, examples, dynamic_shapes, sizes, implied)
+    shapes = dict(zip(given, found, strict=True))
 
     scope: Scope = dict(model.weights)
     nodes, specs = [], []
@@ -68,6 +87,10 @@ def capture(
     inputs = dict(zip(given, nodes, strict=True))
     sizes.assume({inputs[name]: x.view(inputs[name].dtype) for name, x in (fixed or {}).items()})
     results = translation.run(graph, scope)
+    more = implied_sizes(found, sizes)
+    if more.keys() - implied.keys() and len(implied.maps) < _MOST_TRANSLATIONS:
+        implied.maps.append(more)
+        return None
     given_sizes = tuple(
         (dim, SizeSource(name, axis))
         for name, shape in shapes.items()

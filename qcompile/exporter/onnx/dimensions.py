@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx
 
 from qcompile.errors import InputError
 from qcompile.exporter.sizes import Limits, SizeRecord, limits_of
-from qcompile.ir.polynomial import Dim, Shape, Symbol
+from qcompile.ir.polynomial import Dim, Shape, Symbol, terms_of
 
 # What to tune for where there is no example.
 _TYPICAL_BATCH, _TYPICAL_SIZE = 1, 128
@@ -33,7 +33,9 @@ def input_shapes(
     examples: Sequence[Any] | None,
     dynamic_shapes: Any,
     sizes: SizeRecord,
+    implied: Mapping[Dim, int],
 ) -> list[Shape]:
+    """`implied` has the sizes that an earlier translation of the model found it to need."""
     chosen = _limits_by_name(declared, dynamic_shapes)
     typical = _example_sizes(declared, examples)
     dims: dict[str, Dim] = {}
@@ -42,17 +44,42 @@ def input_shapes(
             if isinstance(name, int) or name in dims:
                 continue
             low, high = chosen.get(name, (0, None))
+            is_plain = name.isidentifier() and not _RESERVED.fullmatch(name)
+            symbol = Symbol(name if is_plain else repr(name))
+            only = implied.get(symbol.value, -1)
+            if low <= only and (high is None or only <= high):
+                low = high = only
             if low == high:
                 dims[name] = low
                 continue
-            is_plain = name.isidentifier() and not _RESERVED.fullmatch(name)
-            symbol = Symbol(name if is_plain else repr(name))
             dims[name] = symbol.value
             sizes.hints[symbol] = typical.get(name) or (_TYPICAL_SIZE if axis else _TYPICAL_BATCH)
             sizes.bound(symbol, (low, high))
     return [
         tuple(x if isinstance(x, int) else dims[x] for x in shape) for shape in declared.values()
     ]
+
+
+def imply_equal(sizes: SizeRecord, dims: Sequence[Dim]) -> None:
+    """If one of these equal sizes is constant, `implied_sizes` will give the others its value."""
+    known = next((dim for dim in dims if isinstance(dim, int)), None)
+    if known is not None and not sizes.path:
+        for dim in dict.fromkeys(dim for dim in dims if not isinstance(dim, int)):
+            sizes.require_equal(dim, known)
+
+
+def implied_sizes(shapes: Iterable[Shape], sizes: SizeRecord) -> dict[Dim, int]:
+    """The inputs' symbolic dimensions of which the graph accepts only one value.
+
+    Decoders from ONNX Runtime GenAI leave the size of a head symbolic in their caches.
+    """
+    symbolic = {dim for shape in shapes for dim in shape if not isinstance(dim, int)}
+    margins, found = {x.margin for x in sizes.conditions}, {}
+    for margin in (x.margin for x in sizes.conditions if -x.margin in margins):
+        size = -terms_of(margin).get((), 0)
+        if size >= 0 and margin + size in symbolic:
+            found[margin + size] = size
+    return found
 
 
 def _example_sizes(

@@ -22,6 +22,7 @@ from qcompile.exporter.onnx.operators import (
     sampling,
     shapes,
     signals,
+    standard_attention,
     suppression,
     transformers,
 )

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import math
+from typing import Literal
 
 from qcompile.errors import UnsupportedError
-from qcompile.exporter.layers import statistics
 from qcompile.exporter.layers.heads import joined_heads, split_heads, turned
 from qcompile.exporter.layers.precision import single
-from qcompile.exporter.layers.products import matmul_of, zero_padded
-from qcompile.exporter.onnx.operators.products import transposed
-from qcompile.exporter.onnx.registry import MICROSOFT, Call, translates
+from qcompile.exporter.layers.products import zero_padded
+from qcompile.exporter.layers.statistics import softmax_of
+from qcompile.exporter.onnx.operators.scores import after_past, capped, hidden, mixed, scores_of
+from qcompile.exporter.onnx.registry import MICROSOFT, Call, Flag, translates
 from qcompile.exporter.sizes import static
-from qcompile.ir import build, ops
-from qcompile.ir.arithmetic import choose, maximum
+from qcompile.ir import build
+from qcompile.ir.arithmetic import maximum, minimum
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim
-from qcompile.ir.types import F32, I64
+from qcompile.ir.types import F32, I64, expect
 
 
 def _turned_at(heads: Node, places: Node, tables: tuple[Node, Node], interleaved: int) -> Node:
@@ -41,25 +41,26 @@ def rotary_embedding(
     cos: Node,
     sin: Node,
     *,
-    interleaved: int = 0,
+    interleaved: Flag = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
-    is_packed_batching: int = 0,
+    is_packed_batching: Literal[0] = 0,
 ) -> Node:
-    if scale != 1 or is_packed_batching:
-        raise UnsupportedError("a scale and packed batches are not supported")
-    half = rotary_embedding_dim // 2 or static(cos.shape[1], "the size of a head")
+    if scale != 1:
+        raise UnsupportedError(f"the attribute scale={scale} is not supported")
+    half = static(cos.shape[1], "the size of a head")
+    if rotary_embedding_dim not in (0, 2 * half):  # ONNX Runtime would misread wider tables
+        raise UnsupportedError(f"turning {rotary_embedding_dim} terms needs tables half as wide")
     count = num_heads or static(x.shape[-1], "the hidden size") // (2 * half)
     heads = single(x) if x.rank == 4 else split_heads(single(x), count)
-    tables = build.take_slice(cos, 1, 0, half), build.take_slice(sin, 1, 0, half)
-    heads = _turned_at(heads, _places(positions, heads.shape[2]), tables, interleaved)
+    heads = _turned_at(heads, _places(positions, heads.shape[2]), (cos, sin), interleaved)
     return build.cast(heads if x.rank == 4 else joined_heads(heads), x.dtype)
 
 
-def _present(past: Node | None, new: Node, before: Node, length: Dim) -> Node:
+def _present(call: Call, past: Node | None, new: Node, before: Node, length: Dim) -> Node:
     """Each sequence's first `before` of the past, then the new ones, and then zeros."""
-    joined = new if past is None else build.concat([past, new], 2)
+    joined = after_past(call, past, new)
     (batch, heads, rows, _), size = new.shape, joined.shape[2]
     places = build.iota(length, 2, 3)
     since = build.math(
@@ -70,7 +71,9 @@ def _present(past: Node | None, new: Node, before: Node, length: Dim) -> Node:
     return build.gather(zero_padded(joined, [0], [1], 2), 0, indices)
 
 
-@translates("GroupQueryAttention", MICROSOFT)
+@translates(
+    "GroupQueryAttention", MICROSOFT, ignores="qk_norm_epsilon q_norm_epsilon k_norm_epsilon"
+)
 def group_query_attention(
     call: Call,
     query: Node,
@@ -85,57 +88,108 @@ def group_query_attention(
     positions: Node | None = None,
     bias: Node | None = None,
     sinks: Node | None = None,
-    *,
+    *later: Node | None,
     num_heads: int,
     kv_num_heads: int,
     scale: float = 0,
     softcap: float = 0,
+    causal: Flag = 1,
     local_window_size: int = -1,
-    do_rotary: int = 0,
-    rotary_interleaved: int = 0,
-    smooth_softmax: int = 0,
+    do_rotary: Flag = 0,
+    rotary_interleaved: Flag = 0,
+    smooth_softmax: int = -1,
+    qk_output: Literal[0, 1, 2] = 0,
+    sliding_window_cache: Literal[0] = 0,
+    k_quant_type: Literal["NONE"] = "NONE",
+    v_quant_type: Literal["NONE"] = "NONE",
+    kv_cache_bit_width: Literal[0] = 0,
+    qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float = 1e-6,
+    k_norm_epsilon: float = 1e-6,
 ) -> list[Node]:
-    counts, (batch, rows, _) = (num_heads, kv_num_heads, kv_num_heads), query.shape
-    if key is None or value is None:
-        packed = split_heads(single(query), sum(counts))
-        heads = [build.take_slice(packed, 1, sum(counts[:at]), counts[at]) for at in range(3)]
-    else:
-        heads = [
-            split_heads(single(x), n) for x, n in zip((query, key, value), counts, strict=True)
-        ]
+    if any(later[2:]):  # the first two scale a quantized cache, and mean nothing to another
+        raise UnsupportedError("norms of queries and keys, and query_seqlens, are not supported")
+    expect(causal == 1 or local_window_size < 0, "only causal attention can have a window")
+    expect((past_key is None) == (past_value is None), "a past needs keys and values")
+    queries, keys, values = _heads(query, key, value, num_heads, kv_num_heads)
+    (batch, _, rows, _), new = queries.shape, keys.shape[2]
     (longest,), room = call.sizes.dims(total), 0 if past_key is None else past_key.shape[2]
+    length = maximum(longest, room)
     call.sizes.require(longest - rows, f"{rows} <= {longest}")
+    # A layer that borrows another's cache adds nothing to it.
+    call.sizes.require(minimum(rows - new, maximum(new - rows, -new)), f"{new} in (0, {rows})")
+
     ends = build.math("add", build.reshape(build.cast(last_places, I64), (batch, 1, 1)), 1)
     # A first prompt starts at 0 even where it is padded, and so longer than its sequence.
-    before = build.math("mul", build.math("sub", ends, rows), choose(longest - rows - 1, 1, 0))
-    before = build.checked(
-        build.checked(before, room + 1, wrap=False), longest - rows + 1, wrap=False
+    is_later = build.math("lt", rows, build.scalar(longest, I64))
+    start = build.where(is_later, build.math("sub", ends, rows), build.scalar(0, I64))
+    start = build.checked(start, length - rows + 1, wrap=False)
+    kept = (
+        start
+        if new == rows
+        else build.where(build.math("eq", build.scalar(new, I64), 0), ends, start)
     )
-    own = build.math("add", before, build.iota(rows, 2, 3))
-    if do_rotary and cos is not None and sin is not None:
-        places = own if positions is None else _places(positions, rows)
-        heads[:2] = (_turned_at(x, places, (cos, sin), rotary_interleaved) for x in heads[:2])
-    length = maximum(longest, room)
-    presents = [
-        _present(past, build.cast(new, query.dtype), before, length)
-        for past, new in zip((past_key, past_value), heads[1:], strict=True)
-    ]
-    keys, values = (ops.Repeat(1, num_heads // kv_num_heads)(single(x)) for x in presents)
-    factor = scale or static(keys.shape[3], "the size of a head") ** -0.5
-    scores = build.math("mul", matmul_of(heads[0], transposed(keys)), factor)
-    if softcap:
-        scores = build.math("mul", build.math("tanh", build.math("div", scores, softcap)), softcap)
-    if bias is not None:
-        scores = build.math(
-            "add", scores, zero_padded(single(bias), [0], [length - bias.shape[3]], 3)
+    kept = build.checked(kept, room + 1, wrap=False)
+    own = build.math("add", start, build.iota(rows, 2, 3))
+
+    if do_rotary:
+        if cos is None or sin is None:
+            raise UnsupportedError("do_rotary needs both tables")
+        places = own if positions is None else _given_places(positions, batch, rows, is_later)
+        queries, keys = (
+            _turned_at(
+                x, build.take_slice(places, 2, 0, x.shape[2]), (cos, sin), rotary_interleaved
+            )
+            for x in (queries, keys)
         )
-    ages = build.math("sub", build.reshape(own, (batch, 1, rows, 1)), build.iota(length, 3, 4))
-    seen = build.math("le", 0, ages)
+    presents = [
+        _present(call, past, build.cast(x, query.dtype), kept, length)
+        for past, x in ((past_key, keys), (past_value, values))
+    ]
+
+    # A sink is one more score, whose share is dropped. It goes first, with a key of zeros.
+    extra = int(sinks is not None or smooth_softmax == 1)
+    keys, values = (zero_padded(single(x), [extra], [0], 2) for x in presents)
+    scores = capped(scores_of(queries, keys, scale or None), softcap)
+    if bias is not None:
+        call.sizes.require_equal(bias.shape[3], longest)
+        padded = zero_padded(single(bias), [extra], [length - bias.shape[3]], 3)
+        scores = build.math("add", scores, padded)
+    at, own = build.iota(length + extra, 3, 4), build.reshape(own, (batch, 1, rows, 1))
+    last = build.math("sub", build.reshape(ends, (batch, 1, 1, 1)), 1 - extra)
+    own = build.math("add", own, extra) if extra else own
+    latest = build.math("min", own, last) if causal else last
+    seen = build.math("le", at, latest)
     if local_window_size >= 0:
-        seen = build.math("and", seen, build.math("lt", ages, local_window_size))
-    scores = build.where(seen, scores, build.scalar(-math.inf, F32))
-    if sinks is not None or smooth_softmax == 1:  # one more score, whose share is dropped
-        extra = build.scalar(0, F32) if sinks is None else build.along(single(sinks), 1, 4)
-        scores, values = build.pad_with(scores, 3, 0, 1, extra), zero_padded(values, [0], [1], 2)
-    mixed = joined_heads(matmul_of(statistics.softmax_of(scores, 3, safe=False)[0], values))
-    return [build.cast(mixed, query.dtype), *presents]
+        # ONNX Runtime's two kernels differ on where the window of a row of padding ends.
+        end = latest if softcap or extra or qk_output or query.dtype != F32 else own
+        is_near = build.math("lt", build.math("sub", end, local_window_size), at)
+        seen = build.math("and", seen, is_near)
+    if extra:
+        sink = build.scalar(0, F32) if sinks is None else build.along(single(sinks), 1, 4)
+        is_sink = build.math("eq", at, 0)
+        scores, seen = build.where(is_sink, sink, scores), build.math("or", seen, is_sink)
+    shares = softmax_of(hidden(scores, seen), 3, safe=True)[0]
+    results = [build.cast(joined_heads(mixed(shares, values)), query.dtype), *presents]
+    if qk_output:
+        shown = build.where(seen, scores, build.scalar(0, F32)) if qk_output == 1 else shares
+        results.append(build.cast(build.take_slice(shown, 3, extra, longest), query.dtype))
+    return results
+
+
+def _heads(
+    query: Node, key: Node | None, value: Node | None, count: int, shared: int
+) -> list[Node]:
+    counts = count, shared, shared
+    if key is None or value is None:
+        expect(key is value, "keys and values must be given together")
+        packed = split_heads(single(query), sum(counts))
+        return [build.take_slice(packed, 1, sum(counts[:at]), counts[at]) for at in range(3)]
+    return [split_heads(single(x), n) for x, n in zip((query, key, value), counts, strict=True)]
+
+
+def _given_places(positions: Node, batch: Dim, rows: Dim, is_later: Node) -> Node:
+    """In a first prompt, every sequence counts on from the very first position."""
+    given = build.reshape(positions, (batch, 1, rows))
+    first = build.take_slice(build.take_slice(given, 0, 0, 1), 2, 0, 1)
+    return build.where(is_later, given, build.math("add", first, build.iota(rows, 2, 3)))

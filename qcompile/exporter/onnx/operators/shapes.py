@@ -7,8 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from qcompile.errors import UnsupportedError
 from qcompile.exporter.onnx import values
+from qcompile.exporter.onnx.dimensions import imply_equal
 from qcompile.exporter.onnx.registry import Call, axis_of, moves, translates
 from qcompile.exporter.onnx.sizes import FAR, vector_of
 from qcompile.exporter.onnx.values import Value, moved, node_of
@@ -196,7 +196,12 @@ def _clamped(at: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
 
 @translates("Concat")
 def concat(call: Call, *parts: Node, axis: int) -> Node:
-    return build.concat(parts, axis_of(axis, parts[0].rank))
+    axis = axis_of(axis, parts[0].rank)
+    filled = [x.shape for x in parts if x.shape[axis] != 0]  # empty parts may have any shape
+    for at, dims in enumerate(zip(*filled, strict=False)):
+        if at != axis:
+            imply_equal(call.sizes, dims)
+    return build.concat(parts, axis)
 
 
 @translates("Split")
@@ -228,8 +233,6 @@ def pad(
     *,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
 ) -> Node:
-    if mode not in ("constant", "reflect", "edge", "wrap"):
-        raise UnsupportedError(f"the mode {mode!r} is not supported")
     widths = call.sizes.derived(pads, "the widths")
     chosen = range(x.rank) if axes is None else call.sizes.integers(axes, "the axes")
     is_given = value is not None and value.type.size != 0
