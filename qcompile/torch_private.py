@@ -56,6 +56,8 @@ PATHS = {
     "is_copy_on_write": "torch._C:_is_cow_tensor",
     "address_for_reading": "torch:Tensor.const_data_ptr",
     "lazy_clone": "torch:_lazy_clone",
+    "storage_owners": "torch._C:_storage_Use_Count",
+    "tensor_owners": "torch._C:TensorBase._use_count",
     # Optional: without these, a call checks and allocates in Python, and runs on our own threads.
     "TensorGuards": "torch._C:_dynamo.guards.TensorGuards",
     "empty_strided": "torch._C:_dynamo.guards._empty_strided_cpu",

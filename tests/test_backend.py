@@ -3,12 +3,14 @@ import sys
 import warnings
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 import qcompile
 from qcompile import api
+from qcompile.dynamo import freezing
 from qcompile.ir import build
 from tests import graphs
 from tests.graphs import assert_same, codes, dq, q
@@ -144,6 +146,35 @@ def test_weights_are_never_stale(built):
         change()
         assert_same(compiled(INDEX), model(INDEX))
     graphs.assert_one_folded_kernel(built[0])
+
+
+class Packed(torch.nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.register_buffer("weight", weight)
+
+    def forward(self, x):
+        return q(F.linear(dq(x, 1.0, 0), dq(self.weight, 1.0, 0)), 256.0, 128)
+
+
+@pytest.mark.parametrize("lend", [torch.Tensor.numpy, np.from_dlpack, lambda x: x[1:].numpy()])
+def test_a_write_through_an_earlier_array_is_seen(lend, built):
+    model, x = Packed(codes(8, 32, dtype=torch.int8)), codes(2, 32) // 8
+    array, compiled = lend(model.weight), backend(model, strict=True)
+    for _ in range(2):
+        assert_same(compiled(x), model(x))
+        assert_same(compiled(x), model(x))
+        array[:] = array[::-1].copy()
+    assert len(built) == 2
+
+
+def test_weights_that_nothing_can_write_to_are_not_compared(tmp_path, monkeypatch):
+    torch.save(codes(600, 512, dtype=torch.int8), tmp_path / "weight.pt")
+    model, x = Packed(torch.load(tmp_path / "weight.pt")), codes(2, 512) // 128
+    own, compiled = qcompile.compile(model, (x,)), backend(model, strict=True)
+    monkeypatch.delattr(freezing, "_has_same_bits")
+    for _ in range(2):
+        assert_same(compiled(x), own(x))
 
 
 def test_gradients_flow(built):

@@ -15,13 +15,13 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from qcompile.exporter.captured import Captured
-from qcompile.exporter.fx.tensors import array_of
+from qcompile.exporter.fx.tensors import array_of, readers_of
 from qcompile.ir import build, ops
 from qcompile.ir.graph import Graph, Node
 from qcompile.ir.polynomial import symbols_of
 from qcompile.ir.types import is_integer
 from qcompile.signature import TensorSpec
-from qcompile.torch_private import optional
+from qcompile.torch_private import optional, storage_identity
 
 # Weights that take more values than this are not weights, and are packed at each call instead.
 _MOST_VERSIONS = 8
@@ -52,6 +52,21 @@ _latest_stamp = [object()]
 _stamping = threading.Lock()
 
 
+def _is_lent(tensor: torch.Tensor) -> bool:
+    """Whether an array of another library may lie over its memory, and write with no trace.
+
+    NumPy's holds a second tensor on the storage, and leaves that unresizable. DLPack's holds this
+    tensor.
+    """
+    storage_owners, tensor_owners = map(optional, ("storage_owners", "tensor_owners"))
+    if storage_owners is None or tensor_owners is None or tensor_owners(tensor) > 1:
+        return True
+    if tensor.untyped_storage().resizable():
+        return False
+    harmless = 2 + readers_of(tensor)  # with this tensor, and the storage's Python object
+    return bool(storage_owners(storage_identity(tensor)) > harmless)
+
+
 def _stamp(tensor: torch.Tensor) -> tuple[object, ...]:
     """Equal stamps mean equal contents.
 
@@ -65,9 +80,10 @@ def _stamp(tensor: torch.Tensor) -> tuple[object, ...]:
     if not is_marked(tensor) or storage not in _stamps:
         with _stamping:
             _stamps[storage] = _latest_stamp[0] = object()
-            # Memory that torch does not own gets a new stamp every time.
-            with suppress(RuntimeError):
-                mark(tensor)
+            # Memory that torch has lent, or does not own, gets a new stamp every time.
+            if not _is_lent(tensor):
+                with suppress(RuntimeError):
+                    mark(tensor)
     return _stamps[storage], tensor.storage_offset(), tensor.stride()
 
 
@@ -77,6 +93,17 @@ def _glance(weights: Sequence[torch.Tensor]) -> object:
     if is_marked is None or address is None or not all(map(is_marked, weights)):
         return None
     return _latest_stamp[0], list(map(address, weights))
+
+
+def _has_same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Also where they are NaN. Whole words are compared several times as fast as bytes."""
+    if a.shape != b.shape:
+        return False
+    order = sorted(range(a.dim()), key=a.stride, reverse=True)
+    rows = [x.detach().permute(order).contiguous().view(-1).view(torch.uint8) for x in (a, b)]
+    if not any(x.numel() % 8 or x.storage_offset() % 8 for x in rows):
+        rows = [x.view(torch.int64) for x in rows]
+    return torch.equal(*rows)
 
 
 def _copy_of(tensor: torch.Tensor, stamp: tuple[object, ...]) -> torch.Tensor:
@@ -182,7 +209,7 @@ class Freezer:
             return known
         for version in self._versions:
             states = zip(stamps, version.stamps, weights, version.weights.values(), strict=True)
-            if all(now == then or torch.equal(given, copy) for now, then, given, copy in states):
+            if all(now == then or _has_same_bits(x, copy) for now, then, x, copy in states):
                 version.stamps = stamps
                 return version
         if len(self._versions) >= _MOST_VERSIONS:

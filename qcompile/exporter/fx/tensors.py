@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch.utils.weak import WeakIdKeyDictionary
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.sizes import UNKNOWN_SIZE_HINT
 from qcompile.ir.types import BF16, DTYPES, Array, DType
-from qcompile.torch_private import without_dispatch_modes
+from qcompile.torch_private import storage_identity, without_dispatch_modes
 
 _DTYPES = {getattr(torch, name): dtype for name, dtype in DTYPES.items()}
 TORCH_DTYPES = {dtype: key for key, dtype in _DTYPES.items()}
 _COPIED_BYTES = 1 << 18
+# The tensor that lies under each array from `contents_of`, with the identity of its storage.
+_readers = WeakIdKeyDictionary()
 
 
 def dtype_of(dtype: torch.dtype) -> DType:
@@ -48,7 +52,18 @@ def contents_of(tensor: torch.Tensor) -> Array:
     require_plain(tensor)
     with without_dispatch_modes():
         tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-        return array_of(tensor.detach().clone() if tensor.nbytes <= _COPIED_BYTES else tensor)
+        if tensor.nbytes <= _COPIED_BYTES:
+            return array_of(tensor.detach().clone())
+        owner: Any = (array := array_of(tensor))
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        _readers[owner] = storage_identity(owner)
+        return array
+
+
+def readers_of(tensor: torch.Tensor) -> int:
+    """How many arrays from `contents_of` lie over its memory. Nothing writes through those."""
+    return list(_readers.data.copy().values()).count(storage_identity(tensor))
 
 
 def tensor_of(array: Array) -> torch.Tensor:
