@@ -159,3 +159,12 @@ def test_weight_only_kernels_are_exact_on_whole_numbers(
     assert torch.equal(
         c_runner.run(compiled, x) if target.startswith("arm") else compiled(x), layer(x)
     )
+
+
+@pytest.mark.parametrize("mapping", [ao.MappingType.SYMMETRIC, ao.MappingType.ASYMMETRIC])
+@pytest.mark.parametrize("options", [{}, {"padding": "same"}, {"stride": 2, "groups": 2}])
+def test_convolutions(mapping, options):
+    layer, x = torch.nn.Conv2d(64, 8, 3, **options), torch.randn(2, 64, 6, 6)
+    config = ao.IntxWeightOnlyConfig(torch.int4, GROUPS, mapping)
+    ao.quantize_(layer, config, filter_fn=lambda module, _: module is layer)
+    assert_close(qcompile.compile(layer, (x,))(x), layer(x))

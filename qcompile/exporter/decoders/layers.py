@@ -12,8 +12,8 @@ import torch
 
 from qcompile.exporter.decoders.placeholders import Edge, Weight
 from qcompile.exporter.fx import markers
+from qcompile.exporter.fx.narrow_floats import as_codes
 from qcompile.exporter.fx.tensors import contents_of
-from qcompile.exporter.fx.translating.narrow_floats import as_codes
 from qcompile.ir import build
 from qcompile.ir.graph import Graph, Node, coming_from, topological
 from qcompile.ir.types import TensorType

@@ -2,6 +2,7 @@
 
 from qcompile.exporter.fx.aten import (
     bags,
+    bits,
     contractions,
     counting,
     creation,

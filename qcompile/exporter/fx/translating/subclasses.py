@@ -9,9 +9,11 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 
+from qcompile.exporter.fx.narrow_floats import as_codes, from_float8, from_nf4
+from qcompile.exporter.fx.native.quantization import Quantization, split_native
+from qcompile.exporter.fx.native.value import native_from
 from qcompile.exporter.fx.tensors import contents_of
 from qcompile.exporter.fx.translating.aliasing import Storage
-from qcompile.exporter.fx.translating.narrow_floats import as_codes, from_float8, from_nf4
 from qcompile.ir import build
 from qcompile.ir.graph import Node
 from qcompile.torch_private import is_fake, is_wrapper_subclass
@@ -20,6 +22,11 @@ from qcompile.torch_private import is_fake, is_wrapper_subclass
 PUBLIC_FORMS: dict[Any, Callable[..., torch.Tensor]] = {
     torch.ops.aten.embedding.default: lambda weight, indices, *_: F.embedding(indices, weight),
     torch.ops.aten.linear.default: F.linear,
+    **{
+        getattr(getattr(torch.ops.aten, name), overload): getattr(F, name)
+        for name in ("conv1d", "conv2d", "conv3d")
+        for overload in ("default", "padding")
+    },
 }
 
 
@@ -52,6 +59,10 @@ class OpenWeights(Protocol):
 
 
 def stored_constant(tensor: torch.Tensor, weights: OpenWeights | None = None) -> Storage | Wrapper:
+    if tensor.is_quantized:
+        codes, scale, zero = (build.constant(contents_of(x)) for x in split_native(tensor))
+        return Storage(native_from(codes, scale, zero, Quantization.of(tensor).axis))
+
     def storage_of(plain: torch.Tensor) -> Storage:
         codes = as_codes(plain)
         node = weights.stored(codes) if weights else build.constant(contents_of(codes))
