@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import count
 from numbers import Integral
 from typing import Any
 
@@ -19,6 +21,8 @@ from qcompile.ir.types import I64
 UNKNOWN_SIZE_HINT = 64
 
 Limits = tuple[int, int | None]
+# Symbols compare by name, so a model's own must differ from those that lowering makes.
+_RESERVED = re.compile(r"(i|given)\d+")
 
 
 class SizeRecord:
@@ -31,10 +35,17 @@ class SizeRecord:
         self.seeds: Node | None = None  # the input that random ops draw from, if there can be one
         self.draws = 0
 
+    def free_name(self, letter: str, first: int, reserved: Collection[str] = ()) -> str:
+        """Symbols compare by name, and a model may give any name to its own."""
+        names = (f"{letter}{number}" for number in count(first))
+        return next(x for x in names if Symbol(x) not in self.hints and x not in reserved)
+
     def measure(self, value: Node, *, signed: bool = False) -> Dim:
         """A size that depends on data: the value of an int64 scalar."""
         known = next((symbol for symbol, node in self.measured if node is value), None)
-        symbol = known or Symbol(f"n{len(self.measured)}", -math.inf if signed else 0)
+        symbol = known or Symbol(
+            self.free_name("n", len(self.measured)), -math.inf if signed else 0
+        )
         if known is None:
             self.measured.append((symbol, value))
             self.hints[symbol] = UNKNOWN_SIZE_HINT
@@ -80,6 +91,11 @@ class SizeRecord:
 
     def require_equal(self, a: Dim, b: Dim) -> None:
         self.conditions += same_size(a, b)
+
+
+def symbol_named(name: str) -> Symbol:
+    """For a name that the model gives. One that could be taken for another is quoted."""
+    return Symbol(name if name.isidentifier() and not _RESERVED.fullmatch(name) else repr(name))
 
 
 def static(value: Dim, what: str) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from typing import Any
 
@@ -13,7 +13,7 @@ import sympy
 import torch
 
 from qcompile.errors import UnsupportedError
-from qcompile.exporter.sizes import UNKNOWN_SIZE_HINT, SizeRecord
+from qcompile.exporter.sizes import UNKNOWN_SIZE_HINT, SizeRecord, symbol_named
 from qcompile.ir.arithmetic import (
     ceil_divide,
     choose,
@@ -51,18 +51,28 @@ class TorchSizes(SizeRecord):
     def __init__(self) -> None:
         super().__init__()
         self._dims: dict[sympy.Symbol, Dim] = {}
+        self._names: dict[sympy.Symbol, str] = {}
         self._environment: Any = None
         # Symbols whose bounds torch gets wrong.
         self.misjudged: set[sympy.Symbol] = set()
 
+    def name(self, sizes: Iterable[tuple[str, int | torch.SymInt]]) -> None:
+        """Gives these names to the sizes' symbols, before they are declared."""
+        for name, size in sizes:
+            if isinstance(size, torch.SymInt) and len(symbols := size.node.expr.free_symbols) == 1:
+                [symbol] = symbols
+                if symbol_named(name).key not in self._names.values():
+                    self._names.setdefault(symbol, symbol_named(name).key)
+
     def declare(self, size: int | torch.SymInt, *, signed: bool = False) -> Dim:
-        """A size that the caller supplies. Its symbols are named in the order of appearance."""
+        """A size that the caller supplies. Symbols with no name are numbered as they appear."""
         if isinstance(size, torch.SymInt):
             self._environment = size.node.shape_env
             values = size.node.shape_env.backed_var_to_val
             for symbol in sorted(size.node.expr.free_symbols - self._dims.keys(), key=str):
                 negative = signed and size.node.shape_env.var_to_range[symbol].lower < 0
-                made = Symbol(f"s{len(self.hints)}", -math.inf if negative else 0)
+                free = self.free_name("s", len(self.hints), self._names.values())
+                made = Symbol(self._names.get(symbol, free), -math.inf if negative else 0)
                 self._dims[symbol] = made.value
                 self.hints[made] = int(values.get(symbol, UNKNOWN_SIZE_HINT))
         return self.dim(size)
@@ -81,6 +91,11 @@ class TorchSizes(SizeRecord):
             self.require(_RELATIONS["=="](dim, 1), f"{dim} == 1")
             return 1
         return dim
+
+    def whole(self, number: torch.SymFloat) -> Dim | None:
+        """The integer, if the number is only that integer made a float."""
+        expression = number.node.expr
+        return self._convert(expression.args[0]) if type(expression).__name__ == "ToFloat" else None
 
     def settled(self, size: int | torch.SymInt, own: Dim) -> Dim:
         """Torch's form of a size that we derived too. A new symbol of torch's takes our form."""

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx
 
 from qcompile.errors import InputError
-from qcompile.exporter.sizes import Limits, SizeRecord, limits_of
-from qcompile.ir.polynomial import Dim, Shape, Symbol, terms_of
+from qcompile.exporter.sizes import Limits, SizeRecord, limits_of, symbol_named
+from qcompile.ir.polynomial import Dim, Shape, terms_of
 
 # What to tune for where there is no example.
 _TYPICAL_BATCH, _TYPICAL_SIZE = 1, 128
-# Symbols compare by name, so a model's own must differ from those that the compiler makes.
-_RESERVED = re.compile(r"(i|n|given)\d+")
 
 
 def declared_shape(value: onnx.ValueInfoProto) -> list[int | str]:
@@ -44,8 +41,7 @@ def input_shapes(
             if isinstance(name, int) or name in dims:
                 continue
             low, high = chosen.get(name, (0, None))
-            is_plain = name.isidentifier() and not _RESERVED.fullmatch(name)
-            symbol = Symbol(name if is_plain else repr(name))
+            symbol = symbol_named(name)
             only = implied.get(symbol.value, -1)
             if low <= only and (high is None or only <= high):
                 low = high = only

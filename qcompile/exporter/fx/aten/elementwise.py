@@ -28,7 +28,8 @@ _RENAMED = {
 
 
 def _promoted(call: Call) -> DType:
-    plain = (1 if isinstance(x, torch.SymInt) else x for x in call.examples[:2])
+    like: dict[type, Any] = {torch.SymInt: 1, torch.SymFloat: 1.0}
+    plain = (like.get(type(x), x) for x in call.examples[:2])
     return dtype_of(torch.result_type(*plain))
 
 

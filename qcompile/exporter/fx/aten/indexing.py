@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import inf
 from typing import Any
 
+import ml_dtypes
 import torch
 
 from qcompile.errors import UnsupportedError
@@ -20,11 +22,11 @@ from qcompile.exporter.layers.indexing import (
     written_through,
 )
 from qcompile.exporter.layers.precision import operand_as, widened
-from qcompile.ir import build
+from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import minimum
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, product
-from qcompile.ir.types import BOOL, F32, I32, I64, U8
+from qcompile.ir.types import BOOL, F32, F64, I32, I64, U8, is_float, limits
 
 Operand = Value | build.Number
 
@@ -144,8 +146,29 @@ def _assigned(
     return like(x, written_through(codes_of(x), codes_of(view), stored, accumulate=accumulate))
 
 
+def _fitting(value: Operand, x: Value) -> Operand:
+    """Where eager reads a tensor as a number, a call fails unless that fits the dtype of `x`."""
+    if not isinstance(value, Node) or not isinstance(x, Node) or x.dtype in (BOOL, value.dtype):
+        return value
+    real = build.cast(value, F64)
+    if is_float(x.dtype):
+        size, largest = build.math("abs", real), float(ml_dtypes.finfo(x.dtype).max)
+        if (float(ml_dtypes.finfo(value.dtype).max) if is_float(value.dtype) else 2**63) <= largest:
+            return value
+        is_outside = build.math("and", build.math("lt", largest, size), build.math("lt", size, inf))
+    else:
+        low, high = limits(x.dtype)
+        low = low if low or is_float(value.dtype) else -high  # eager lets those wrap
+        is_inside = build.math("and", build.math("le", low, real), build.math("le", real, high))
+        is_outside = build.math("not", is_inside)
+    problem = f"the value to fill with is outside the range of {x.dtype.name}"
+    zero = ops.CheckValue(1, False, problem)(build.cast(is_outside, U8))
+    return build.gather(build.flatten(value), 0, [zero])
+
+
 @translates("masked_fill", native=True)
 def masked_fill(call: Call, x: Value, mask: Node, value: Operand) -> Value:
+    value = _fitting(value, x)
     return like(x, build.where(build.cast(mask, BOOL), as_element_of(x, value), codes_of(x)))
 
 
@@ -195,6 +218,7 @@ def index_copy(
         terms = build.math("mul", widened(values), operand_as(alpha, values.dtype))
         values = build.cast(terms, values.dtype)
     wrap, adds = call.name == "index_fill", call.name == "index_add"
+    values = _fitting(values, x) if wrap else values
     return _assigned(
         x, lambda codes: index_select(call, codes, dim, index, wrap=wrap), values, accumulate=adds
     )

@@ -24,6 +24,7 @@ from qcompile.exporter.fx.translating import control_flow
 from qcompile.exporter.fx.translating.aliasing import Storage, View
 from qcompile.exporter.fx.translating.constant_ops import or_evaluated
 from qcompile.exporter.fx.translating.recorder import Arguments, Recorder
+from qcompile.exporter.fx.translating.scalars import require_fitting
 from qcompile.exporter.fx.translating.subclasses import (
     PUBLIC_FORMS,
     Wrapper,
@@ -172,6 +173,8 @@ class Translation:
             conformed = (self._conformed(*pair) for pair in zip(values, result, strict=True))  # type: ignore[arg-type]
             return [Storage(x) if isinstance(x, Node) else x for x in conformed]
         examples = torch.fx.map_arg((node.args, node.kwargs), lambda x: x.meta.get("val"))
+        if not any(isinstance(x, Unknown | Wrapper) for x in pytree.tree_leaves(args)):
+            require_fitting(node.target, examples, result, self.sizes)
         return self.apply(node.target, (args, kwargs), examples, result)
 
     def _record(self, tensors: Sequence[Storage], number: int) -> None:
@@ -251,6 +254,8 @@ class Translation:
     def _operand(self, value: Any) -> Any:
         if isinstance(value, Storage):
             return value.read()
+        if isinstance(value, torch.SymFloat) and (whole := self.sizes.whole(value)) is not None:
+            return whole
         if isinstance(value, torch.SymFloat | torch.SymBool):
             raise UnsupportedError("a Python float or bool must not change between calls")
         return self.sizes.dim(value) if isinstance(value, torch.SymInt) else value
