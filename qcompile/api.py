@@ -109,9 +109,10 @@ def capture(
 
         return onnx.capture(source, examples, dynamic_shapes)
     from qcompile.exporter.fx import capture as fx
+    from qcompile.exporter.fx.pt2_files import load_program
 
     if isinstance(source, str | os.PathLike):
-        source = fx.load_program(source)
+        source = load_program(source)
     return fx.capture(source, None if isinstance(examples, Mapping) else examples, dynamic_shapes)
 
 

@@ -84,7 +84,7 @@ class Structure:
             yield value
             return
         if self.kind == "dict":
-            fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
             fits = all(key in fields for key in self.keys)
             if not fits or (fields is value and len(fields) != len(self.keys)):
                 raise InputError(f"input {name!r} must be a dict with the keys {list(self.keys)}")
@@ -223,6 +223,11 @@ class Signature:
             for at, spec in self.updates
         )
         return replace(self, state=state, updates=updates)
+
+    def is_whole_call(self, value: Any) -> bool:
+        """Whether a lone argument holds the inputs by name, as a tokenizer's output does."""
+        takes_a_dict = [x.kind for x in self.arguments] == ["dict"]
+        return isinstance(value, Mapping) and not takes_a_dict and set(value) == set(self.names)
 
     def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """The leaves of a call's arguments, in the order of `inputs`."""

@@ -103,7 +103,6 @@ def _attribute(name: str) -> Callable[[Any], Any]:
 
 schema_of = _attribute("_schema")
 overload_name = _attribute("_overloadname")
-version_of = _attribute("_version")
 buffers_of = _attribute("_buffers")
 guards_of = _attribute("_guards_code")
 

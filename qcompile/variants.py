@@ -14,8 +14,9 @@ from torch.export import Dim
 
 from qcompile.errors import InputError, UnsupportedError
 from qcompile.exporter.captured import Captured
-from qcompile.exporter.fx.capture import as_tensors, capture
+from qcompile.exporter.fx.capture import capture
 from qcompile.exporter.fx.dynamic_shapes import request_for
+from qcompile.exporter.fx.examples import as_tensors
 from qcompile.host.forks import BuildLock
 from qcompile.ir.digest import digest
 from qcompile.runtime.model import CompiledModel

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import transformers
 from torch.export import Dim
 
 import qcompile
@@ -72,3 +73,28 @@ def test_a_model_describes_itself_after_loading(tmp_path):
         ]
         assert (model.target, model.metadata) == ("generic", {"alphabet": "añ中\n"})
         assert model.entry.signature.bounds[0].typical == 7
+
+
+@pytest.mark.parametrize("kind", [dict, transformers.BatchEncoding])
+@pytest.mark.parametrize("as_one", [False, True])
+def test_a_tokenizers_output_in_each_form(kind, as_one):
+    def encoded(length):
+        ids = torch.randint(9, (1, length))
+        return kind({"attention_mask": (ids > 2).long(), "input_ids": ids})
+
+    def by_name(input_ids, attention_mask):
+        return (input_ids * attention_mask)[:, :2]
+
+    def whole(batch):
+        assert type(batch) is kind
+        return by_name(**batch)
+
+    example, length = encoded(4), torch.export.Dim("length")
+    shapes = {name: {1: length} for name in example}
+    model, inputs = (whole, (example,)) if as_one else (by_name, example)
+    compiled = qcompile.compile(model, inputs, dynamic_shapes=(shapes,) if as_one else shapes)
+    assert qcompile.validate(compiled, model, inputs).ok
+    for batch in encoded(6), encoded(1):  # the second needs another trace
+        assert torch.equal(compiled(batch), by_name(**batch))
+        assert torch.equal(compiled(dict(batch)), by_name(**batch))
+        assert as_one or torch.equal(compiled(**batch), by_name(**batch))

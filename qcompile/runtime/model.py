@@ -135,6 +135,8 @@ class CompiledModel:
     def _checked_call(
         self, inputs: tuple[Any, ...], named: dict[str, Any], key: tuple[Any, ...]
     ) -> Any:
+        if len(inputs) == 1 and not named and self._signature.is_whole_call(inputs[0]):
+            return self(**inputs[0])
         device = next((x.device for x in inputs if getattr(x, "is_cuda", False)), None)
         if self._program.target.name == "cuda":
             self.runner.start()  # a missing driver or GPU is the first thing to say

@@ -13,7 +13,7 @@ from qcompile import api
 from qcompile.errors import InputError
 from qcompile.exporter import facts
 from qcompile.exporter.captured import Captured
-from qcompile.exporter.fx.capture import load_program
+from qcompile.exporter.fx.pt2_files import load_program
 from qcompile.exporter.fx.tensors import tensor_of
 from qcompile.exporter.keywords import by_keyword, names_for, values_for
 from qcompile.runtime import seeds

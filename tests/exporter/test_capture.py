@@ -89,7 +89,7 @@ def test_related_sizes_are_checked():
     inputs = codes(33, 3), codes(66, 3)
     assert_same(compiled(*inputs), model(*inputs))
     with pytest.raises(
-        qcompile.InputError, match=r"y has 7 on axis 0; the model takes 2\*s0, where x has 4"
+        qcompile.InputError, match=r"y has 7 on axis 0; the model takes 2\*n, where x has 4"
     ):
         compiled(codes(4, 3), codes(7, 3))
 

@@ -118,3 +118,17 @@ def test_unequal_sizes_name_both_inputs_whatever_they_are_called():
     model.graph.input[0].name = model.graph.node[0].input[0] = "{0.real}"
     with pytest.raises(qcompile.InputError, match=r"\{0.real\} has 2 on axis 0, and b has 3 on"):
         qcompile.compile(model)(np.ones(2, np.float32), np.ones(3, np.float32))
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("name", ["batch", "s1", "n0", "größe"])
+def test_a_dimension_keeps_its_name(name, count):
+    def model(x, y):
+        return x[x > 3], y + 1
+
+    inputs = rows(count), rows(2)
+    compiled = stored(matches_eager(model, *inputs, dynamic_shapes=({0: Dim(name)}, *ROWS)))
+    x, y = (each.shape[0] for each in compiled.inputs)
+    assert x == name and len({x, y, compiled.outputs[0].shape[0]}) == 3
+    inputs = rows(5), rows(4)
+    assert_same(compiled(*inputs), model(*inputs))

@@ -1,5 +1,7 @@
 """quint8, qint8 and qint32 tensors."""
 
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -193,3 +195,65 @@ def test_the_wrong_kind_of_native_input_is_named():
     ]:
         with pytest.raises(qcompile.InputError, match=f"'cache'.*{message}"):
             compiled(wrong)
+
+
+class Cache(torch.nn.Module):
+    def __init__(self, first, update):
+        super().__init__()
+        self.register_buffer("k", first.clone())
+        self.update = update
+
+    def forward(self, x, beam):
+        self.k = self.update(self.k, x, beam)
+        return self.k.dequantize()
+
+
+UPDATES = {
+    "reordered": lambda k, x, beam: k.index_select(0, beam),
+    "written in place": lambda k, x, beam: k.index_put_((beam[:1],), x[:1]),
+    "written through a view": lambda k, x, beam: (k[1].fill_(0.3), k)[1],
+    "shifted": lambda k, x, beam: torch.cat(
+        [k[1:], torch.quantize_per_tensor(x[:1], k.q_scale(), k.q_zero_point(), k.dtype)]
+    ),
+    "with new parameters": lambda k, x, beam: torch.quantize_per_tensor_dynamic(
+        k.dequantize() + x, k.dtype, False
+    ),
+    "per channel": lambda k, x, beam: torch.quantize_per_channel(
+        k.dequantize() + x, k.q_per_channel_scales() * 2, k.q_per_channel_zero_points(), 1, k.dtype
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_a_buffer_that_the_model_updates(name):
+    first = per_channel(3, 4) if name == "per channel" else native(3, 4)
+    model, eager = (Cache(first, UPDATES[name]) for _ in range(2))
+    inputs = torch.randn(3, 4), torch.tensor([2, 0, 1])
+    compiled = qcompile.compile(model, inputs)
+    assert qcompile.validate(compiled, model, inputs).ok
+    assert_same(model.k, first)
+    for _ in range(2):
+        assert_same(compiled(*inputs), eager(*inputs))
+        assert_same(model.k, eager.k)
+    loaded = pickle.loads(pickle.dumps(compiled))
+    for _ in range(2):
+        assert_same(loaded(*inputs), eager(*inputs))
+
+
+def test_a_buffer_keeps_its_scheme():
+    model = Cache(per_channel(3, 4), UPDATES["with new parameters"])
+    with pytest.raises(qcompile.UnsupportedError, match="change the scheme"):
+        qcompile.compile(model, (torch.randn(3, 4), torch.arange(3)))
+
+
+def test_dynamic_quantization_has_the_bits_of_eager():
+    def model(x):
+        options = [(d, narrow) for d in (torch.quint8, torch.qint8) for narrow in (False, True)]
+        options.append((torch.float16, False))
+        return [torch.quantize_per_tensor_dynamic(x, *each)[[1, 0]] for each in options]
+
+    compiled = matches_eager(model, torch.randn(2, 9))
+    for size in (0, 1e-40, 1e-36, 1e-5, 3e-3, 1, 1e30):
+        for x in torch.randn(8, 2, 9) * size:
+            for signed in x, x.abs(), -x.abs(), torch.stack([x[0], -x[0]]):
+                assert_same(compiled(signed), model(signed))

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import threading
-import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,13 +18,14 @@ from qcompile.errors import InputError, UnsupportedError
 from qcompile.exporter.captured import Captured
 from qcompile.exporter.fx import calibration
 from qcompile.exporter.fx.dynamic_shapes import request_for
+from qcompile.exporter.fx.examples import as_tensors, check_nesting
+from qcompile.exporter.fx.patches import without_logged_failures
 from qcompile.exporter.fx.restated import recurrent
 from qcompile.exporter.fx.restated.observers import Observing
 from qcompile.exporter.fx.tracing.effects import refusal
 from qcompile.exporter.fx.tracing.trace import Trace
 from qcompile.exporter.fx.translating.boundary import Boundary, translate
 from qcompile.exporter.fx.translating.subclasses import OpenWeights
-from qcompile.files import existing_file
 from qcompile.ir.evaluate import known_value
 from qcompile.ir.graph import Graph
 from qcompile.ir.printer import graph_text
@@ -35,7 +34,6 @@ from qcompile.runtime.arguments import Arguments
 from qcompile.signature import Structure
 from qcompile.torch_private import guards_of, pytree, storage_identity
 
-MOST_NESTING = 32
 _RECURRENT = {"recurrent", *recurrent.KINDS}
 # Tracing changes PyTorch's global state.
 _tracing_lock = threading.RLock()
@@ -45,15 +43,6 @@ _INPUT_KINDS = {
     "CUSTOM_OBJ": "a TorchScript object, such as packed weights; compile its module",
     "TOKEN": "a token for ops with side effects, such as printing",
 }
-
-
-def load_program(path: str | os.PathLike[str]) -> ExportedProgram:
-    if not zipfile.is_zipfile(existing_file(path)):
-        raise InputError(f"{os.fspath(path)!r} is not a whole .pt2 file from torch.export.save")
-    try:
-        return torch.export.load(path)
-    except Exception as error:
-        raise InputError(f"PyTorch cannot load {os.fspath(path)!r}: {error}") from error
 
 
 def capture(
@@ -86,7 +75,7 @@ def _capture(
     records: bool = False,
     weights: OpenWeights | None = None,
 ) -> Captured:
-    with _tracing_lock:
+    with _tracing_lock, without_logged_failures():
         if isinstance(source, ExportedProgram):
             return _from_program(source, dynamic_shapes)
         if not callable(source):
@@ -96,7 +85,7 @@ def _capture(
             )
         if examples is None:
             raise InputError("a module or a function needs example_inputs")
-        _check_nesting(examples)
+        check_nesting(examples)
         examples = as_tensors(examples)
         request = request_for(source, examples, dynamic_shapes)
         trace = Trace(source, examples, request, records=records)
@@ -115,10 +104,6 @@ def _capture(
         )
 
 
-def as_tensors(inputs: Sequence[Any]) -> tuple[Any, ...]:
-    return pytree.tree_map_only(np.ndarray, lambda x: torch.from_numpy(np.array(x)), tuple(inputs))
-
-
 def _from_program(source: ExportedProgram, dynamic_shapes: Any) -> Captured:
     if dynamic_shapes is not None:
         raise InputError(
@@ -132,7 +117,7 @@ def _from_program(source: ExportedProgram, dynamic_shapes: Any) -> Captured:
 def _translated(trace: Trace, weights: OpenWeights | None) -> Captured:
     boundary, tracing = _boundary(trace.program), trace.tracing
     # By storage: were a stand-in taken for a weight, its undefined elements would be compiled in.
-    originals = {storage_identity(x): original for x, original in tracing.subclasses.values()}
+    originals = {storage_identity(x): original for x, original in tracing.stand_ins.values()}
     boundary = replace(
         boundary,
         names=trace.names,
@@ -208,14 +193,6 @@ def _with_buffers(
         unsized={at: x for at, x in enumerate(captured.state) if id(x) in buffers},
         diagnostics=(*captured.diagnostics, *calibration.problems(model, will_observe=True)),
     )
-
-
-def _check_nesting(value: Any, depth: int = 0) -> None:
-    if depth > MOST_NESTING:
-        raise InputError(f"inputs may be nested at most {MOST_NESTING} deep")
-    if isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_nesting(item, depth + 1)
 
 
 def structure_of(spec: pytree.TreeSpec) -> Structure:

@@ -11,6 +11,7 @@ import torch
 from torch.export import Dim
 
 from qcompile.errors import InputError
+from qcompile.exporter.fx.examples import with_plain_dicts
 from qcompile.exporter.fx.tensors import memory_order
 from qcompile.ir import polynomial
 from qcompile.ir.arithmetic import is_nonnegative
@@ -110,7 +111,7 @@ class Request:
     def __init__(self, shapes: Any, examples: tuple[Any, ...]) -> None:
         """`shapes` has an entry for each input, or is None."""
         self.shapes, self._entries = shapes, list[Any]()
-        leaves, self._structure = pytree.tree_flatten(examples)
+        leaves, self._structure = pytree.tree_flatten(with_plain_dicts(examples))
         _mapped(self._structure, shapes, self._entries.append)
         # By the position of the leaf, and the axis; an integer input has no axis.
         self.dims: dict[tuple[int, int | None], Any] = {}
@@ -145,6 +146,14 @@ class Request:
         for (at, axis), dim in self.dims.items():
             yield dim, leaves[at] if axis is None else leaves[at].shape[axis]
 
+    def names_in(self, leaves: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+        """The name of each `Dim`, with a size that has its symbol and no other."""
+        for dim, size in self.sizes_in(leaves):
+            if _kind(dim) == "NAMED" and isinstance(size, torch.SymInt):
+                root = getattr(dim, "root", None)  # that of `2 * n` is `n`
+                if root is None or not size.node.expr.is_Symbol:
+                    yield (root or dim).__name__, size
+
     def conditions(self, sizes: Iterable[tuple[Any, polynomial.Dim]]) -> Iterator[Condition]:
         """What the caller's own bounds and names demand."""
         named: dict[str, polynomial.Dim] = {}
@@ -160,7 +169,7 @@ class Request:
                 yield from same_size(dim.fn(named[root.__name__]), size)
 
     def admits(self, inputs: tuple[Any, ...]) -> bool:
-        leaves, structure = pytree.tree_flatten(inputs)
+        leaves, structure = pytree.tree_flatten(with_plain_dicts(inputs))
         if structure != self._structure or self._forms_of(leaves) != self._forms:
             return False
         return all(is_nonnegative(x.margin) for x in self.conditions(self.sizes_in(leaves)))

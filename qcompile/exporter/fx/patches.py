@@ -5,6 +5,7 @@ A replacement serves only the thread that traces, and the original is put back a
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,3 +31,24 @@ def replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator
             own[name] = original
         else:
             del own[name]
+
+
+@contextmanager
+def without_logged_failures() -> Iterator[None]:
+    """PyTorch logs a stack for many an error that it also raises. Our own error says the cause."""
+    thread = threading.get_ident()
+    known = logging.root.manager.loggerDict.copy().items()
+    loggers = [
+        x for name, x in known if name.startswith("torch.") and isinstance(x, logging.Logger)
+    ]
+
+    def passes(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.WARNING or threading.get_ident() != thread
+
+    for logger in loggers:
+        logger.addFilter(passes)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(passes)

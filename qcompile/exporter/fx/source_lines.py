@@ -28,13 +28,13 @@ def place_in(frame: FrameType | None, module_names: Mapping[int, str]) -> tuple[
                 return line, module or path
         if module is None:
             module = module_names.get(id(owner))
-        if not location and _is_users(frame.f_code.co_filename):
+        if not location and is_users(frame.f_code.co_filename):
             location = f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return location, module or ""
 
 
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     return not file.startswith((*_LIBRARY_FOLDERS, "<eval_with_key>"))
 
 
@@ -49,6 +49,6 @@ def place_of(node: torch.fx.Node) -> tuple[str, str]:
     if noted := node.meta.get("custom", {}).get("qcompile"):
         return str(noted[0]), str(noted[1])
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if _is_users(frame[0])]
+    own = [frame for frame in frames if is_users(frame[0])]
     modules = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     return ":".join(own[-1]) if own else "", modules[-1] if modules else ""

@@ -23,7 +23,7 @@ from qcompile.exporter.fx.native.packed_weights import (
     multiplied,
     unpacked,
 )
-from qcompile.exporter.fx.native.range_parameters import SMALLEST_SCALE, like_fbgemm
+from qcompile.exporter.fx.native.range_parameters import SMALLEST_SCALE, is_narrowed, like_fbgemm
 
 Tensor = torch.Tensor
 
@@ -46,15 +46,10 @@ def _conv_add(
     return _like(x, convolved(x, packed) + other.dequantize(), scale, zero, relu)
 
 
-def _is_narrowed(reduce_range: bool) -> bool:
-    """qnnpack's dynamic ops ignore the request."""
-    return reduce_range and torch.backends.quantized.engine != "qnnpack"
-
-
 def _conv_dynamic(x: Tensor, packed: Any, reduce_range: bool = False) -> Tensor:
     """Eager rounds the result too, with the parameters that it chose for the operand."""
     extremes = markers.extreme(x, "min"), markers.extreme(x, "max")
-    scale, zero = like_fbgemm(*extremes, 0, 127 if _is_narrowed(reduce_range) else 255, False)
+    scale, zero = like_fbgemm(*extremes, 0, 127 if is_narrowed(reduce_range) else 255, False)
     codes = torch.quantize_per_tensor(x, scale, zero, torch.quint8)
     return _like(codes, convolved(codes, packed, pads_codes=True), scale, zero).dequantize()
 
@@ -62,7 +57,7 @@ def _conv_dynamic(x: Tensor, packed: Any, reduce_range: bool = False) -> Tensor:
 def _linear_dynamic(x: Any, packed: Any, reduce_range: bool = False, *, relu: bool) -> Tensor:
     scale: Any
     zero: Any
-    reduce_range = _is_narrowed(reduce_range)
+    reduce_range = is_narrowed(reduce_range)
     top = 127 if reduce_range else 255
     least = markers.extreme(x, "min").clamp(max=0).double()
     most = markers.extreme(x, "max").clamp(min=0).double()

@@ -43,6 +43,10 @@ class Quantization:
         return self.axis
 
 
+def float_stand_in(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=torch.float32)
+
+
 def split_native(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     if Quantization.of(tensor).axis is not None:
         return tensor.int_repr(), tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()

@@ -1,4 +1,4 @@
-"""PyTorch's two ways from a range of values to a scale and a zero point, as traceable ops."""
+"""PyTorch's three ways from a range of values to a scale and a zero point, as traceable ops."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from qcompile.errors import UnsupportedError
+from qcompile.exporter.fx import markers
 
 Tensor = torch.Tensor
 # What fbgemm raises a smaller scale to.
@@ -47,3 +48,27 @@ def like_fbgemm(
     zero = torch.where(abs(low) + first.abs() < abs(high) + last.abs(), low - first, high - last)
     zero = torch.where(least == 0, low, torch.where(centred, (low + high) / 2, zero))
     return scale, zero.round().clamp(low, high).int()
+
+
+def is_narrowed(reduce_range: bool) -> bool:
+    """qnnpack's dynamic ops ignore the request."""
+    return reduce_range and torch.backends.quantized.engine != "qnnpack"
+
+
+def like_aten(x: Tensor, dtype: torch.dtype, reduce_range: bool) -> tuple[Tensor, Tensor]:
+    """Those of `quantize_per_tensor_dynamic`. Unlike fbgemm, it keeps the scale in float64."""
+    if x.dtype != torch.float32 or markers.codes_dtype(dtype).itemsize != 1:
+        raise UnsupportedError("dynamic quantization takes float32, and gives quint8 or qint8")
+    codes, share = torch.iinfo(markers.codes_dtype(dtype)), 1 + is_narrowed(reduce_range)
+    low, high = codes.min // share, codes.max // share
+    least, most = markers.extreme(x, "min").clamp(max=0), markers.extreme(x, "max").clamp(min=0)
+    exact = (most.double() - least.double()) / (high - low)
+    exact = torch.where((1 / exact.float()).isinf(), 0.1, exact)
+    smallest = torch.full_like(least, SMALLEST_SCALE)
+    is_small, scale = exact < smallest.double(), torch.maximum(exact, smallest.double())
+    span, gain = smallest * (high - low), smallest / exact.float()
+    first = torch.where(is_small & (least != 0), torch.where(most == 0, -span, least * gain), least)
+    last = torch.where(is_small, torch.where(least == 0, span, most * gain), most)
+    first, last = first.double() / scale, last.double() / scale
+    zero = torch.where(abs(low) - first.abs() < high - last.abs(), low - first, high - last)
+    return scale, zero.round().clamp(low, high).long()

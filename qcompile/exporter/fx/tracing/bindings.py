@@ -23,7 +23,9 @@ _MOST_OBJECTS = 1_000_000
 _MOST_UNNAMED_DEPTH = 3  # an object that the model's code does not name may lead anywhere
 _MODULE_TABLES = ("_buffers", "_parameters", "_modules")
 _BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
-_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "sympy", "qcompile"} - {"collections"}
+# What these hold is not the model's. pytest puts calls of its own into a test's `assert`.
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "sympy", "qcompile", "_pytest"}
+_LIBRARIES -= {"collections"}
 _PLAIN = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
 _TRACED = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _MEMO = type(lru_cache(len))

@@ -21,10 +21,11 @@ from qcompile.exporter.fx.guards import Assumptions
 from qcompile.exporter.fx.native import module_ops
 from qcompile.exporter.fx.native.quantization import (
     Quantization,
+    float_stand_in,
     native_name,
     scalar_parameters,
-    split_native,
 )
+from qcompile.exporter.fx.native.range_parameters import like_aten
 from qcompile.exporter.fx.restated.recurrent import CELL_OPS, RecurrentForms
 from qcompile.exporter.fx.restated.symbolic_sizes import symbolic_form
 from qcompile.exporter.fx.source_lines import place_in
@@ -38,7 +39,6 @@ from qcompile.torch_private import (
     pytree,
     qualified_name,
     untraced,
-    version_of,
     without_dispatch_modes,
 )
 
@@ -66,10 +66,9 @@ class Tracing(TorchFunctionMode):
         self._depth, self._recurrent_forms = 0, RecurrentForms()
         self.natives = WeakIdKeyDictionary()
         self.read_into_python: list[torch.Tensor] = []
-        self.subclasses: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # stand-in and original
+        self.stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each with its original
         self.overwritten = Overwritten()
         self._module_names = module_names
-        self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor, int]] = {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -117,7 +116,9 @@ class Tracing(TorchFunctionMode):
         self, result: Any, func: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         """Autocast applies to the ops that a subclass runs, and not to the op that it was given."""
-        originals = {id(stand_in): x for stand_in, x in self.subclasses.values()}
+        originals = {
+            id(stand_in): x for stand_in, x in self.stand_ins.values() if not x.is_quantized
+        }
         if (
             not any(id(x) in originals for x in args)
             or not isinstance(result, FakeTensor)
@@ -164,28 +165,21 @@ class Tracing(TorchFunctionMode):
         is_tensor = is_a(value, torch.Tensor)
         return value in self._from_inputs if is_tensor else is_a(value, torch.SymInt)
 
-    def changed_natives(self) -> bool:
-        return any(version_of(fake) != version for _, fake, version in self._stand_ins.values())
-
     def _traceable(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A real native tensor, such as a buffer, enters the graph as its codes and parameters."""
-        if is_wrapper_subclass(tensor) and not is_fake(tensor):
-            return self._plain_stand_in(tensor)
-        if isinstance(tensor, FakeTensor) or not tensor.is_quantized:
-            return tensor
-        if id(tensor) not in self._stand_ins:
-            with untraced():
-                info, parts = Quantization.of(tensor), split_native(tensor)
-            fake = self.marked(markers.native(*parts, info.axis), info)
-            self._stand_ins[id(tensor)] = tensor, fake, version_of(fake)
-        return self._stand_ins[id(tensor)][1]
+        """A real native tensor or subclass enters the graph as a plain weight, with no values.
 
-    def _plain_stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A subclass's own code runs later, when the op that takes it is translated."""
-        if id(tensor) not in self.subclasses:
+        Translation puts the original in that one's place.
+        """
+        if is_fake(tensor) or not (is_wrapper_subclass(tensor) or tensor.is_quantized):
+            return tensor
+        if id(tensor) not in self.stand_ins:
             with untraced():
-                self.subclasses[id(tensor)] = torch.empty(tensor.shape, dtype=tensor.dtype), tensor
-        return self.subclasses[id(tensor)][0]
+                if is_wrapper_subclass(tensor):
+                    stand_in = torch.empty(tensor.shape, dtype=tensor.dtype)
+                else:
+                    stand_in = self.marked(float_stand_in(tensor), Quantization.of(tensor))
+            self.stand_ins[id(tensor)] = stand_in, tensor
+        return self.stand_ins[id(tensor)][0]
 
     def marked(self, stand_in: torch.Tensor, info: Quantization) -> torch.Tensor:
         self.natives[stand_in] = info
@@ -240,6 +234,13 @@ class Tracing(TorchFunctionMode):
             markers.quantize(input, *scalar_parameters(scale, zero_point), None, codes),
             Quantization(dtype),
         )
+
+    def _new_quantize_per_tensor_dynamic(
+        self, input: torch.Tensor, dtype: torch.dtype, reduce_range: bool
+    ) -> torch.Tensor:
+        if dtype == torch.float16:
+            return input.contiguous().half()
+        return self._new_quantize_per_tensor(input, *like_aten(input, dtype, reduce_range), dtype)
 
     def _new_quantize_per_channel(
         self,

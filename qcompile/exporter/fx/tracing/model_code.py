@@ -16,18 +16,18 @@ _CONTAINER_WRITES = {
 }
 
 
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
+def with_nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
+            yield from with_nested(constant)
 
 
 def words_in(code: CodeType) -> set[str]:
     """Its global and attribute names, and the strings that `getattr` might take."""
     return {
         word
-        for each in _with_nested(code)
+        for each in with_nested(code)
         for word in (*each.co_names, *each.co_consts)
         if isinstance(word, str)
     }
@@ -45,7 +45,7 @@ class ModelCode:
 
     @cached_property
     def _instructions(self) -> list[dis.Instruction]:
-        nested = (each for code in self._codes for each in _with_nested(code))
+        nested = (each for code in self._codes for each in with_nested(code))
         return [x for each in nested for x in dis.get_instructions(each)]
 
     @cached_property

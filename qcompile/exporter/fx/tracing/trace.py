@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,12 +12,15 @@ from torch.export import Dim, ExportedProgram
 
 from qcompile.errors import Error, UnsupportedError
 from qcompile.exporter.fx.dynamic_shapes import Request, argument_names
-from qcompile.exporter.fx.native.quantization import Quantization
+from qcompile.exporter.fx.examples import with_dicts_like, with_plain_dicts
+from qcompile.exporter.fx.native.quantization import Quantization, float_stand_in
 from qcompile.exporter.fx.restated import batched_nms
 from qcompile.exporter.fx.restated.observers import Observing
+from qcompile.exporter.fx.tracing import number_calls
 from qcompile.exporter.fx.tracing.bindings import Bindings, Change
 from qcompile.exporter.fx.tracing.effects import refusal, reproduce
 from qcompile.exporter.fx.tracing.mode import Tracing
+from qcompile.report import printable
 from qcompile.torch_private import pytree
 
 
@@ -34,7 +37,8 @@ class Trace:
         """The program is that of the last of `calls` calls."""
         self._source, self._records, self._calls, self.request = source, records, calls, request
         self.names = argument_names(source, len(examples))
-        leaves, structure = pytree.tree_flatten(examples)
+        self._examples, self._number_calls = examples, number_calls.NumberCalls()
+        leaves, structure = pytree.tree_flatten(with_plain_dicts(examples))
         self.natives = {
             at: Quantization.of(x)
             for at, x in enumerate(leaves)
@@ -59,17 +63,21 @@ class Trace:
                     larger, request.loosened(Dim.DYNAMIC, but_automatic=True)
                 )
             except _NotTracedError:
-                cause = error.__cause__
-                if "transformers.cache_utils" in str(cause):
-                    raise UnsupportedError(
-                        "the model returns a transformers cache, which is no tensor. Use "
-                        "qcompile.compile_decoder, or set model.config.use_cache = False."
-                    ) from cause
-                raise UnsupportedError(
-                    f"PyTorch could not trace the model: {type(cause).__name__}: {cause}"
-                ) from cause
+                raise _explained(error.__cause__) from error.__cause__
 
     def _exported(self, stand_ins: tuple[Any, ...], shapes: Any) -> ExportedProgram:
+        try:
+            return self._attempt(stand_ins, shapes)
+        except _NotTracedError as error:
+            if not self._number_calls.learn_from(error.__cause__):
+                raise
+            try:
+                return self._exported(stand_ins, shapes)
+            except _NotTracedError as later:
+                # PyTorch takes no look-alike for `dtype=int`.
+                raise error if "LookAlike" in str(later.__cause__) else later  # noqa: B904
+
+    def _attempt(self, stand_ins: tuple[Any, ...], shapes: Any) -> ExportedProgram:
         self.observing, run = Observing(), self._run
         self.tracing = Tracing(
             {id(x): name for name, x in self.modules.items()}, records=self._records
@@ -79,36 +87,30 @@ class Trace:
             """Keeps the source out of torch.export's reach, which cannot fake native tensors."""
 
             def forward(self, inputs: tuple[Any, ...]) -> Any:
-                return run(inputs)
+                with _as_not_traced():  # torch.export would print the graph so far
+                    return run(inputs)
 
         try:
-            with torch.no_grad(), warnings.catch_warnings():
+            with _as_not_traced(), torch.no_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore", FutureWarning)
-                program = torch.export.export(
+                return torch.export.export(
                     Harness(), (stand_ins,), dynamic_shapes=shapes and (shapes,), strict=False
                 )
-        except (Error, IndexError):
-            raise
-        except Exception as error:
-            raise _NotTracedError from error
         finally:
             self.tracing.overwritten.undo()
-        if self.tracing.changed_natives():
-            raise UnsupportedError(
-                "the model mutates a native quantized buffer; keep its codes in a plain tensor"
-            )
-        return program
 
     def _run(self, inputs: tuple[Any, ...]) -> Any:
         tracing, leaves = self.tracing, pytree.tree_leaves(inputs)
         for at, native in self.natives.items():
             tracing.marked(leaves[at], native)
         tracing.note_inputs(leaves)
+        inputs = with_dicts_like(self._examples, inputs)
         arguments = Bindings(dict(zip(self.names, inputs, strict=True)), is_model=False)
         with ExitStack() as stack:
             stack.enter_context(tracing.assumptions.noting(leaves))
             stack.enter_context(batched_nms.restated())
             stack.enter_context(self.observing.installed(self.modules))
+            stack.enter_context(self._number_calls.installed())
             stack.callback(arguments.restore)
             for _ in range(self._calls):
                 bindings = Bindings({"": self._source}, with_process=True)
@@ -125,6 +127,32 @@ class _NotTracedError(Exception):
     pass
 
 
+@contextmanager
+def _as_not_traced() -> Iterator[None]:
+    try:
+        yield
+    except (Error, IndexError, _NotTracedError):
+        raise
+    except Exception as error:
+        raise _NotTracedError from error
+
+
+def _explained(cause: BaseException | None) -> UnsupportedError:
+    if "transformers.cache_utils" in str(cause):
+        return UnsupportedError(
+            "the model returns a transformers cache, which is no tensor. Use "
+            "qcompile.compile_decoder, or set model.config.use_cache = False."
+        )
+    why = f"{type(cause).__name__}: {cause}"
+    if place := number_calls.needing_a_value(cause):
+        why = printable(
+            f"{place[0].f_code.co_filename}:{place[1]} needs a value that depends on a tensor's "
+            "data, as `if` and `range` do. Keep it a tensor, with torch.where or "
+            "torch.cond. An integer from `.item()` may serve as a size or an index."
+        )
+    return UnsupportedError(f"PyTorch could not trace the model: {why}")
+
+
 def _run_source(source: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     """Frames above this one are not the model's."""
     return source(*inputs)
@@ -134,8 +162,4 @@ def _stand_in(x: Any) -> Any:
     """A tensor of its own for each input: torch.export would tie together inputs that are one."""
     if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.is_nested:
         return x
-    return (
-        torch.empty_strided(x.shape, x.stride(), dtype=torch.float32)
-        if x.is_quantized
-        else x.detach()
-    )
+    return float_stand_in(x) if x.is_quantized else x.detach()

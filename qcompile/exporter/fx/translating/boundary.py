@@ -113,12 +113,18 @@ def translate(
         for name, structure in zip(boundary.names, boundary.arguments, strict=True)
         for leaf in structure.leaf_names(name)
     ]
+    examples = [placeholders[key].meta.get("val") for key in given]
+    sizes.name(boundary.request.names_in(examples) if boundary.request else ())
     operands: dict[str, Any] = {}
     specs: dict[str, Any] = {}
     first_buffers: dict[str, int] = {}
     for position, (key, name) in enumerate(zip([*given, *shared], [*names, *shared], strict=True)):
         example, first_buffers[key] = placeholders[key].meta.get("val"), len(inputs.nodes)
-        operands[key], specs[key] = inputs.add(name, example, boundary.natives.get(position))
+        is_native = key in shared and boundary.weights[key].is_quantized
+        native = (
+            Quantization.of(boundary.weights[key]) if is_native else boundary.natives.get(position)
+        )
+        operands[key], specs[key] = inputs.add(name, example, native)
     for key, tensor in boundary.weights.items():
         operands.setdefault(key, stored_constant(tensor, boundary.open_weights))
     initial = {key: x.read() for key, x in operands.items() if isinstance(x, Storage)}
@@ -167,11 +173,16 @@ def translate(
         if specs[key].scheme is None:
             places.append((len(outputs), first_buffers[key]))
         outputs += _buffers(operands[key].read(), specs[key].order)
-        updates.append(
-            (list(specs).index(key), _spec(specs[key].name, operands[key].read(), specs[key].order))
-        )
+        update = _spec(specs[key].name, operands[key].read(), specs[key].order)
+        if (update.scheme, update.axis) != (specs[key].scheme, specs[key].axis):
+            raise UnsupportedError(
+                printable(
+                    f"the model would change the scheme or the channel axis of {update.name!r}"
+                )
+            )
+        updates.append((list(specs).index(key), update))
 
-    _add_guards(translation, boundary, [placeholders[key].meta.get("val") for key in given])
+    _add_guards(translation, boundary, examples)
     solvable = solve_sizes((formula, 0) for formula, _ in inputs.given_sizes)
     for formula, source in inputs.given_sizes:
         if not symbols_of(formula) <= solvable.keys():
