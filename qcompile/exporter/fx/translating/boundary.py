@@ -104,7 +104,7 @@ def translate(
     module: torch.fx.GraphModule, boundary: Boundary, shared: Sequence[str] = ()
 ) -> Captured:
     """`shared` names the weights that the model mutates; they become inputs."""
-    translation = Translation()
+    translation = Translation(boundary.assumptions)
     inputs, sizes = Inputs(translation), translation.sizes
     placeholders = {node.name: node for node in module.graph.find_nodes(op="placeholder")}
     given = [name for name in placeholders if name not in boundary.weights]

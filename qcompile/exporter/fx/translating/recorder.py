@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from qcompile.errors import UnsupportedError
+from qcompile.exporter.fx.guards import Assumptions
 from qcompile.exporter.fx.restated.decompositions import op_name
 from qcompile.exporter.fx.tensors import array_of
 from qcompile.exporter.fx.translating.aliasing import Storage
@@ -28,9 +29,11 @@ Apply = Callable[[OpOverload, Arguments, Arguments, Any], Any]
 class Recorder(TorchDispatchMode):
     """Translates the ops that a decomposition runs on fake tensors."""
 
-    def __init__(self, apply: Apply, known: list[tuple[torch.Tensor, Storage]]) -> None:
+    def __init__(
+        self, apply: Apply, known: list[tuple[torch.Tensor, Storage]], assumptions: Assumptions
+    ) -> None:
         super().__init__()
-        self._apply = apply
+        self._apply, self._assumptions = apply, assumptions
         self._known = {id(tensor): (tensor, storage) for tensor, storage in known}
         self.last = ""
 
@@ -46,7 +49,8 @@ class Recorder(TorchDispatchMode):
         examples = (args, kwargs or {})
         if pytree.tree_any(is_wrapper_subclass, examples):
             return NotImplemented  # the subclass goes first, and its plain ops come here
-        result = func(*args, **examples[1])
+        with self._assumptions.within(func.overloadpacket.__name__):
+            result = func(*args, **examples[1])
         if func.namespace == "prim" or func.overloadpacket.__name__.startswith(("sym_", "is_")):
             return result
         self.last = op_name(func)

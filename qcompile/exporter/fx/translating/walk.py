@@ -12,7 +12,7 @@ import torch
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.captured import MOST_AXES, MOST_NODES, SourceCall
 from qcompile.exporter.fx import aten, markers, registry  # noqa: F401  (aten registers the translators)
-from qcompile.exporter.fx.guards import requiring_choices
+from qcompile.exporter.fx.guards import Assumptions, requiring_choices
 from qcompile.exporter.fx.native.value import Native, Value, codes_of, moved
 from qcompile.exporter.fx.restated.complex_numbers import has_complex, real_form
 from qcompile.exporter.fx.restated.decompositions import decompositions, op_name
@@ -73,8 +73,8 @@ class _UnknownOperandError(Exception):
 class Translation:
     """Values are `Storage`s for tensors. Symbolic numbers stay torch's until an op needs them."""
 
-    def __init__(self) -> None:
-        self.sizes = TorchSizes()
+    def __init__(self, assumptions: Assumptions | None = None) -> None:
+        self.sizes, self._assumptions = TorchSizes(), assumptions or Assumptions()
         self.eager_faults: list[str] = []
         self.joined: list[tuple[Node, Node]] = []
         self.calls: list[SourceCall] = []
@@ -344,7 +344,9 @@ class Translation:
         args, kwargs = pytree.tree_unflatten(leaves, spec)
         args = [list(x) if isinstance(x, list) else x for x in args]  # FX's lists are immutable
         recorder = Recorder(
-            self.apply, [x for pair in zip(leaves, values, strict=True) for x in plain_pairs(*pair)]
+            self.apply,
+            [x for pair in zip(leaves, values, strict=True) for x in plain_pairs(*pair)],
+            self._assumptions,
         )
         self._depth += 1
         try:
