@@ -227,7 +227,9 @@ class Signature:
     def is_whole_call(self, value: Any) -> bool:
         """Whether a lone argument holds the inputs by name, as a tokenizer's output does."""
         takes_a_dict = [x.kind for x in self.arguments] == ["dict"]
-        return isinstance(value, Mapping) and not takes_a_dict and set(value) == set(self.names)
+        if takes_a_dict or not isinstance(value, Mapping):
+            return False
+        return all(isinstance(key, str) for key in value) and any(x in value for x in self.names)
 
     def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """The leaves of a call's arguments, in the order of `inputs`."""

@@ -98,3 +98,14 @@ def test_a_tokenizers_output_in_each_form(kind, as_one):
         assert torch.equal(compiled(batch), by_name(**batch))
         assert torch.equal(compiled(dict(batch)), by_name(**batch))
         assert as_one or torch.equal(compiled(**batch), by_name(**batch))
+
+
+def test_slips_with_a_tokenizers_output_are_named():
+    def model(input_ids):
+        return input_ids.flip(1)
+
+    encoded = transformers.BatchEncoding({"input_ids": [[1, 2]]})
+    with pytest.raises(qcompile.UnsupportedError, match="return_tensors"):
+        qcompile.compile(model, encoded)
+    with pytest.raises(qcompile.UnsupportedError, match="give the mapping itself"):
+        qcompile.compile(model, (encoded.convert_to_tensors("pt"),))

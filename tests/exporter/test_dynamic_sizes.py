@@ -132,3 +132,17 @@ def test_a_dimension_keeps_its_name(name, count):
     assert x == name and len({x, y, compiled.outputs[0].shape[0]}) == 3
     inputs = rows(5), rows(4)
     assert_same(compiled(*inputs), model(*inputs))
+
+
+def test_one_name_is_one_size_though_the_example_has_one_row():
+    batch = {0: Dim("batch")}
+    compiled = matches_eager(lambda x, y: (-x, -y), rows(1), rows(1), dynamic_shapes=(batch, batch))
+    assert [x.shape for x in (*compiled.inputs, *compiled.outputs)] == [("batch", 6)] * 4
+    with pytest.raises(qcompile.InputError, match="y has 3 on axis 0"):
+        compiled(rows(2), rows(3))
+
+
+def test_an_exported_program_keeps_its_names():
+    shapes = ({0: Dim("batch"), 1: 2 * Dim("pairs")},)
+    program = torch.export.export(torch.nn.ReLU(), (rows(3),), dynamic_shapes=shapes)
+    assert qcompile.compile(program).inputs[0].shape == ("batch", "2*pairs")

@@ -240,6 +240,17 @@ def test_a_buffer_that_the_model_updates(name):
         assert_same(loaded(*inputs), eager(*inputs))
 
 
+def test_a_buffer_as_a_result():
+    def model(x):
+        k[0] = x
+        return k, table
+
+    k, table, x = native(3, 4), per_channel(2, 3), torch.randn(4)
+    compiled, expected = qcompile.compile(model, (x,)), assigned(k, 0, x)
+    assert_same(compiled(x), (expected, table))
+    assert_same(k, expected)
+
+
 def test_a_buffer_keeps_its_scheme():
     model = Cache(per_channel(3, 4), UPDATES["with new parameters"])
     with pytest.raises(qcompile.UnsupportedError, match="change the scheme"):

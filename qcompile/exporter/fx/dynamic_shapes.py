@@ -210,3 +210,15 @@ def request_for(source: Any, examples: tuple[Any, ...], dynamic_shapes: Any) -> 
         raise InputError(
             "dynamic_shapes must nest as the inputs do, with a Dim or None for an axis"
         ) from None
+
+
+def exported_names(leaves: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """As `Request.names_in`, for an exported program. One that has been saved has lost them."""
+    shapes = (x.shape if isinstance(x, torch.Tensor) else [x] for x in leaves)
+    for size in (x for shape in shapes for x in shape if isinstance(x, torch.SymInt)):
+        environment = size.node.shape_env
+        given = getattr(environment, "source_name_to_debug_name", {})
+        for symbol in size.node.expr.free_symbols if given else ():
+            # The source of the `n` in `2 * n` is that name itself.
+            names = (given.get(x.name, x.name) for x in environment.var_to_sources.get(symbol, ()))
+            yield from ((name, size) for name in names if name.isidentifier())

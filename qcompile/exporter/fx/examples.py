@@ -49,3 +49,16 @@ def with_dicts_like(original: Any, plain: Any) -> Any:
         return result
 
     return pytree.tree_map(restored, original, plain)
+
+
+def advice_on(examples: Sequence[Any]) -> str:
+    """For a model that failed on its inputs: the usual slips with a tokenizer's output."""
+    plain = with_plain_dicts(tuple(examples))
+    has_lists = any(isinstance(x, list | dict) for x in plain)
+    if has_lists and all(type(x) is int for x in pytree.tree_leaves(plain)):
+        return '. The examples hold lists of integers; a tokenizer needs return_tensors="pt".'
+    if len(examples) == 1 and isinstance(examples[0], Mapping):
+        return (
+            ". For inputs that go by keyword, give the mapping itself, not a tuple that holds it."
+        )
+    return ""

@@ -57,12 +57,11 @@ class TorchSizes(SizeRecord):
         self.misjudged: set[sympy.Symbol] = set()
 
     def name(self, sizes: Iterable[tuple[str, int | torch.SymInt]]) -> None:
-        """Gives these names to the sizes' symbols, before they are declared."""
+        """Names the sizes' symbols, before they are declared. One name is one size."""
         for name, size in sizes:
             if isinstance(size, torch.SymInt) and len(symbols := size.node.expr.free_symbols) == 1:
                 [symbol] = symbols
-                if symbol_named(name).key not in self._names.values():
-                    self._names.setdefault(symbol, symbol_named(name).key)
+                self._names.setdefault(symbol, symbol_named(name).key)
 
     def declare(self, size: int | torch.SymInt, *, signed: bool = False) -> Dim:
         """A size that the caller supplies. Symbols with no name are numbered as they appear."""

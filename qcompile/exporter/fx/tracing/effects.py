@@ -14,7 +14,7 @@ from qcompile.exporter.fx.tracing.bindings import Bindings, Change, reached_from
 from qcompile.exporter.fx.tracing.holders import is_a
 from qcompile.exporter.fx.tracing.mode import Tracing
 from qcompile.report import printable
-from qcompile.torch_private import pytree
+from qcompile.torch_private import pytree, untraced
 
 
 def refusal(name: str, why: str) -> UnsupportedError:
@@ -22,6 +22,11 @@ def refusal(name: str, why: str) -> UnsupportedError:
         printable(f"the model changes {name!r} as it runs, {why}. ")
         + "Keep state in a buffer of fixed shape, and return other values as results."
     )
+
+
+def _is_real_native(value: Any) -> bool:
+    with untraced():
+        return is_a(value, torch.Tensor) and value.is_quantized
 
 
 def reproduce(bindings: Bindings, tracing: Tracing, result: Any) -> tuple[Any, list[Change]]:
@@ -44,8 +49,10 @@ def reproduce(bindings: Bindings, tracing: Tracing, result: Any) -> tuple[Any, l
             raise refusal(change.name, "and its old tensor is in use elsewhere")
         else:
             writes.append((old, new.clone()))
-    # The result may be one of the old tensors, which eager leaves as they were.
-    result = pytree.tree_map_only(torch.Tensor, torch.clone, result) if writes else result
+    # The result may be one of the old tensors, which eager leaves as they were. And only an op
+    # gives a real native tensor its stand-in.
+    if writes or pytree.tree_any(_is_real_native, result):
+        result = pytree.tree_map_only(torch.Tensor, torch.clone, result)
     for old, new in writes:
         old.copy_(new)
     return result, caches

@@ -12,7 +12,7 @@ from torch.export import Dim, ExportedProgram
 
 from qcompile.errors import Error, UnsupportedError
 from qcompile.exporter.fx.dynamic_shapes import Request, argument_names
-from qcompile.exporter.fx.examples import with_dicts_like, with_plain_dicts
+from qcompile.exporter.fx.examples import advice_on, with_dicts_like, with_plain_dicts
 from qcompile.exporter.fx.native.quantization import Quantization, float_stand_in
 from qcompile.exporter.fx.restated import batched_nms
 from qcompile.exporter.fx.restated.observers import Observing
@@ -63,7 +63,7 @@ class Trace:
                     larger, request.loosened(Dim.DYNAMIC, but_automatic=True)
                 )
             except _NotTracedError:
-                raise _explained(error.__cause__) from error.__cause__
+                raise _explained(error.__cause__, examples) from error.__cause__
 
     def _exported(self, stand_ins: tuple[Any, ...], shapes: Any) -> ExportedProgram:
         try:
@@ -137,13 +137,15 @@ def _as_not_traced() -> Iterator[None]:
         raise _NotTracedError from error
 
 
-def _explained(cause: BaseException | None) -> UnsupportedError:
+def _explained(cause: BaseException | None, examples: Sequence[Any]) -> UnsupportedError:
     if "transformers.cache_utils" in str(cause):
         return UnsupportedError(
             "the model returns a transformers cache, which is no tensor. Use "
             "qcompile.compile_decoder, or set model.config.use_cache = False."
         )
     why = f"{type(cause).__name__}: {cause}"
+    if isinstance(cause, AttributeError | TypeError):
+        why += advice_on(examples)
     if place := number_calls.needing_a_value(cause):
         why = printable(
             f"{place[0].f_code.co_filename}:{place[1]} needs a value that depends on a tensor's "

@@ -10,7 +10,7 @@ import torch
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.captured import MOST_AXES, Captured, unsupported
-from qcompile.exporter.fx.dynamic_shapes import Request
+from qcompile.exporter.fx.dynamic_shapes import Request, exported_names
 from qcompile.exporter.fx.guards import Assumptions
 from qcompile.exporter.fx.markers import codes_dtype
 from qcompile.exporter.fx.native.quantization import Quantization
@@ -114,7 +114,9 @@ def translate(
         for leaf in structure.leaf_names(name)
     ]
     examples = [placeholders[key].meta.get("val") for key in given]
-    sizes.name(boundary.request.names_in(examples) if boundary.request else ())
+    sizes.name(
+        boundary.request.names_in(examples) if boundary.request else exported_names(examples)
+    )
     operands: dict[str, Any] = {}
     specs: dict[str, Any] = {}
     first_buffers: dict[str, int] = {}
