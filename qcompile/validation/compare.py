@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ def differences(
     name: str, actual: Any, expected: Any, structure_only: bool = False
 ) -> Iterator[str]:
     """Bit for bit, or else only in nesting, dtypes and shapes."""
-    ours, theirs = (dict(_leaves(name, value)) for value in (actual, expected))
+    ours, theirs = (dict(leaves(name, value)) for value in (actual, expected))
     if list(ours) != list(theirs):
         yield f"{name}: has the parts {list(ours)}, but the reference has {list(theirs)}"
         return
@@ -39,41 +39,53 @@ def differences(
 
 def differ_only_in_sizes(actual: Any, expected: Any) -> bool:
     """Whether some shapes differ, although the nesting, dtypes and ranks agree."""
-    both = [{path: np.asarray(x) for path, x in _leaves("", value)} for value in (actual, expected)]
+    both = [{path: np.asarray(x) for path, x in leaves("", value)} for value in (actual, expected)]
     kinds = [[(path, x.dtype, x.ndim) for path, x in each.items()] for each in both]
     return kinds[0] == kinds[1] and any(
         x.shape != both[1][path].shape for path, x in both[0].items()
     )
 
 
-def _norms(actual: Any, expected: Any) -> tuple[float, float, bool]:
-    """Of the difference and of `expected`, where both are finite; and whether the rest agrees."""
-    signal, noise, agrees = 0.0, 0.0, True
-    for (_, ours), (_, theirs) in zip(_leaves("", actual), _leaves("", expected), strict=False):
-        if isinstance(ours, np.ndarray) and np.shape(theirs) == ours.shape:
-            a, b = ours.astype(F64), np.asarray(theirs).astype(F64)
-            finite = np.isfinite(a) & np.isfinite(b)
-            signal += np.square(b[finite]).sum()
-            noise += np.square(a[finite] - b[finite]).sum()
-            agrees &= np.array_equal(np.isfinite(a), np.isfinite(b))
-        else:
-            agrees &= not isinstance(ours, np.ndarray)
-    return math.sqrt(noise), math.sqrt(signal), agrees
-
-
-def distances(actual: Any, expected: Any) -> tuple[float, float]:
-    """From `actual` to `expected`, and from zero. A misplaced infinity or NaN is infinitely far."""
-    noise, signal, agrees = _norms(actual, expected)
-    return noise if agrees else math.inf, signal
-
-
 def signal_to_noise(actual: Any, expected: Any) -> float:
-    """In decibels, over all the finite elements of results of one structure."""
-    noise, signal, _ = _norms(actual, expected)
-    return float(20 * np.log10(max(signal, 1e-150) / noise)) if noise else np.inf
+    """In decibels, over the parts of one shape. Infinity and NaN count only where misplaced."""
+    signal, noise = 0.0, 0.0
+    for (_, ours), (_, theirs) in zip(leaves("", actual), leaves("", expected), strict=False):
+        if isinstance(ours, np.ndarray) and np.shape(theirs) == ours.shape:
+            real = np.asarray(theirs).astype(F64)
+            signal = math.hypot(signal, norm(real[np.isfinite(real)]))
+            noise = math.hypot(noise, norm(gaps(ours, real)))
+    return decibels(signal, noise)
 
 
-def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def decibels(signal: float, noise: float) -> float:
+    if noise in (0, math.inf):
+        return -math.inf if noise else math.inf
+    return 20 * (math.log10(max(signal, 1e-150)) - math.log10(noise))
+
+
+def gaps(actual: Array, expected: Array) -> Array:
+    """A misplaced infinity or NaN is infinitely far."""
+    a, b = actual.astype(F64), expected.astype(F64)
+    with np.errstate(all="ignore"):
+        apart = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.abs(a - b))
+    return np.where(np.isnan(apart), math.inf, apart)
+
+
+def norm(values: Array) -> float:
+    largest = float(np.abs(values).max(initial=0))
+    return (
+        largest
+        if largest in (0, math.inf)
+        else largest * math.sqrt(np.square(values / largest).sum())
+    )
+
+
+def has_numbers(arrays: Iterable[Array]) -> bool:
+    """Whether there is an element that a fault could have changed."""
+    return any((x == x).any() for x in arrays)
+
+
+def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """A native quantized tensor counts as its codes and its parameters."""
     for keys, leaf in pytree.tree_leaves_with_path(value):
         path = name + pytree.keystr(keys)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from qcompile.exporter.fx.examples import with_dicts_like, with_plain_dicts
 from qcompile.exporter.fx.tensors import tensor_of
 from qcompile.exporter.fx.tracing.bindings import Bindings
+from qcompile.ir.types import Array
 from qcompile.torch_private import buffers_of, is_wrapper_subclass, pytree
-from qcompile.validation.compare import differences
+from qcompile.validation.compare import differences, leaves
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,17 @@ class Outcome:
     output: Any
     tensors: dict[str, Any]  # each input and buffer afterwards, by a phrase that names it
     changed: frozenset[str]
+
+    def arrays(self, written: Collection[str]) -> dict[str, Array]:
+        """The numbers that it gave, and those that it left in these tensors."""
+        parts = {f"after the call, {x}": self.tensors[x] for x in written if x in self.tensors}
+        found = (x for pair in {"output": self.output, **parts}.items() for x in leaves(*pair))
+        return {name: np.asarray(x) for name, x in found if isinstance(x, np.ndarray | int | float)}
+
+
+def map_inputs(function: Callable[[Any], Any], inputs: tuple[Any, ...]) -> Any:
+    """Also within a tokenizer's output."""
+    return with_dicts_like(inputs, pytree.tree_map(function, with_plain_dicts(inputs)))
 
 
 def _copy(value: Any) -> Any:
@@ -43,7 +56,7 @@ class Sandbox:
     """Every run starts from the caller's inputs and the reference's buffers as they are now."""
 
     def __init__(self, inputs: Sequence[Any], reference: Any) -> None:
-        self._inputs = tuple(inputs)
+        self.inputs = tuple(inputs)
         owner = getattr(reference, "__self__", reference)
         modules = list(owner.named_modules()) if isinstance(owner, torch.nn.Module) else ()
         self._tables = [(f"{name}." * bool(name), buffers_of(module)) for name, module in modules]
@@ -75,7 +88,7 @@ class Sandbox:
     def run(self, model: Callable[..., Any], state: Mapping[str, Any]) -> Outcome:
         """`state` are the tensors that the model writes to, if those may not be the reference's."""
         own = {name: tensor_of(x) if isinstance(x, np.ndarray) else x for name, x in state.items()}
-        inputs = pytree.tree_map(_copy, self._inputs)
+        inputs = map_inputs(_copy, self.inputs)
         with torch.no_grad(), self._restored([*own.values(), *self._buffers.values()]) as bindings:
             for name, tensor in own.items():
                 twin = self._buffers.get(name)
@@ -96,7 +109,8 @@ class Sandbox:
 
     def _record(self, inputs: Sequence[Any], own: Mapping[str, torch.Tensor]) -> dict[str, Any]:
         named = {
-            f"input{pytree.keystr(path)}": x for path, x in pytree.tree_leaves_with_path(inputs)
+            f"input{pytree.keystr(path)}": x
+            for path, x in pytree.tree_leaves_with_path(with_plain_dicts(inputs))
         }
         named |= {f"buffer {name!r}": x for name, x in {**self._named_buffers(), **own}.items()}
         return {name: _copy(x) for name, x in named.items()}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from qcompile.exporter.captured import Captured
@@ -14,6 +15,8 @@ from qcompile.passes.pipeline import optimize
 
 Key = tuple[str, str, int]
 _ROUNDING = {"add", "sub", "mul", "div", "fma", "sqrt"}
+# These ops promise equal bits, however often they round.
+_FIXED_FORMULAS = re.compile(r"choose_qparams|quantize(_|linear|$)", re.IGNORECASE)
 
 
 def is_inexact(node: Node) -> bool:
@@ -56,13 +59,40 @@ class Results:
         return self._of({node.origin for node in self.graph.nodes if is_inexact(node)})
 
     @cached_property
+    def weight_layers(self) -> list[Node]:
+        """Those of the products that have a constant operand."""
+        products = (x for x in self.graph.nodes if isinstance(x.op, ops.Contraction))
+        return self._of({x.origin for x in products if not self.computed.issuperset(x.inputs)})
+
+    @cached_property
+    def rounded(self) -> set[Node]:
+        """Those of the ops that sum, approximate or quantize data."""
+        nodes = (x for x in self.computed if is_inexact(x) or isinstance(x.op, ops.Quantize))
+        return set(self._of({x.origin for x in nodes}))
+
+    @cached_property
     def cuts(self) -> list[Node]:
         """Between two of these, a small difference cannot become a large one."""
-        quantizing = self._of(
-            {x.origin for x in self.graph.nodes if isinstance(x.op, ops.Quantize)}
-        )
-        chosen = {*self.layers, *quantizing, *self.graph.outputs}
+        chosen = {*self.layers, *self.rounded, *self.graph.outputs}
         return [node for node in self.graph.nodes if node in chosen]
+
+    @cached_property
+    def parents(self) -> dict[Node, list[Node]]:
+        """For each node, the nearest results and inputs that it is computed from."""
+        found: dict[Node, list[Node]] = {}
+        for node in self.graph.nodes:
+            operands = (x for x in node.inputs if x in self.computed)
+            nearest = ([x] if x in self.keys or not x.inputs else found[x] for x in operands)
+            found[node] = list(dict.fromkeys(x for each in nearest for x in each))
+        return found
+
+    @cached_property
+    def children(self) -> dict[Node, list[Node]]:
+        found: dict[Node, list[Node]] = {node: [] for node in self.graph.nodes}
+        for node in self.keys:
+            for parent in self.parents[node]:
+                found[parent].append(node)
+        return found
 
     def next_quantize(self, node: Node) -> Node | None:
         """The one that rounds this result, after any activation, residual or move."""
@@ -82,25 +112,29 @@ class Results:
         return node
 
 
-def is_formula(steps: Sequence[Node]) -> bool:
+def is_arithmetic(node: Node) -> bool:
+    return isinstance(node.op, ops.Math) and is_float(node.dtype) and node.op.function in _ROUNDING
+
+
+def is_formula(op: str, steps: Sequence[Node]) -> bool:
     """Whether one source op rounds several times, so that its bits depend on how it is written."""
-    rounding = [
-        x
-        for x in steps
-        if isinstance(x.op, ops.Math) and is_float(x.dtype) and x.op.function in _ROUNDING
-    ]
     requantizes = {ops.Quantize, ops.Dequantize} <= {type(x.op) for x in steps}
-    return len(rounding) + requantizes > 1
+    return sum(map(is_arithmetic, steps)) + requantizes > 1 and not _FIXED_FORMULAS.search(op)
 
 
-def has_formulas(graph: Graph) -> bool:
+def formulas(nodes: Iterable[Node]) -> set[Origin]:
     by_origin: dict[Origin, list[Node]] = {}
-    for node in graph.all_nodes():
+    for node in nodes:
         by_origin.setdefault(node.origin, []).append(node)
-    return any(
-        is_formula(steps)
-        for origin, steps in by_origin.items()
-        if not origin.op.startswith("choose_qparams")
+    return {origin for origin, steps in by_origin.items() if is_formula(origin.op, steps)}
+
+
+def has_exact_sums(steps: Sequence[Node]) -> bool:
+    """Whether nothing rounds in these steps, although they may be an integer product's."""
+    inexact = [x for x in steps if is_inexact(x)]
+    return not inexact or (
+        all(isinstance(x.op, ops.Contraction) for x in inexact)
+        and not any(is_float(x.dtype) for x in steps)
     )
 
 

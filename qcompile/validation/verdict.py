@@ -8,9 +8,19 @@ from dataclasses import dataclass, field
 
 from qcompile.errors import InputError
 from qcompile.report import format_table, printable
-from qcompile.validation.layers import Layer
+from qcompile.validation.probing.layers import Layer
 
+NOTHING_COMPARED = "nothing was compared"
 _MOST_SHOWN = 12
+
+
+@dataclass
+class Findings:
+    """A `Validation` in the making."""
+
+    differences: list[str] = field(default_factory=list)
+    method: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,7 @@ class Validation:
     method: str
     notes: tuple[str, ...] = ()  # faults of the reference or the calibration, and overflows
     layers: tuple[Layer, ...] = ()
+    warning: str = ""  # the gravest note, in a few words
     _reproduce: Callable[[str | os.PathLike[str]], None] | None = field(
         default=None, repr=False, compare=False
     )
@@ -29,11 +40,19 @@ class Validation:
     def ok(self) -> bool:
         return not self.differences
 
+    @property
+    def headline(self) -> str:
+        is_unchecked = not self.ok and all(x.startswith(NOTHING_COMPARED) for x in self.differences)
+        verdict = "ok" if self.ok else "UNCHECKED" if is_unchecked else "MISMATCH"
+        warning = f", {'but' if self.ok else 'and'} {self.warning}" * bool(self.warning)
+        count = len(self.notes)
+        return verdict + warning + f" ({count} note{'s' * (count > 1)})" * bool(count)
+
     def __bool__(self) -> bool:
         return self.ok
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Validation, (self.differences, self.method, self.notes, self.layers)
+        return Validation, (self.differences, self.method, self.notes, self.layers, self.warning)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a zip file with the first op that diverges, its inputs and its right result."""
@@ -42,7 +61,7 @@ class Validation:
         self._reproduce(path)
 
     def __str__(self) -> str:
-        lines = [f"{'ok' if self.ok else 'MISMATCH'}: {self.method}"]
+        lines = [f"{self.headline}: {self.method}"]
         for prefix, entries in (("", self.differences), ("note: ", self.notes)):
             lines += [f"  {prefix}{entry}" for entry in entries[:_MOST_SHOWN]]
             lines += [f"  ... and {len(entries) - _MOST_SHOWN} more"] * (len(entries) > _MOST_SHOWN)

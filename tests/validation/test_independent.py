@@ -130,3 +130,16 @@ def test_a_mask_is_no_overflow():
 def test_rounding_is_no_alarm(model):
     result = validated(model, torch.randn(7, 500))
     assert result.ok, result
+
+
+@pytest.mark.parametrize("ending", [lambda x: q(x, 0.02, 0), lambda x: x.argmax(1)])
+def test_a_fault_between_quantized_ops(ending, monkeypatch):
+    def model(x):
+        y = dq(q(x.tanh(), 0.01, 128), 0.01, 128) + 1
+        y[:, :5].mul_(0.2)
+        return ending(y)
+
+    x = torch.randn(40, 16)
+    assert validated(model, x).ok
+    monkeypatch.setattr(aliasing.View, "write", aliasing.Storage.write)
+    assert "the whole is far from eager" in validated(model, x).differences[0]

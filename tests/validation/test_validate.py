@@ -1,9 +1,14 @@
+import pickle
+from collections import UserDict
+
+import numpy as np
 import pytest
 import torch
 
 import qcompile
 from tests import graphs
 from tests.graphs import codes, dq, native, q
+from tests.onnx_graphs import model_of
 
 
 def validated(source, reference, *inputs):
@@ -100,3 +105,103 @@ def test_rounding_may_move_a_size_that_depends_on_data():
     result = qcompile.validate(compiled, model, (x, limits))
     assert result.ok and "rounds to other sizes" in result.method, result
     assert not qcompile.validate(compiled, lambda *a: model(*a)[1:], (x, limits)).ok
+
+
+@pytest.mark.parametrize("x", [torch.ones(0, 3), torch.full((2, 3), torch.nan)])
+def test_results_without_numbers_are_not_ok(x):
+    result = validated(torch.neg, torch.abs, x)
+    assert not result.ok and str(result).startswith("UNCHECKED")
+
+
+def test_an_empty_result_is_ok_if_the_ops_before_it_had_numbers():
+    def model(x):
+        return x[x * 2 > 9]
+
+    assert validated(model, model, torch.ones(4)).ok
+
+
+@pytest.mark.parametrize("role", ["reference", "float_model"])
+@pytest.mark.parametrize(
+    ("misfit", "message"),
+    [
+        (torch.nn.Linear(5, 2), "does not run on these inputs: RuntimeError: mat1 and mat2"),
+        (lambda a, b: a + b, "does not run on these inputs: TypeError"),
+        ({"weight": torch.ones(3)}, "must be a module, .* not dict"),
+        ("missing.onnx", "cannot be opened"),
+        (model_of("(float[7] x) => (float[7] y) { y = Neg(x) }"), "on these inputs"),
+        (model_of("(float[3] a, float[3] b) => (float[3] y) { y = Add(a, b) }"), "these inputs"),
+    ],
+)
+def test_a_model_that_does_not_fit_is_named(role, misfit, message):
+    x = torch.ones(3)
+    given = {"reference": torch.neg, role: misfit}
+    with pytest.raises(qcompile.InputError, match=f"{role} .*{message}"):
+        qcompile.validate(qcompile.compile(torch.neg, (x,)), inputs=(x,), **given)
+
+
+@pytest.mark.parametrize("misfit", [lambda x: x[:2], lambda x: (x, x)])
+def test_other_results_than_the_compiled_models(misfit):
+    x = torch.ones(3)
+    compiled = qcompile.compile(torch.tanh, (x,))
+    assert not qcompile.validate(compiled, lambda x: misfit(x.tanh()), (x,)).ok
+    with pytest.raises(qcompile.InputError, match="float_model does not fit"):
+        qcompile.validate(compiled, torch.tanh, (x,), float_model=misfit)
+
+
+def test_a_compiled_model_is_no_reference():
+    x = torch.ones(3)
+    first, second = (qcompile.compile(torch.neg, (x,)) for _ in range(2))
+    for reference in first, second:
+        with pytest.raises(qcompile.InputError, match="source"):
+            qcompile.validate(first, reference, (x,))
+
+
+def test_a_program_that_was_exported_by_keyword():
+    class Scaled(torch.nn.Module):
+        def forward(self, x, *, by):
+            return x * by
+
+    x = torch.randn(3)
+    program = torch.export.export(Scaled(), (x,), {"by": x + 1})
+    assert qcompile.validate(qcompile.compile(program), program, {"x": x, "by": x - 1}).ok
+
+
+def test_native_tensors_may_come_as_arrays():
+    def model(x, y):
+        return x.flip(0), y.dequantize()
+
+    scales, zeros = torch.tensor([0.1, 0.2, 0.3]).double(), torch.tensor([1, 2, 3])
+    x, y = native(5), torch.quantize_per_channel(torch.rand(2, 3), scales, zeros, 1, torch.qint8)
+    arrays = (
+        qcompile.QuantizedArray(x.int_repr().numpy(), 0.25, 7),
+        qcompile.QuantizedArray(y.int_repr().numpy(), scales.numpy(), zeros.numpy()),
+    )
+    compiled = qcompile.compile(model, (x, y))
+    assert qcompile.validate(compiled, model, arrays).ok
+    assert not qcompile.validate(compiled, lambda x, y: (x, y.dequantize()), arrays).ok
+
+
+def test_a_tokenizers_output_of_arrays_stays_as_it_was():
+    def model(batch):
+        return batch["ids"].add_(1)
+
+    batch = UserDict(ids=np.arange(3))
+    assert validated(model, model, batch).ok
+    assert batch["ids"].tolist() == [0, 1, 2]
+
+
+def test_a_loaded_model_with_a_native_buffer():
+    class Keeper(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("kept", native(5))
+
+        def forward(self, x):
+            before = self.kept.dequantize()
+            self.kept.copy_(x)
+            return before
+
+    model, x = Keeper(), native(5, scale=0.3)
+    loaded = pickle.loads(pickle.dumps(qcompile.compile(model, (x,))))
+    assert qcompile.validate(loaded, model, (x,)).ok
+    assert torch.equal(loaded(x), model(x))

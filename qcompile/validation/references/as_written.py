@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -48,6 +49,12 @@ class Evaluation:
 
     def values(self, nodes: Sequence[Node], intercept: Interceptor | None = None) -> list[Array]:
         return evaluate_nodes(nodes, self.known, self.sizes, self._captured.functions, intercept)
+
+    def knowing(self, known: dict[Node, Array]) -> Evaluation:
+        """The same call, from these values alone."""
+        other = copy(self)
+        other.known = known
+        return other
 
     def in_turn(self, nodes: Sequence[Node]) -> Iterator[Node]:
         """For a caller that replaces their values. Sizes that depend on data follow those."""

@@ -1,4 +1,4 @@
-"""Runs ONNX nodes and models in ONNX Runtime, if it is installed, and in onnx's own evaluator."""
+"""Runs an ONNX model in ONNX Runtime, if that is installed, and in onnx's own evaluator."""
 
 from __future__ import annotations
 
@@ -8,163 +8,199 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import torch
 from onnx import helper, numpy_helper
+from onnx.external_data_helper import uses_external_data
 from onnx.reference import ReferenceEvaluator
 
 from qcompile.exporter.captured import Captured, SourceCall
 from qcompile.exporter.fx.tensors import contents_of
-from qcompile.exporter.onnx.registry import MICROSOFT, MISPLACED
+from qcompile.exporter.onnx.files import all_tensors, array_of, read_model
 from qcompile.exporter.onnx.values import as_bytes, node_of
 from qcompile.ir import ops
 from qcompile.ir.graph import Node, topological
 from qcompile.ir.polynomial import Substitution
-from qcompile.ir.types import F32, I8, U8, Array
+from qcompile.ir.types import F16, F32, Array, DType
+from qcompile.validation.outcome import Outcome
+from qcompile.validation.references.interface import Answer, Whole
+from qcompile.validation.references.onnx_pieces import (
+    Piece,
+    make_exact,
+    names_read,
+    pieces_of,
+    remove_attribute,
+)
 
-# For each integer product, the positions of its weights and of their zero points.
-_WEIGHTS = {
-    "MatMulInteger": (1, 3),
-    "ConvInteger": (1, 3),
-    "DynamicQuantizeMatMul": (1, 3),
-    "MatMulIntegerToFloat": (1, 5),
-    "QAttention": (1, 7),
-    "QGemm": (3, 5),
-    "QLinearConv": (3, 5),
-    "QLinearMatMul": (3, 5),
-}
-_IR_VERSION = 10
+RUNTIME, EVALUATOR = "ONNX Runtime", "onnx's reference evaluator"
+_IR_VERSION = 10  # ONNX Runtime refuses versions that are newer than itself
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 @cache
 def _onnx_runtime() -> Any:
+    """The module that defines the session: users replace the package's with qcompile's."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
-        runtime = import_module("onnxruntime")
-    except ImportError:
+        import_module("onnxruntime").disable_telemetry_events()
+        return import_module("onnxruntime.capi.onnxruntime_inference_collection")
+    except (ImportError, AttributeError):
         return None
-    runtime.disable_telemetry_events()
-    return runtime
 
 
-def _in_runtime(model: Any, feeds: Mapping[str, Array]) -> list[Array] | None:
+def _in_runtime(
+    model: onnx.ModelProto | Path, feeds: Mapping[str, Array], folder: Path | None = None
+) -> list[Array] | None:
+    """`folder` has the external data of a model that is given in memory."""
     if (runtime := _onnx_runtime()) is None:
         return None
-    options = runtime.SessionOptions()
-    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    native = import_module("onnxruntime.capi._pybind_state")
+    options = native.SessionOptions()
+    options.graph_optimization_level = native.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     with suppress(Exception):  # its errors share no other base
-        source = (
-            model.SerializeToString() if isinstance(model, onnx.ModelProto) else os.fspath(model)
+        if folder:
+            options.add_session_config_entry(_DATA_FOLDER, os.fspath(folder))
+        source = os.fspath(model) if isinstance(model, Path) else model.SerializeToString()
+        session = runtime.InferenceSession(
+            source, options, ["CPUExecutionProvider"], enable_fallback=False
         )
-        return runtime.InferenceSession(source, options, ["CPUExecutionProvider"]).run(
-            None, dict(feeds)
-        )
+        return session.run(None, dict(feeds))
     return None
 
 
-def _in_evaluator(model: Any, feeds: Mapping[str, Array]) -> list[Array] | None:
+def _in_evaluator(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> list[Array] | None:
     with suppress(Exception), warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        loaded = model if isinstance(model, onnx.ModelProto) else onnx.load(model, "protobuf")
-        return [np.asarray(x) for x in ReferenceEvaluator(loaded).run(None, dict(feeds))]
+        return [np.asarray(x) for x in ReferenceEvaluator(model).run(None, dict(feeds))]
     return None
-
-
-def _alone(
-    node: onnx.NodeProto, opset: int, operands: Sequence[Array | None], results: int
-) -> onnx.ModelProto:
-    """The node, with its operands as weights."""
-    inputs = ["" if x is None else f"x{at}" for at, x in enumerate(operands)]
-    outputs = [f"y{at}" for at in range(results)]
-    single = helper.make_node(
-        node.op_type, inputs, outputs, domain="" if node.op_type in MISPLACED else node.domain
-    )
-    # Runtimes round the activations for it in ways of their own, so that is done beforehand.
-    single.attribute.extend(x for x in node.attribute if x.name != "accuracy_level")
-    weights = [
-        numpy_helper.from_array(x, name)
-        for name, x in zip(inputs, operands, strict=True)
-        if x is not None
-    ]
-    graph = helper.make_graph(
-        [single], "op", [], list(map(helper.make_empty_tensor_value_info, outputs)), weights
-    )
-    opsets = [helper.make_opsetid("", opset), helper.make_opsetid(MICROSOFT, 1)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
-
-
-def _unsigned(op: str, operands: list[Array | None]) -> list[Array | None] | None:
-    """ONNX Runtime saturates on signed weights only. None if there is no such way round."""
-    at, zero_at = _WEIGHTS.get(op, (0, 0))
-    weights, data = operands[at], operands[0]
-    if op not in _WEIGHTS or weights is None or data is None or weights.dtype != I8:
-        return operands
-    if data.dtype == I8:
-        return None
-    moved = [*operands, *[None] * (zero_at + 1 - len(operands))]
-    for place in (at, zero_at):
-        codes = moved[place]
-        moved[place] = np.asarray(
-            (np.zeros((), I8) if codes is None else codes).view(U8) ^ np.uint8(0x80)
-        )
-    return moved
-
-
-def _is_misread(node: onnx.NodeProto) -> bool:
-    """ONNX Runtime 1.32 drops the packed zero points of reordered groups."""
-    return node.op_type == "MatMulNBits" and len(node.input) > 4 and all(node.input[3:5])
 
 
 class OnnxRuntimes:
-    """Where the two differ, qcompile follows one of them, so agreeing with either is enough."""
+    """ONNX Runtime comes first. The evaluator stands in for it, and speaks for the standard."""
 
     def __init__(self, source: Any) -> None:
-        self._source = source
-        self.name = "ONNX Runtime" if _onnx_runtime() else "onnx's reference evaluator"
+        is_loaded = isinstance(source, onnx.ModelProto)
+        self._file = None if is_loaded else Path(source)
+        self._model: onnx.ModelProto = source if is_loaded else read_model(source)
+        self._stored = {x.name: x for x in self._model.graph.initializer}
+        self._dtypes: dict[str, DType] = {}
+        self.name = RUNTIME if _onnx_runtime() else EVALUATOR
+
+    def whole(self, graph: Captured, inputs: Sequence[Any]) -> Whole | None:
+        """None if neither runs the model."""
+        arrays = (contents_of(x) if isinstance(x, torch.Tensor) else np.asarray(x) for x in inputs)
+        feeds = dict(zip(graph.signature.names, arrays, strict=True))
+        self._note_dtypes(graph)
+        for name, found, flaw in self._whole_runs(graph, feeds):
+            if found:
+                outcome = Outcome(graph.signature.result.fill(iter(found)), {}, frozenset())
+                return Whole(name, outcome, flaw)
+        return None
+
+    def _whole_runs(
+        self, graph: Captured, feeds: Mapping[str, Array]
+    ) -> Iterator[tuple[str, list[Array] | None, str]]:
+        """Who ran the model, the results, and any reason to doubt them."""
+        model = onnx.ModelProto()
+        model.CopyFrom(self._model)
+        model.ir_version = min(model.ir_version, _IR_VERSION)
+        flaw = self._made_exact(model)
+        yield RUNTIME, _in_runtime(model, feeds, self._file and self._file.parent), flaw
+        if self._file:  # it follows a link to external data only from the model's own file
+            is_same = model.graph.node == self._model.graph.node
+            flaw = flaw or ("" if is_same else f"{RUNTIME} may saturate")
+            yield RUNTIME, _in_runtime(self._file, feeds), flaw
+        self._load_external_data(model)
+        is_half = any(x.dtype == F16 for x in graph.graph.all_nodes())
+        yield EVALUATOR, _in_evaluator(model, feeds), "it rounds to float16 between ops" * is_half
+
+    def ops(self, graph: Captured) -> tuple[Captured, Sequence[SourceCall]]:
+        self._note_dtypes(graph)
+        return graph, list(pieces_of(self._model, graph))
+
+    def is_group(self, call: SourceCall) -> bool:
+        return call.op.is_group
 
     def buffers(self, value: Any) -> list[Node]:
-        return [] if value is None else [as_bytes(value)]
+        return [as_bytes(value)]
 
-    def answers(self, call: SourceCall, operands: list[list[Array]]) -> Iterator[list[Array]]:
-        node, opset = call.op
-        if _is_misread(node):
-            return
-        given = [
-            x[0].view(value.dtype) if x else None
-            for x, value in zip(operands, call.operands, strict=True)
-        ]
-        own = topological(map(node_of, call.results), {node_of(x) for x in call.operands if x})
-        for step in own:
-            if isinstance(step.op, ops.RoundInBlocks) and given[0] is not None:
-                with np.errstate(all="ignore"):
-                    rows = given[0].astype(F32).reshape(-1, given[0].shape[-1])
-                    rounded = step.op.evaluate(Substitution({}), rows)
-                given[0] = rounded.reshape(given[0].shape).astype(given[0].dtype)
-        for run, arrays in (
-            (_in_runtime, given and _unsigned(node.op_type, given)),
-            (_in_evaluator, given),
-        ):
-            if arrays is not None and (
-                found := run(_alone(node, opset, arrays, len(call.results)), {})
-            ):
-                yield [
-                    x.view(node_of(y).dtype) if x.dtype == y.dtype else x
-                    for x, y in zip(found, call.results, strict=False)
-                ]
+    def answers(self, call: SourceCall, operands: list[list[Array]]) -> Iterator[Answer]:
+        piece: Piece = call.op
+        given = {
+            name: x[0].view(value.dtype)
+            for name, x, value in zip(piece.inputs, operands, call.operands, strict=True)
+        }
+        graph = helper.make_graph(
+            piece.nodes, "op", [], list(map(helper.make_empty_tensor_value_info, piece.outputs))
+        )
+        if len(piece.nodes) == 1 and not piece.is_group and piece.nodes[0].input[:1]:
+            _round_beforehand(graph.node[0], call, given)
+        graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in given.items())
+        graph.initializer.extend(
+            self._stored[x] for x in names_read(piece.nodes) if x in self._stored
+        )
+        model = helper.make_model(
+            graph,
+            opset_imports=piece.opsets,
+            functions=self._model.functions if piece.is_group else [],
+            ir_version=_IR_VERSION,
+        )
+        self._dtypes.update((name, x.dtype) for name, x in given.items())
+        self._load_external_data(model)
+        is_flawed = self._made_exact(model)
+        for name, run in [(RUNTIME, _in_runtime), (EVALUATOR, _in_evaluator)][bool(is_flawed) :]:
+            if found := run(model, {}):
+                pairs = zip(found, call.results, strict=False)
+                yield Answer(
+                    name, [x.view(node_of(y).dtype) if x.dtype == y.dtype else x for x, y in pairs]
+                )
+                if _follows_runtime(piece, given):
+                    return
 
-    def whole(self, captured: Captured, inputs: Sequence[Any]) -> tuple[Any, str, bool] | None:
-        """The model's result, what gave it, and whether that may have saturated."""
-        arrays = (contents_of(x) if isinstance(x, torch.Tensor) else np.asarray(x) for x in inputs)
-        feeds = dict(zip(captured.signature.names, arrays, strict=True))
-        if found := _in_runtime(self._source, feeds):
-            may_saturate = any(
-                x.op[0].op_type in _WEIGHTS or _is_misread(x.op[0]) for x in captured.calls
-            )
-            return captured.signature.result.fill(iter(found)), "ONNX Runtime", may_saturate
-        if found := _in_evaluator(self._source, feeds):
-            return captured.signature.result.fill(iter(found)), "onnx's reference evaluator", False
-        return None
+    def _made_exact(self, model: onnx.ModelProto) -> str:
+        flaws = [make_exact(body, self._dtypes) for body in (model.graph, *model.functions)]
+        return next(filter(None, flaws), "")
+
+    def _load_external_data(self, model: onnx.ModelProto) -> None:
+        for tensor in all_tensors(model):
+            if uses_external_data(tensor):
+                tensor.CopyFrom(numpy_helper.from_array(array_of(tensor, self._file), tensor.name))
+
+    def _note_dtypes(self, graph: Captured) -> None:
+        self._dtypes.update(
+            (name, value.dtype)
+            for call in graph.calls
+            for name, value in zip(call.op[0].input, call.operands, strict=False)
+            if value is not None
+        )
+
+
+def _follows_runtime(piece: Piece, given: Mapping[str, Array]) -> bool:
+    """Whether qcompile promises ONNX Runtime's result, even against the standard."""
+    node = piece.nodes[-1]
+    said = {x.name: helper.get_attribute_value(x) for x in node.attribute}
+    if node.op_type == "QuantizeLinear":
+        return any(x.dtype == F16 for x in given.values()) and not said.get("precision")
+    if node.op_type in ("Resize", "Upsample"):
+        return (
+            said.get("mode", b"nearest") == b"nearest"
+            and said.get("keep_aspect_ratio_policy", b"stretch") == b"stretch"
+            and said.get("coordinate_transformation_mode") != b"tf_crop_and_resize"
+        )
+    return node.op_type == "AveragePool"
+
+
+def _round_beforehand(node: onnx.NodeProto, call: SourceCall, given: dict[str, Array]) -> None:
+    """For an `accuracy_level`, each runtime rounds the activations in a way of its own."""
+    steps = topological(map(node_of, call.results), set(map(node_of, call.operands)))
+    rounding = next((x.op for x in steps if isinstance(x.op, ops.RoundInBlocks)), None)
+    remove_attribute(node, "accuracy_level")
+    if rounding is not None and (x := given.get(node.input[0])) is not None:
+        with np.errstate(all="ignore"):
+            rounded = rounding.evaluate(Substitution({}), x.astype(F32).reshape(-1, x.shape[-1]))
+        given[node.input[0]] = rounded.reshape(x.shape).astype(x.dtype)

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from qcompile import torch_private
 from qcompile.exporter.fx.native.quantization import native_name
 
 _WATCHED = {f"{op}{relu}" for op in ("linear", "conv1d", "conv2d") for relu in ("", "_relu")}
 _UNWATCHED = {
-    *(f"conv_transpose{rank}d{kind}" for rank in (1, 2, 3) for kind in ("", "_dynamic")),
     *(f"conv{rank}d_dynamic" for rank in (1, 2, 3)),
     "conv3d",
     "conv3d_relu",
@@ -34,11 +35,7 @@ class Watch(TorchFunctionMode):
     def __init__(self, module_names: Mapping[int, str]) -> None:
         super().__init__()
         self._module_names, self.notes = module_names, list[str]()
-        self._unwatched = False
-
-    @property
-    def may_be_wrong(self) -> bool:
-        return self._unwatched or bool(self.notes)
+        self.excuse = ""  # why eager's result may be far from the right one
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -52,12 +49,16 @@ class Watch(TorchFunctionMode):
             and "transpose" not in name
             and (args[2:3] == (True,) or (kwargs or {}).get("reduce_range"))
         )
-        self._unwatched |= name in _UNWATCHED and not is_narrowed
+        if name and "transpose" in name:
+            self.excuse = f"eager's native {name} can be far from the exact result"
+        elif name in _UNWATCHED and not is_narrowed and _saturates(torch.backends.quantized.engine):
+            self.excuse = f"eager's native {name} may saturate on this CPU"
         if (
             name in _WATCHED
             and result.numel()
             and (found := _saturation(name, args[0], args[1], result))
         ):
+            self.excuse = f"eager's native {name} saturated"
             self.notes.append(
                 f"eager's {torch.backends.quantized.engine} engine saturated in "
                 f"{name}{self._place()}: {found}"
@@ -69,6 +70,15 @@ class Watch(TorchFunctionMode):
         return next(
             (f" ({self._module_names[x]})" for x in owners if self._module_names.get(x)), ""
         )
+
+
+@cache
+def _saturates(engine: str) -> bool:
+    """Tries the largest codes in that engine, which is the one in use."""
+    x = torch_private.native_from_codes(torch.full((2, 64), 255, dtype=torch.uint8), 1 / 255, 0)
+    weight = torch_private.native_from_codes(torch.full((8, 64), 127, dtype=torch.int8), 1 / 127, 0)
+    native = torch.ops.quantized
+    return bool((native.linear(x, native.linear_prepack(weight), 1.0, 0).int_repr() != 64).any())
 
 
 def _terms(

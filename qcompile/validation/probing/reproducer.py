@@ -19,7 +19,7 @@ from qcompile.ir.printer import graph_text
 from qcompile.ir.types import Array
 from qcompile.runtime.format import artifact
 from qcompile.signature import Signature, SizeSpec, Structure, TensorSpec
-from qcompile.validation.probe import Divergence, Probe
+from qcompile.validation.probing.probe import Divergence, Probe
 
 _INSTRUCTIONS = """\
 {text}

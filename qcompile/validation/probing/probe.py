@@ -7,6 +7,7 @@ the reference as written, evaluated from the probe's own earlier results.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -22,10 +23,10 @@ from qcompile.runtime.calls.runner import CallSizes
 from qcompile.runtime.calls.tensors import NumpyTensors
 from qcompile.runtime.cuda.runner import runner_for
 from qcompile.targets import Target
-from qcompile.validation.compare import array_difference
+from qcompile.validation.compare import TOLERANCES, array_difference
 from qcompile.validation.judging import judged
 from qcompile.validation.references.as_written import Evaluation
-from qcompile.validation.results import Results, has_inexact_sizes, is_inexact
+from qcompile.validation.results import Results, has_exact_sums, has_inexact_sizes, is_inexact
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,10 @@ class Divergence:
 class Probe:
     """Call it like the model. `values` then holds its cuts, as compiled code computed them."""
 
-    def __init__(self, captured: Captured, target: Target) -> None:
+    def __init__(self, captured: Captured, target: Target, skipped: Container[Node] = ()) -> None:
         self.captured, self.results, self.target = captured, Results(captured.graph), target
-        graph = replace(captured.graph, outputs=tuple(self.results.cuts), updates=())
+        self._cuts = [x for x in self.results.cuts if x not in skipped]
+        graph = replace(captured.graph, outputs=tuple(self._cuts), updates=())
         # The cuts are plain buffers, which the model's own outputs do not describe.
         signature = replace(captured.signature, outputs=(), updates=())
         probed = replace(captured, graph=graph, signature=signature)
@@ -48,7 +50,7 @@ class Probe:
 
     def __call__(self, *inputs: Any) -> Any:
         self.evaluation = evaluation = Evaluation(self.captured, inputs)
-        arguments, nodes, values = evaluation.arguments, self.results.cuts, list[Array]()
+        arguments, nodes, values = evaluation.arguments, self._cuts, list[Array]()
 
         def allocate(sizes: CallSizes) -> list[Array]:
             values.extend(
@@ -122,15 +124,34 @@ def _difference(
     # A quantize may be fused with the layer before it, and then rounds that layer's own sums.
     layers = {x for step in steps for x in step.inputs if is_float(x.dtype)} & set(results.layers)
     rounds = any(isinstance(step.op, ops.Quantize) for step in steps)
-    exact = not any(map(is_inexact, steps)) and not (rounds and layers)
-    return judged(
-        node,
-        actual,
-        expected,
-        evaluation,
-        exact=exact,
-        step=partial(_step, node, results, evaluation),
-    )
+    is_fused = rounds and bool(layers)
+    step = partial(_step, node, results, evaluation)
+    exact = has_exact_sums(steps) and not is_fused
+    text = judged(node, actual, expected, evaluation, exact=exact, step=step)
+    if text or not is_fused or any(map(is_inexact, steps)):
+        return text
+    tolerance = max(TOLERANCES[x.dtype][0] for x in layers)
+    near = _beside_ties(node, actual, expected, evaluation, tolerance)
+    return array_difference(actual, near, exact=True, step=step())
+
+
+def _beside_ties(
+    node: Node, actual: Array, expected: Array, evaluation: Evaluation, tolerance: float
+) -> Array:
+    """`expected`, but for those of `actual`'s elements that the layer's last bits can explain."""
+    if np.array_equal(actual, expected):
+        return actual
+
+    def shifted(sign: int, step: Node, compute: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        if not isinstance(step.op, ops.Quantize):
+            return compute(*operands)
+        real, *parameters = operands
+        sizes = np.where(np.isfinite(real), np.abs(real), 0)
+        return compute(real + sign * tolerance * (sizes + sizes.max(initial=0)), *parameters)
+
+    ends = [evaluation.values([node], partial(shifted, sign))[0] for sign in (1, -1)]
+    low, high = np.minimum.reduce([expected, *ends]), np.maximum.reduce([expected, *ends])
+    return np.where((low <= actual) & (actual <= high), actual, expected)
 
 
 def _step(node: Node, results: Results, evaluation: Evaluation) -> float | None:

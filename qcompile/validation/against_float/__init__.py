@@ -1,0 +1,1 @@
+"""Measures what quantizing has cost: against the float model, layer by layer."""
