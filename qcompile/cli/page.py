@@ -190,6 +190,13 @@ def _advice(advice: Advice) -> str:
     )
 
 
+def _alert(validation: Validation) -> str:
+    """The gravest finding, which must not wait for the reader to scroll."""
+    if validation.ok and not validation.warning:
+        return ""
+    return f'<p class="alert">{_text((validation.differences or validation.notes)[0])}</p>'
+
+
 def render(title: str, graph: Graph, report: Report, timing: Timing, validation: Validation) -> str:
     before, after = _before(graph), _after(report, timing, validation)
     summary = summarise(report.kernels, timing.kernels)
@@ -199,7 +206,7 @@ def render(title: str, graph: Graph, report: Report, timing: Timing, validation:
         **({} if share is None else {"of multiplies in integers": f"{share:.1%}"}),
         f"kernels, from {len(before) - len(graph.inputs)} ops": len(after),
         "MB of scratch": f"{report.arena_bytes / 1e6:.3g}",
-        "validation": "ok" if validation.ok else "MISMATCH",
+        "validation": validation.headline,
     }
     columns = {
         "Kernel": 21,
@@ -213,6 +220,7 @@ def render(title: str, graph: Graph, report: Report, timing: Timing, validation:
     }
     return Template(resources.files(__package__).joinpath("page.html").read_text()).substitute(
         title=_text(title),
+        alert=_alert(validation),
         figures="".join(
             f"<div><b>{_text(value)}</b>{name}</div>" for name, value in figures.items()
         ),

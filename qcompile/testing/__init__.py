@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 from qcompile import api
+from qcompile.errors import InputError
+from qcompile.report import printable
 from qcompile.runtime.model import CompiledModel
 from qcompile.testing.snapshots import optimized_graph
 
 __all__ = [
     "assert_calibrated",
+    "assert_close_to_float",
     "assert_fully_folded",
     "assert_kernels",
     "assert_matches_eager",
@@ -36,6 +41,30 @@ def assert_matches_eager(
     if not (result := validate(compiled, source, inputs)).ok:
         raise AssertionError(str(result))
     return compiled
+
+
+def assert_close_to_float(
+    compiled: Callable[..., Any],
+    float_model: Any,
+    inputs: Sequence[Any] | Mapping[str, Any],
+    least_db: float,
+) -> None:
+    """Each real result has at least this ratio of signal to noise against the float model's."""
+    __tracebackhide__ = True
+    from qcompile.validation.check import closeness_to_float
+
+    if not isinstance(least_db, Real) or math.isnan(least_db):
+        raise InputError(f"least_db must be a number of decibels, not {least_db!r}")
+    ratios, ruins = closeness_to_float(compiled, float_model, inputs, least_db)
+    if not ratios:
+        raise AssertionError("nothing was compared: the models give no real numbers")
+    lines = [
+        f"{name} is {ratio:.1f} dB from the float model's, and must be at least {least_db:g} dB"
+        for name, ratio in ratios.items()
+        if ratio < least_db
+    ]
+    if lines:
+        raise AssertionError("\n".join(map(printable, [*lines, *(f"  {x.text}" for x in ruins)])))
 
 
 def assert_fully_folded(compiled: CompiledModel) -> None:
