@@ -26,6 +26,7 @@ def place_in(frame: FrameType | None, module_names: Mapping[int, str]) -> tuple[
             line, path = place_of(node)
             if line:
                 return line, module or path
+            module = module or path or None
         if module is None:
             module = module_names.get(id(owner))
         if not location and is_users(frame.f_code.co_filename):
