@@ -180,10 +180,7 @@ def lowered(
     backend = backend_for(target)
     try:
         graph, chains = optimize(
-            captured.graph,
-            captured.functions,
-            dump.add_graph if dump else None,
-            lowerings=backend.lowerings,
+            captured.graph, captured.functions, dump.add_graph if dump else None
         )
         built = build_program(graph, backend, parameters)
     except GraphError as error:

@@ -17,7 +17,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("qcompile").addoption(
         "--qcompile-update",
         action="store_true",
-        help="write the graph snapshots that are new or differ",
+        help="write the graph snapshots that are new, differ or have an older format",
     )
 
 

@@ -91,10 +91,10 @@ def test_an_exported_layer_becomes_a_loop():
     assert len(compiled.report.kernels) < 15
 
 
-def test_the_snapshot_of_a_gru_is_still_unrolled():
+def test_the_snapshot_of_a_gru_shows_its_loop():
     compiled = qcompile.compile(nn.GRU(2, 2).eval(), (randn(3, 1, 2),))
-    assert snapshots.snapshot_text(compiled).count("tanh(") == 3
-    assert any(isinstance(x.op, ops.Loop) for x in compiled.source.captured.graph.nodes)
+    text = snapshots.snapshot_text(compiled)
+    assert text.count(" = loop(") == text.count("tanh(") == 1
 
 
 def onnx_layer(op, attributes, sides=2):

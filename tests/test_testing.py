@@ -2,15 +2,21 @@
 
 import subprocess
 import sys
+from collections import OrderedDict
 
 import pytest
 import torch
 
 import qcompile
-from qcompile import testing
+from qcompile import api, testing
+from qcompile.dump import Dump
 from qcompile.exporter.fx.native import value as native_exporter
+from qcompile.passes import pipeline
+from qcompile.targets import find_target
 from qcompile.testing import snapshots
 from tests.graphs import codes, dq, native, q
+from tests.models import pt2e
+from tests.onnx_graphs import lookup_model, model_of
 
 pytest_plugins = ["pytester"]
 X = codes(4, 40)
@@ -59,6 +65,65 @@ def test_a_snapshot_does_not_depend_on_the_target_or_on_pytorchs_rounding(monkey
     assert text(True, "cpu") == text(False, "generic")
 
 
+def attention(x):
+    return (x @ x.mT / 4).softmax(-1) @ x
+
+
+def test_a_snapshot_and_assert_ops_catch_a_lost_attention_kernel(monkeypatch, tmp_path):
+    x, path = torch.randn(1, 2, 9, 16), tmp_path / "graph.txt"
+    compiled = qcompile.compile(attention, (x,))
+    snapshots.check(compiled, path, update=True)
+    testing.assert_ops(compiled, {"attention": 1, "exp": 0})
+    monkeypatch.setattr(pipeline, "fuse_attention", lambda _: None)
+    compiled = qcompile.compile(attention, (x,))
+    with pytest.raises(AssertionError, match="\n-%attention0"):
+        snapshots.check(compiled, path, update=False)
+    with pytest.raises(AssertionError):
+        testing.assert_ops(compiled, {"attention": 1})
+
+
+def test_a_snapshot_shows_the_graph_that_is_lowered():
+    """With its activations rounded in blocks, for the grouped integer kernel."""
+    model = model_of(
+        """(float[3, 64] x) => (float[3, 16] y) {
+            y = com.microsoft.MatMulNBits<K=64, N=16, bits=4, block_size=32, accuracy_level=4>(
+                x, w, s) }""",
+        w=codes(16, 2, 16).numpy(),
+        s=torch.rand(32).numpy(),
+    )
+    dump = Dump()
+    compiled = api.compile_captured(api.capture(model, None), [find_target("cpu")], dump)
+    last = max(name for name in dump.files if name.startswith("graph-"))
+    assert " = quantize(" in dump.files[last]
+    assert dump.files[last] in snapshots.snapshot_text(compiled)
+
+
+def parameters_of(compiled):
+    return snapshots.snapshot_text(compiled).partition("\nparameters\n")[2].splitlines()
+
+
+def test_each_scale_has_the_name_of_its_layer():
+    x = torch.randn(2, 8)
+    layers = OrderedDict(first=torch.nn.Linear(8, 8), second=torch.nn.Linear(8, 4))
+    lines = parameters_of(qcompile.compile(pt2e(torch.nn.Sequential(layers), (x,)), (x,)))
+    names = [line.partition(": ")[0] for line in lines]
+    assert names == sorted(names) and set(names) == set(layers)
+
+    model = lookup_model()
+    model.graph.node[0].name = "two\nlines"
+    first, second = parameters_of(qcompile.compile(model))
+    assert first.startswith("node 'two\\nlines': dequantize: scale float32(0.0299")
+    assert second.startswith("node 'picked': quantize: scale float32(0.0199")
+
+
+def test_the_scales_of_a_branch_are_listed():
+    def model(choice, x):
+        return torch.cond(choice, lambda x: q(dq(x, 0.25, 3), 0.25, 3), torch.neg, (x,))
+
+    lines = parameters_of(qcompile.compile(model, (torch.tensor(True), X)))
+    assert sum("(0.25)" in line for line in lines) == 2
+
+
 def test_what_editors_do_to_a_snapshot_changes_nothing(tmp_path):
     compiled, path = chain(), tmp_path / "graph.txt"
     text = snapshots.snapshot_text(compiled)
@@ -70,7 +135,7 @@ def test_what_editors_do_to_a_snapshot_changes_nothing(tmp_path):
         path.write_bytes(data)
         snapshots.check(compiled, path, update=True)
         assert path.read_bytes() == data
-    path.write_text(text.replace("version 1", "version 2"))
+    path.write_text(text.replace("version 2", "version 3"))
     with pytest.raises(AssertionError, match="upgrade qcompile"):
         snapshots.check(compiled, path, update=True)
 

@@ -1,5 +1,6 @@
 """A regression suite, as a user would write one. Run it with pytest."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,8 @@ class Lookup(torch.nn.Module):
 
 @pytest.fixture(scope="module")
 def compiled() -> Any:
-    return testing.assert_matches_eager(Lookup(), (torch.tensor([3, 99, -1]),))
+    model = torch.nn.Sequential(OrderedDict(embedding=Lookup()))
+    return testing.assert_matches_eager(model, (torch.tensor([3, 99, -1]),))
 
 
 def test_nothing_is_left_in_float(compiled: Any) -> None:

@@ -50,9 +50,6 @@ class Captured:
     tensors: Mapping[str, Any] = field(default_factory=dict)
     finish: Callable[[Graph], Graph] | None = None
 
-    # Captures the graph that snapshots hold, where that is not this one.
-    stored_form: Callable[[], Graph] | None = None
-
     def with_seeds(self, node: Node) -> Captured:
         """For a graph with random ops, which read this further input."""
         return replace(

@@ -11,12 +11,12 @@ from qcompile.ir.evaluate import known_value
 from qcompile.ir.graph import Graph, Node
 
 
-def _user(graph: Graph, node: Node) -> str:
-    """A quantizer's own ops belong to no layer, so name the nearest op that does."""
+def layer_of(graph: Graph, node: Node) -> str:
+    """A quantizer's own ops belong to no module, so this gives that of the nearest op that does."""
     near = [node]
     for x in near:
         if x.origin.module or len(near) > 16:
-            return f" at {x.origin.module}" if x.origin.module and x is not node else ""
+            return x.origin.module
         near += (
             [*x.inputs[:1], *graph.users[x]]
             if isinstance(x.op, ops.Quantize | ops.Dequantize | ops.Move)
@@ -46,4 +46,5 @@ def scale_problems(graph: Graph) -> Iterator[str]:
                         if scales.size == 1
                         else f"{found.sum()} of its {scales.size} scales are"
                     )
-                    yield f"{node.origin}{_user(graph, node)}: {which} {kind}"
+                    layer = "" if node.origin.module else layer_of(graph, node)
+                    yield f"{node.origin}{layer and f' at {layer}'}: {which} {kind}"

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
-from qcompile.ir import ops
 from qcompile.ir.evaluate import Functions
 from qcompile.ir.graph import Graph
 from qcompile.ir.verify import verify
-from qcompile.passes import control_flow, simplify, stored_forms
+from qcompile.passes import control_flow, simplify
 from qcompile.passes.attention.fusing import fuse_attention
 from qcompile.passes.driver import Rule, rewrite
 from qcompile.passes.folding import (
@@ -41,18 +40,9 @@ Observer = Callable[[str, Graph], None]
 
 
 def optimize(
-    graph: Graph,
-    functions: Functions,
-    observer: Observer | None = None,
-    *,
-    as_stored: bool = False,
-    lowerings: Container[str] = (),
+    graph: Graph, functions: Functions, observer: Observer | None = None
 ) -> tuple[Graph, list[Chain]]:
-    """`functions` fill tables and fold constants with the source framework's own last bits.
-
-    `as_stored` gives the graph that snapshots hold, which has no checks of zero points.
-    Attention becomes one op only if the back end's `lowerings` include it.
-    """
+    """`functions` fill tables and fold constants with the source framework's own last bits."""
     observe = observer or (lambda *_: None)
     constants = partial(simplify.fold_constants, functions=functions)
     tidy: list[Rule] = [constants, simplify.merge_moves, simplify.regular_gather]
@@ -65,8 +55,6 @@ def optimize(
 
     verify(graph)
     observe("captured", graph)
-    if as_stored:
-        graph = stored_forms.restored(graph)
     graph = write_in_place(graph)
     observe("in-place", graph)
     if any(node.op.regions for node in graph.nodes):
@@ -76,12 +64,12 @@ def optimize(
         recognise.plain_dequantize,
         recognise.uniform_zero_point,
         recognise.widen_last,
-        partial(contractions.round_in_blocks, as_stored=as_stored),
+        contractions.round_in_blocks,
     ]
     original = run(graph, {"recognise": recognising}, [constants])
-    is_long = long_sums.is_long_in(graph, symbolic=not as_stored)
+    is_long = long_sums.is_long_in(graph)
     folding: dict[str, list[Rule]] = {
-        "layout": [layout.delay_permute, *([] if as_stored else [layout.rename_sizes_first])],
+        "layout": [layout.delay_permute, layout.rename_sizes_first],
         "pooling": [simplify.permute_of_units, pooling.average_of_codes],
         "hoist": [hoist.hoist_quantize],
         "sink": [
@@ -93,11 +81,12 @@ def optimize(
         "rescale": [partial(rescale.fold_requantize, functions=functions), rescale.merge_tables],
         "products": [
             merges.read_through_scatter,
-            partial(contractions.integer_contraction, checked=not as_stored, is_long=is_long),
+            partial(contractions.integer_contraction, is_long=is_long),
         ],
     }
     folded = run(original, folding, tidy)
     tuning: dict[str, list[Rule]] = {
+        "attention": [fuse_attention],
         "zero-points": [
             centring.centre_last,
             partial(long_sums.split_long_sum, is_long=is_long),
@@ -107,17 +96,15 @@ def optimize(
             epilogues.multiply_once,
             partial(reductions.extreme_by_rows, both=reductions.wanting_both_extremes(folded)),
             reductions.normalise_after_product,
-            *([] if as_stored else [reductions.largest_size]),
+            reductions.largest_size,
         ],
         "weights": [
             heads.share_repeated_weights,
-            partial(tables.pack_table, weights=[] if as_stored else tables.weight_codes(folded)),
+            partial(tables.pack_table, weights=tables.weight_codes(folded)),
         ],
     }
-    if ops.Attention.lowering in lowerings:
-        tuning = {"attention": [fuse_attention], **tuning}
     tuned = run(folded, tuning, tidy)
-    if not as_stored and (narrowed := skip_unread_rows(tuned)) is not tuned:
+    if (narrowed := skip_unread_rows(tuned)) is not tuned:
         tuned = run(narrowed, {"unread-rows": []}, tidy)
     verify(tuned)
     return tuned, describe_chains(original, folded)

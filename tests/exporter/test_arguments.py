@@ -130,7 +130,7 @@ def test_a_zero_point_that_is_no_code_is_refused_by_an_integer_product(target):
             compiled(x, zero)
     for zero in map(torch.tensor, (0, 255)):
         assert_same(compiled(x, zero), model(x, zero))
-    assert "float" not in schedule_of(compiled) and "check" not in snapshots.snapshot_text(compiled)
+    assert "float" not in schedule_of(compiled) and "check" in snapshots.snapshot_text(compiled)
 
 
 def test_a_large_zero_point_is_subtracted_before_rounding():

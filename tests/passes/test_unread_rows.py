@@ -15,12 +15,13 @@ import qcompile
 from qcompile import api
 from qcompile.ir import ops
 from qcompile.passes.pipeline import optimize
+from qcompile.testing import snapshots
 from tests.graphs import assert_same, codes, dq, q, schedule_of
 
 
-def rows_of_products(source, inputs, shapes=None, **options):
+def rows_of_products(source, inputs, shapes=None):
     captured = api.capture(source, inputs, shapes)
-    graph, _ = optimize(captured.graph, captured.functions, **options)
+    graph, _ = optimize(captured.graph, captured.functions)
     return [x.shape[-2] for x in graph.nodes if isinstance(x.op, ops.MatMul)]
 
 
@@ -78,15 +79,16 @@ def test_rows_that_another_result_reads_are_kept():
         assert_same(qcompile.compile(model, (x,))(x), model(x))
 
 
-def test_snapshots_keep_every_row():
+def test_snapshots_show_the_rows_that_are_computed():
     w, x = codes(8, 8, dtype=torch.int8), codes(2, 5, 8)
 
     def model(x):
         return F.linear(dq(x, 1.0, 3), dq(w, 1.0, 0))[:, 0]
 
     assert rows_of_products(model, (x,)) == [2]
-    assert rows_of_products(model, (x,), as_stored=True) == [10]
-    assert_same(qcompile.compile(model, (x,))(x), model(x))
+    compiled = qcompile.compile(model, (x,))
+    assert "int32[2, 8] = mat" in snapshots.snapshot_text(compiled)
+    assert_same(compiled(x), model(x))
 
 
 def test_a_bad_index_in_an_unread_row_still_raises():
@@ -132,7 +134,7 @@ def test_a_classifier_keeps_its_integer_kernels():
             return self.bert(ids).pooler_output
 
     model, inputs = Pooled(), (torch.randint(50, (2, 24)),)
-    assert rows_of_products(model, inputs, lowerings=["attention"]) == [48] * 3 + [2] * 4
+    assert rows_of_products(model, inputs) == [48] * 3 + [2] * 4
     compiled = qcompile.compile(model, inputs)
     assert "weight-only" not in schedule_of(compiled)
     assert qcompile.validate(compiled, model, inputs).ok

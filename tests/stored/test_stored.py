@@ -3,6 +3,8 @@
 import copy
 import pickle
 import platform
+import shutil
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -103,3 +105,34 @@ def test_a_version_1_snapshot_still_compares():
     snapshots.check(chain(0.25), HERE / "version-1.txt", update=False)
     with pytest.raises(AssertionError, match="the graph changed"):
         snapshots.check(chain(0.26), HERE / "version-1.txt", update=False)
+
+
+class Attending(torch.nn.Module):
+    def forward(self, x):
+        real = dq(x, 0.5, 3).tanh()
+        return (real @ real.mT).softmax(-1) @ real
+
+
+def as_block(module, x):
+    return qcompile.compile(torch.nn.Sequential(OrderedDict(block=module)), (x,))
+
+
+def test_a_version_1_snapshot_of_a_graph_that_is_not_compiled_fails_until_updated(tmp_path):
+    compiled = as_block(Attending(), TABLE.view(1, 2, 10, 16))
+    path = Path(shutil.copy(HERE / "version-1-attention.txt", tmp_path))
+    with pytest.raises(AssertionError, match=r"(?s)--qcompile-update.*\n\+%attention0"):
+        snapshots.check(compiled, path, update=False)
+    snapshots.check(compiled, path, update=True)
+    assert path.read_text().startswith("qcompile graph snapshot, version 2\n")
+    snapshots.check(compiled, path, update=False)
+
+
+class Flipping(torch.nn.Module):
+    def forward(self, x):
+        return q(dq(x, 0.5, 3).flip(0), 0.25, 7)
+
+
+def test_a_version_2_snapshot_compares():
+    snapshots.check(as_block(Flipping(), TABLE), HERE / "version-2.txt", update=False)
+    with pytest.raises(AssertionError, match="\n-block: dequantize: scale"):
+        snapshots.check(chain(0.25), HERE / "version-2.txt", update=False)

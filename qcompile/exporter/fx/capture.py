@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,21 +18,18 @@ from qcompile.exporter.fx import calibration
 from qcompile.exporter.fx.dynamic_shapes import request_for
 from qcompile.exporter.fx.examples import as_tensors, check_nesting
 from qcompile.exporter.fx.patches import without_logged_failures
-from qcompile.exporter.fx.restated import recurrent
 from qcompile.exporter.fx.restated.observers import Observing
 from qcompile.exporter.fx.tracing.effects import refusal
 from qcompile.exporter.fx.tracing.trace import Trace
 from qcompile.exporter.fx.translating.boundary import Boundary, translate
 from qcompile.exporter.fx.translating.subclasses import OpenWeights
 from qcompile.ir.evaluate import known_value
-from qcompile.ir.graph import Graph
 from qcompile.ir.printer import graph_text
 from qcompile.report import printable
 from qcompile.runtime.arguments import Arguments
 from qcompile.signature import Structure
 from qcompile.torch_private import guards_of, pytree, storage_identity
 
-_RECURRENT = {"recurrent", *recurrent.KINDS}
 # Tracing changes PyTorch's global state.
 _tracing_lock = threading.RLock()
 
@@ -54,27 +49,6 @@ def capture(
     weights: OpenWeights | None = None,
 ) -> Captured:
     """With `records`, the result has `calls`."""
-    again = partial(_capture, source, examples, dynamic_shapes)
-    captured = again(records=records, weights=weights)
-    if not any(x.origin.op in _RECURRENT for x in captured.graph.nodes if x.op.regions):
-        return captured
-
-    def stored_form() -> Graph:
-        with suppress(UnsupportedError), recurrent.unrolled():
-            return again().graph
-        return captured.graph
-
-    return replace(captured, stored_form=stored_form)
-
-
-def _capture(
-    source: Any,
-    examples: Sequence[Any] | None,
-    dynamic_shapes: Any,
-    *,
-    records: bool = False,
-    weights: OpenWeights | None = None,
-) -> Captured:
     with _tracing_lock, without_logged_failures():
         if isinstance(source, ExportedProgram):
             return _from_program(source, dynamic_shapes)

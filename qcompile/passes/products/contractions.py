@@ -15,8 +15,8 @@ from qcompile.passes.products.centring import centred
 from qcompile.passes.products.long_sums import IsLong, wide_sums
 
 
-def integer_contraction(node: Node, *, checked: bool, is_long: IsLong) -> Node | None:
-    """With `checked`, a call fails if a zero point that could not be proved a code is none."""
+def integer_contraction(node: Node, *, is_long: IsLong) -> Node | None:
+    """A call fails if a zero point that could not be proved a code is none."""
     if not isinstance(node.op, ops.Contraction) or not all(map(_is_eight_bit, node.inputs)):
         return None
     (x, x_scale, x_zero), (w, w_scale, w_zero) = (operand.inputs for operand in node.inputs)
@@ -26,8 +26,7 @@ def integer_contraction(node: Node, *, checked: bool, is_long: IsLong) -> Node |
         varying_axes(w_scale)
     ):
         return None
-    if checked:
-        x_zero, w_zero = _as_code(x_zero, x.dtype), _as_code(w_zero, w.dtype)
+    x_zero, w_zero = _as_code(x_zero, x.dtype), _as_code(w_zero, w.dtype)
     sums = node.op(centred(x, x_zero), centred(w, w_zero))
     scale = build.math("mul", build.cast(x_scale, F32), build.cast(w_scale, F32))
     if is_long(node.op.terms(w.type)):
@@ -87,13 +86,11 @@ def _as_code(zero: Node, dtype: DType) -> Node:
     return build.math("add", above, low)
 
 
-def round_in_blocks(node: Node, *, as_stored: bool) -> Node | None:
-    """Spells the op out, as codes and their scales. The graph that snapshots hold leaves it out."""
+def round_in_blocks(node: Node) -> Node | None:
+    """Spells the op out, as codes and their scales."""
     if not isinstance(node.op, ops.RoundInBlocks):
         return None
     (x,), (rows, terms), size = node.inputs, node.shape, node.op.size
-    if as_stored:
-        return x
     count, zero = ceil_divide(terms, size), build.scalar(0, F32)
     blocks = build.reshape(build.pad_with(x, 1, 0, count * size - terms, zero), (rows, count, size))
     reach = build.reduce("max", build.math("abs", blocks), [2])

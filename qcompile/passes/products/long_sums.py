@@ -18,12 +18,12 @@ _PART = 2**15  # terms, which fill whole steps of every kernel
 IsLong = Callable[[Dim], bool]
 
 
-def is_long_in(model: Graph, *, symbolic: bool) -> IsLong:
+def is_long_in(model: Graph) -> IsLong:
     """Parts cost time, so a symbolic length has them only if its example or its maximum is long."""
     typical = Substitution(model.hints)
 
     def is_long(terms: Dim) -> bool:
-        if interval(terms)[1] <= MOST_INTEGER_TERMS or not (symbolic or isinstance(terms, int)):
+        if interval(terms)[1] <= MOST_INTEGER_TERMS:
             return False
         lengths = [typical(terms), *(x.margin + terms for x in model.conditions)]
         return any(isinstance(x, int) and x > MOST_INTEGER_TERMS for x in lengths)

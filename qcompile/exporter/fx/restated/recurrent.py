@@ -5,9 +5,7 @@ PyTorch's own definitions unroll the steps, and fix their number.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,18 +20,7 @@ from qcompile.exporter.fx.native.module_ops import MODULE_OPS
 from qcompile.torch_private import untraced
 
 Tensor = torch.Tensor
-KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_is_unrolled = ContextVar("is_unrolled", default=False)
-
-
-@contextmanager
-def unrolled() -> Iterator[None]:
-    """Within the block, float layers keep PyTorch's definitions, as snapshots hold them."""
-    token = _is_unrolled.set(True)
-    try:
-        yield
-    finally:
-        _is_unrolled.reset(token)
+_KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 @dataclass(frozen=True)
@@ -106,7 +93,7 @@ class RecurrentForms:
 
     def find(self, name: str, args: Sequence[Any]) -> Callable[..., Any] | None:
         kind = name.removeprefix("quantized_")
-        if kind in KINDS and (kind != name or not _is_unrolled.get()):
+        if kind in _KINDS:
             return partial(self._layers, kind)
         if name == "__getitem__" and args[0] in self._packings and args[1] == 0:
             return lambda sizes, _: self._packings[sizes].is_live.shape[1]
