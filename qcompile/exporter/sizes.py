@@ -34,6 +34,7 @@ class SizeRecord:
         self.steps: tuple[Symbol, ...] = ()  # of the loops around it
         self.seeds: Node | None = None  # the input that random ops draw from, if there can be one
         self.draws = 0
+        self._places: dict[Node, int] = {}  # in `measured`, unless a branch has changed that
 
     def free_name(self, letter: str, first: int, reserved: Collection[str] = ()) -> str:
         """Symbols compare by name, and a model may give any name to its own."""
@@ -42,14 +43,13 @@ class SizeRecord:
 
     def measure(self, value: Node, *, signed: bool = False) -> Dim:
         """A size that depends on data: the value of an int64 scalar."""
-        known = next((symbol for symbol, node in self.measured if node is value), None)
-        symbol = known or Symbol(
-            self.free_name("n", len(self.measured)), -math.inf if signed else 0
-        )
-        if known is None:
+        at = self._places.get(value, len(self.measured))
+        if at >= len(self.measured) or self.measured[at][1] is not value:
+            at = self._places[value] = len(self.measured)
+            symbol = Symbol(self.free_name("n", at), -math.inf if signed else 0)
             self.measured.append((symbol, value))
             self.hints[symbol] = UNKNOWN_SIZE_HINT
-        return symbol.value
+        return self.measured[at][0].value
 
     @contextmanager
     def in_branch(self, choice: Node, holds: bool) -> Iterator[list[Condition]]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping
-from functools import cached_property
+from collections.abc import Hashable, Iterable, Mapping
+from functools import cached_property, partial
+from itertools import accumulate
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from qcompile.ir.polynomial import (
     Dim,
     Interval,
     Monomial,
+    Named,
     Substitution,
     Symbol,
     atoms_of,
@@ -25,10 +27,15 @@ from qcompile.ir.polynomial import (
     short_key,
     single_atom,
     terms_of,
+    total,
     varies,
 )
 
 _MOST_CASE_SPLITS = 3
+# Past these, a size gets a name.
+_MOST_DEPTH, _MOST_TERMS, _MOST_DEGREE = 12, 16, 8
+# Rewriting a division makes no larger numbers than these, lest an index overflow.
+_MOST_FACTOR, _MOST_DIVISOR = 2**20, 2**48
 
 
 class Loop(Symbol):
@@ -134,12 +141,51 @@ def _grouped(dim: Dim) -> str:
     return f"({dim})" if len(terms_of(dim)) > 1 else str(dim)
 
 
+def named(dim: Dim) -> Dim:
+    """The same size, as one atom."""
+    if isinstance(dim, int) or isinstance(single_atom(dim), Symbol | Named):
+        return dim
+    low, high = interval(dim)
+    low = 0 if low < 0 and is_nonnegative(dim) else low
+    return Named(
+        dim, (low if abs(low) < 2**63 else -math.inf, high if abs(high) < 2**63 else math.inf)
+    ).value
+
+
+def shortened(dim: Dim) -> Dim:
+    """Names a size whose formula has grown long."""
+    terms = terms_of(dim)
+    is_long = len(terms) - (() in terms) > _MOST_TERMS or any(len(x) > _MOST_DEGREE for x in terms)
+    return named(dim) if is_long and not varies(dim) else dim
+
+
+def spelled_out(dim: Dim) -> Dim:
+    """With the latest names in its sum opened, which lets the difference of two sizes cancel."""
+    while names := [x for x in atoms_of(dim) if isinstance(x, Named)]:
+        latest = max(names, key=lambda x: len(x.symbols))
+        dim = map_atoms(dim, partial(_opened, latest))
+    return dim
+
+
+def _opened(name: Named, atom: Atom) -> Dim:
+    return name.formula if atom == name else atom.value
+
+
+def running_totals(dims: Iterable[Dim]) -> list[Dim]:
+    """From zero to their sum."""
+    return list(accumulate(dims, lambda a, b: shortened(a + b), initial=total([])))
+
+
+def _value(atom: Atom) -> Dim:
+    return named(atom.value) if atom.depth > _MOST_DEPTH and not atom.varies else atom.value
+
+
 def scaled(size: Dim, factor: float, *, single: bool = False) -> Dim:
     """With `single`, the product is rounded to float32 first."""
     single = single and factor * 16 % 1 != 0  # such products are exact for any image
     if isinstance(size, int):
         return int(np.float32(size) * np.float32(factor) if single else size * factor)
-    return size * int(factor) if factor == int(factor) else Scaled(size, factor, single).value
+    return size * int(factor) if factor == int(factor) else _value(Scaled(size, factor, single))
 
 
 def choose(test: Dim, then: Dim, otherwise: Dim) -> Dim:
@@ -147,7 +193,7 @@ def choose(test: Dim, then: Dim, otherwise: Dim) -> Dim:
         return then
     if is_nonnegative(-1 - test):
         return otherwise
-    return Choice(test, then, otherwise).value
+    return _value(Choice(test, then, otherwise))
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
@@ -195,12 +241,19 @@ def _divide(dividend: Dim, divisor: Dim) -> tuple[Dim, Dim]:
             quotient, left = _divide(high, smaller)
             return whole + quotient, left * common + low
     atom = single_atom(rest)
-    if isinstance(atom, Quotient):
-        nested = Quotient(atom.operands[0], atom.operands[1] * divisor)
-        return whole + nested.value, Remainder(rest, divisor).value
+    if isinstance(atom, Quotient) and _is_moderate(both := atom.operands[1] * divisor):
+        return whole + _value(Quotient(atom.operands[0], both)), _value(Remainder(rest, divisor))
     if isinstance(atom, Remainder) and exact_quotient(atom.operands[1], divisor) is not None:
-        return whole + Quotient(rest, divisor).value, remainder(atom.operands[0], divisor)
-    return whole + Quotient(rest, divisor).value, Remainder(rest, divisor).value
+        return whole + _value(Quotient(rest, divisor)), remainder(atom.operands[0], divisor)
+    return whole + _value(Quotient(rest, divisor)), _value(Remainder(rest, divisor))
+
+
+def _is_moderate(divisor: Dim) -> bool:
+    """Whether it is safe from overflow. Different sizes are taken for the axes of one tensor."""
+    return all(
+        abs(factor) <= _MOST_DIVISOR and len(atoms) - len(set(atoms)) < 2
+        for atoms, factor in terms_of(divisor).items()
+    )
 
 
 def _common_factors(dividend: Dim, divisor: Dim) -> list[Dim]:
@@ -249,11 +302,26 @@ def recombine(dim: Dim) -> Dim:
 
     while remainders := [atom for atom in atoms_of(dim) if isinstance(atom, Remainder)]:
         groups = [remainders, *([atom] for atom in remainders)]
-        best = min((opened(dim, group) for group in groups), key=divisions)
+        forms = (x for group in groups if not _inflates(dim, group, x := opened(dim, group)))
+        best = min(forms, key=divisions, default=dim)
         if divisions(best) >= divisions(dim):
             break
         dim = best
     return dim
+
+
+def _inflates(before: Dim, opened: list[Remainder], after: Dim) -> bool:
+    """Whether a quotient is left, to cancel terms so large that a later division would overflow."""
+    quotients = {x for atom in opened for x in atoms_of(floor_divide(*atom.operands))}
+    if not any(isinstance(x, Quotient) and x in quotients for x in atoms_of(after)):
+        return False
+    old = [
+        x for dim in (before, *(atom.operands[0] for atom in opened)) for x in terms_of(dim).items()
+    ]
+    most_factor = max(_MOST_FACTOR, *(abs(factor) for _, factor in old))
+    most_degree = max(len(atoms) for atoms, _ in old)
+    terms = terms_of(after).items()
+    return any(abs(factor) > most_factor or len(atoms) > most_degree for atoms, factor in terms)
 
 
 def interval(dim: Dim) -> Interval:

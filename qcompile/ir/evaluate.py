@@ -46,12 +46,13 @@ def evaluate_nodes(
     substitution = Substitution(sizes or {})
     order = topological(roots, known)
     last_user = {operand: node for node in order for operand in node.inputs}
+    kept = set(roots)
     with np.errstate(all="ignore"):
         for node in order:
             compute, operands = computing(node.op), [values[operand] for operand in node.inputs]
             values[node] = intercept(node, compute, operands) if intercept else compute(*operands)
             for operand in set(node.inputs):
-                if last_user[operand] is node and operand not in roots:
+                if last_user[operand] is node and operand not in kept:
                     del values[operand]
     return [values[root] for root in roots]
 
@@ -68,7 +69,9 @@ def solve_sizes(given: Iterable[tuple[Dim, Dim]]) -> dict[Atom, Dim]:
                 factor = coefficient(formula, unknown[0])
                 rest = formula - factor * unknown[0].value
                 if isinstance(factor, int) and factor > 0 and unknown[0] not in symbols_of(rest):
-                    solved[unknown[0]] = floor_divide(value - Substitution(solved)(rest), factor)
+                    solved[unknown[0]] = floor_divide(
+                        value - Substitution({x: solved[x] for x in symbols_of(rest)})(rest), factor
+                    )
         if len(solved) == before:
             return solved
 
@@ -89,6 +92,8 @@ def sizes_of_call(
 
 def known_value(node: Node, given: Mapping[Node, Array] | None = None) -> Array | None:
     """The node's value, if it depends on no symbolic size, and on no input but those given."""
+    if not given and node.depends_on_input:
+        return None
     given = given or {}
     pending, seen = [node], {node}
     while pending:

@@ -102,6 +102,7 @@ class Op:
     lowering: ClassVar[str] = "loops"
     # Whether it can fail a call, and so must run before the call changes any tensor.
     may_fail: ClassVar[bool] = False
+    is_input: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -141,6 +142,11 @@ class Node:
     type: TensorType
     origin: Origin
     serial: int = field(default_factory=_serials.__next__)  # above those of its operands
+    depends_on_input: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        depends = self.op.is_input or any(x.depends_on_input for x in self.inputs)
+        object.__setattr__(self, "depends_on_input", depends)
 
     @property
     def dtype(self) -> DType:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import cached_property
 
 Interval = tuple[float, float]
@@ -41,6 +41,16 @@ class Atom:
         return frozenset().union(*map(symbols_of, self.operands))
 
     @cached_property
+    def depth(self) -> int:
+        """Of its formula, short of any named sizes."""
+        return 1 + max((x.depth for dim in self.operands for x in atoms_of(dim)), default=0)
+
+    @cached_property
+    def names(self) -> tuple[Named, ...]:
+        """The named sizes that its formula uses directly."""
+        return names_of(*self.operands)
+
+    @cached_property
     def value(self) -> Expr:
         return Expr({(self,): 1})
 
@@ -66,6 +76,38 @@ class Symbol(Atom):
 
     def rebuilt(self, substitution: Substitution) -> Dim:
         return self.value
+
+
+class Named(Atom):
+    """Stands for a long formula of sizes, so that formulas stay short however long a model is.
+
+    Proofs know only its limits. A call computes it once, and kernels take it as an argument.
+    """
+
+    def __init__(self, formula: Dim, interval: Interval) -> None:
+        self.formula, self.interval = formula, interval
+        self.key = short_key(f"[{formula}]")
+        # Found now, since asking later would recurse through all the earlier names.
+        self.symbols, self.earlier = symbols_of(formula), names_of(formula)
+
+    @cached_property
+    def names(self) -> tuple[Named, ...]:
+        return (self,)
+
+    def rebuilt(self, substitution: Substitution) -> Dim:
+        formula = substitution(self.formula)
+        if isinstance(formula, int) or varies(formula):
+            return formula
+        return Named(formula, self.interval).value
+
+    def in_order(self, known: Container[Atom]) -> Iterator[Named]:
+        """Those that it needs and then itself. The caller makes each one `known` in turn."""
+        pending = [self]
+        while pending:
+            if missing := [x for x in pending[-1].earlier if x not in known]:
+                pending += missing
+            elif (last := pending.pop()) not in known:
+                yield last
 
 
 Monomial = tuple[Atom, ...]
@@ -163,6 +205,10 @@ def symbols_of(dim: Dim) -> frozenset[Symbol]:
     return dim.symbols if isinstance(dim, Expr) else frozenset()
 
 
+def names_of(*dims: Dim) -> tuple[Named, ...]:
+    return tuple(dict.fromkeys(x for dim in dims for atom in atoms_of(dim) for x in atom.names))
+
+
 def varies(dim: Dim) -> bool:
     return any(atom.varies for atom in atoms_of(dim))
 
@@ -175,10 +221,11 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def total(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 0
+    terms: dict[Monomial, int] = {}
     for dim in dims:
-        result = result + dim
-    return result
+        for atoms, factor in terms_of(dim).items():
+            terms[atoms] = terms.get(atoms, 0) + factor
+    return from_terms(terms)
 
 
 def map_atoms(dim: Dim, replace: Callable[[Atom], Dim]) -> Dim:
@@ -233,10 +280,10 @@ def _without(atoms: Monomial, removed: Monomial) -> Monomial:
 
 
 class Substitution:
-    """Replaces atoms and simplifies again. `facts` says whether given expressions are >= 0."""
+    """Replaces symbols and simplifies again. `facts` says whether given indices are >= 0."""
 
     def __init__(self, values: Mapping[Atom, Dim], facts: Mapping[Dim, bool] | None = None) -> None:
-        self._done = dict(values)
+        self._done, self._replaced = dict(values), frozenset(values)
         self.facts = facts or {}
 
     def __call__(self, dim: Dim) -> Dim:
@@ -244,7 +291,11 @@ class Substitution:
 
     def _atom(self, atom: Atom) -> Dim:
         if atom not in self._done:
-            self._done[atom] = atom.rebuilt(self)
+            if not atom.varies and self._replaced.isdisjoint(atom.symbols):
+                return atom.value
+            for each in atom.in_order(self._done) if isinstance(atom, Named) else [atom]:
+                is_kept = not each.varies and self._replaced.isdisjoint(each.symbols)
+                self._done[each] = each.value if is_kept else each.rebuilt(self)
         return self._done[atom]
 
     def integer(self, dim: Dim) -> int:

@@ -54,6 +54,7 @@ def _attributes(op: Op) -> list[str]:
         f"{field.name}={_attribute(getattr(op, field.name))}"
         for field in dataclasses.fields(op)
         if field.name not in shown_elsewhere and not isinstance(getattr(op, field.name), Graph)
+        if field.repr or getattr(op, field.name) != field.default
     ]
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from qcompile.ir import ops
 from qcompile.ir.graph import Graph, Node, topological
-from qcompile.ir.polynomial import Dim, Symbol
+from qcompile.ir.polynomial import Symbol
 
 
 def on_operands(region: Graph, operands: Sequence[Node]) -> tuple[Node, ...]:
@@ -38,10 +38,10 @@ def closed(bodies: Sequence[Graph], outside: Container[Node]) -> tuple[list[Node
     return operands, regions
 
 
-def own_sizes(model: Graph) -> dict[Symbol, Dim]:
-    """The sizes that exist only within regions, outer ones first, with their greatest values."""
+def own_sizes(model: Graph) -> set[Symbol]:
+    """The sizes that exist only within regions."""
     controls = (node.op for node in model.all_nodes() if isinstance(node.op, ops.Control))
-    return {symbol: most for op in controls for symbol, most in op.own_sizes.items()}
+    return {symbol for op in controls for symbol in op.own_sizes}
 
 
 def with_own_nodes(model: Graph) -> Graph:

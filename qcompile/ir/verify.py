@@ -13,7 +13,7 @@ from qcompile.ir.types import I64, TensorType, expect
 def verify(model: Graph) -> None:
     known = {symbol for symbol, _ in model.measured_sizes}
     known = known.union(*(symbols_of(formula) for formula, _ in model.given_sizes))
-    known |= own_sizes(model).keys()
+    known |= own_sizes(model)
     for symbol, node in model.measured_sizes:
         expect(node.type == TensorType(I64, ()), f"{symbol} must be measured by an int64 scalar")
     for graph in model.graphs():

@@ -17,6 +17,7 @@ from qcompile.lowering.codegen.entry.tables import Tables
 from qcompile.lowering.codegen.numbering import Numbering
 from qcompile.lowering.cpu.backend import CpuBackend
 from qcompile.lowering.cuda.backend import CudaBackend
+from qcompile.lowering.kernels.loops import in_turn_if_wide
 from qcompile.lowering.kernels.lowerer import Lowerer
 from qcompile.lowering.planning.description import describe, multiplies_by_source
 from qcompile.lowering.planning.kernel import Launch, LoweredKernel
@@ -47,6 +48,7 @@ def build_program(graph: Graph, backend: Backend, parameter_outputs: Sequence[in
     graph = with_own_nodes(graph).map_graphs(lambda x: replace(x, conditions=size_conditions(x)))
     sources = {node.op for node in graph.all_nodes() if isinstance(node.op, ops.Constant)}
     multiplies = multiplies_by_source(graph)
+    graph = graph.map_graphs(lambda x: x.map_nodes(lambda _, node: in_turn_if_wide(node)))
     graph, required = backend.prepare(graph)
     typical = Substitution(graph.hints)
     with backend.linker() as linker:

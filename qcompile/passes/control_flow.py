@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from qcompile.ir import ops
@@ -11,22 +10,18 @@ from qcompile.ir.regions import closed, on_operands
 from qcompile.passes.driver import rewrite
 
 
-def _varying(nodes: Sequence[Node]) -> set[Node]:
-    """Those that depend on an input. Operands come before their users."""
-    found: set[Node] = set()
-    for node in nodes:
-        if isinstance(node.op, ops.Input) or not found.isdisjoint(node.inputs):
-            found.add(node)
-    return found
-
-
-def _goes_inside(node: Node, varying: Container[Node]) -> bool:
+def _goes_inside(node: Node) -> bool:
     """Whether a region does better to compute the node itself, so that its folds can see it."""
     while isinstance(node.op, ops.Move | ops.Cast):
         node = node.inputs[0]
     if isinstance(node.op, ops.Math):  # it may be a dequantize that is written as arithmetic
-        return node not in varying
+        return not node.depends_on_input
     return isinstance(node.op, ops.Constant | ops.Dequantize)
+
+
+class _StaysOutside:
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, Node) and not _goes_inside(node)
 
 
 def pull_into_regions(node: Node) -> Node | None:
@@ -34,11 +29,10 @@ def pull_into_regions(node: Node) -> Node | None:
     if not isinstance(node.op, ops.Control):
         return None
     operands = node.inputs[node.op.fixed_operands]
-    earlier = topological(operands)
-    varying = _varying(earlier)
-    outside, bodies = {x for x in earlier if not _goes_inside(x, varying)}, []
-    if outside.issuperset(operands):
+    pulled = topological(operands, _StaysOutside())
+    if not pulled:
         return None
+    outside, bodies = {*operands, *(x for each in pulled for x in each.inputs)} - {*pulled}, []
     for region in node.op.regions:
         own = region.inputs[: -len(operands)]
         bodies.append(replace(region, inputs=own, outputs=on_operands(region, (*own, *operands))))

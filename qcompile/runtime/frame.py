@@ -35,7 +35,7 @@ class Layout:
     symbols: tuple[str, ...]
     results: int  # each symbolic dimension of each output, then each size that is an output
     stages: int
-    scratch: int  # the offsets of the tensors in the arenas
+    scratch: int  # for the code's own use, such as the offsets of the tensors in the arenas
     inputs: int
     output_shapes: tuple[tuple[int | None, ...], ...]
     in_place: tuple[

@@ -5,13 +5,14 @@ A body is translated like a branch. Its step's number is a symbolic size, so it 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.sizes import SizeRecord
 from qcompile.ir import build, ops
-from qcompile.ir.arithmetic import is_nonnegative, maximum
+from qcompile.ir.arithmetic import choose, is_nonnegative, maximum, minimum, spelled_out
 from qcompile.ir.graph import Graph, MadeBefore, Node, next_serial, topological
 from qcompile.ir.polynomial import Dim, Shape, Substitution, Symbol, product, symbols_of
 from qcompile.ir.regions import closed
@@ -20,6 +21,9 @@ from qcompile.ir.types import BOOL, I64, TensorType
 ENDLESS = 2**50
 # A loop that may stop early gets room for all its steps only if they are known to be so few.
 _MOST_RESERVED_STEPS = 4096
+# Otherwise one whose state grows gets room for so many steps, and then goes on with more.
+_GROWING_STEPS = (2**8, 2**14, 2**20)
+_MOST_LOOPS_AROUND_GROWTH = 4  # each may translate its body twice
 _CHANGING = "within a loop, a size cannot depend on data that changes from step to step"
 
 
@@ -52,8 +56,9 @@ def repeated(
     region, goes_on = _translated(sizes, step, first, shapes, body)
     grown = [_growing(a, b.shape, step) for a, b in zip(shapes, region.outputs, strict=False)]
     if grown != shapes:
-        if limit == ENDLESS:
-            raise UnsupportedError("a loop whose state grows needs a limit on its steps")
+        if len(sizes.steps) > _MOST_LOOPS_AROUND_GROWTH:
+            most = _MOST_LOOPS_AROUND_GROWTH
+            raise UnsupportedError(f"a loop whose state grows may lie within at most {most} others")
         region, goes_on = _translated(sizes, step, first, grown, body)
     region, limit = _with_steady_shapes(sizes, region, step), maximum(limit, 0)
     stops_early = not all(map(_is_true, (starts, goes_on)))
@@ -64,23 +69,43 @@ def repeated(
         inputs = (ops.Input(-1, TensorType(I64, ()))(), *region.inputs)
         region = replace(region, inputs=inputs, outputs=(_flag(goes_on), *region.outputs))
 
-    def run(region: Graph, most: Dim) -> list[Node]:
+    def run(region: Graph, states: Sequence[Node], start: Dim, most: Dim) -> list[Node]:
         fixed, (inner,) = closed([region], outside)
-        return build.results(ops.Loop(inner, step, most, len(first), stops_early)(*first, *fixed))
+        loop = ops.Loop(inner, step, most, len(first), stops_early, start)
+        return build.results(loop(*states, *fixed))
 
-    has_rows, count = len(region.outputs) > len(first), limit
-    is_measured = stops_early and (has_rows or grown != shapes)
+    def after(count: Dim, results: Sequence[Node]) -> list[Node]:
+        pairs = zip(results, region.inputs, strict=False)
+        return [_leading(x, _at(state.shape, step, count)) for x, state in pairs]
+
+    grows, has_rows, count = grown != shapes, len(region.outputs) > len(first), limit
+    is_measured = stops_early and (has_rows or grows)
     if is_measured and sizes.steps:
         raise UnsupportedError(_CHANGING)
-    if is_measured and has_rows and not _is_moderate(sizes, limit):
-        counting = replace(region, outputs=region.outputs[: len(first)])
-        limit, is_measured = sizes.measure(run(counting, limit)[0]), False
-        count = limit
-    taken, *results = run(region, limit)
+    if is_measured and not _is_moderate(sizes, limit):
+        counting, states, count = replace(region, outputs=region.outputs[: len(first)]), first, 0
+        for room in _rounds(sizes, limit, lambda: count) if grows else [limit]:
+            taken, *results = run(counting, states, count, room)
+            states = after(count := sizes.measure(taken), results)
+        if not has_rows:
+            return list(states[1:]), []
+        limit, is_measured = count, False
+    taken, *results = run(region, first, 0, limit)
     count = sizes.measure(taken) if is_measured else count
-    lasts = results[stops_early : len(first)]
-    states = [_leading(x, _at(shape, step, count)) for x, shape in zip(lasts, grown, strict=True)]
-    return states, [build.take_slice(x, 0, 0, count) for x in results[len(first) :]]
+    stacks = [build.take_slice(x, 0, 0, count) for x in results[len(first) :]]
+    return after(count, results)[stops_early:], stacks
+
+
+def _rounds(sizes: SizeRecord, limit: Dim, taken: Callable[[], Dim]) -> Iterator[Dim]:
+    """The limit of each round of a growing loop. Once it has stopped, it gets no more room."""
+    for earlier, room in pairwise((0, *_GROWING_STEPS)):
+        yield choose(taken() - earlier, minimum(limit, room), taken())
+        if is_nonnegative(room - limit):
+            return
+    sizes.require(
+        maximum(room - 1 - taken(), room - limit),
+        f"a loop whose state grows to stop in fewer than {room:,} steps",
+    )
 
 
 def _translated(
@@ -107,7 +132,7 @@ def _may_change(node: Node, step: Symbol) -> bool:
 
 def _growing(first: Shape, second: Shape, step: Symbol) -> Shape:
     """The shape at any step, if each adds what the first one did."""
-    gains = (b - a for a, b in zip(first, second, strict=True))
+    gains = (spelled_out(b - a) for a, b in zip(first, second, strict=True))
     return tuple(
         dim + gain * step.value if is_nonnegative(gain) and step not in symbols_of(gain) else dim
         for dim, gain in zip(first, gains, strict=True)

@@ -11,7 +11,15 @@ import numpy as np
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.sizes import SizeRecord, static
 from qcompile.ir import build, ops
-from qcompile.ir.arithmetic import choose, floor_divide, is_nonnegative, maximum, minimum, remainder
+from qcompile.ir.arithmetic import (
+    choose,
+    floor_divide,
+    is_nonnegative,
+    maximum,
+    minimum,
+    remainder,
+    shortened,
+)
 from qcompile.ir.graph import Condition, Node, NotConstantError, topological
 from qcompile.ir.polynomial import Dim, Substitution
 from qcompile.ir.types import BOOL, I32, I64, Array
@@ -61,10 +69,11 @@ class OnnxSizes(SizeRecord):
 
     @contextmanager
     def in_branch(self, choice: Node, holds: bool) -> Iterator[list[Condition]]:
-        outer = dict(self._measures)  # what a branch measures is unknown where it did not run
+        outer = len(self._measures)
         with super().in_branch(choice, holds) as conditions:
             yield conditions
-        self._measures = outer
+        while len(self._measures) > outer:  # what a branch measures is unknown where it did not run
+            self._measures.popitem()
 
     def _known(self, node: Node, known: dict[Node, Array | None]) -> Array | None:
         for step in topological([node], known):
@@ -160,7 +169,8 @@ def _symbolic(node: Node, operands: list[Array]) -> Array | None:
             function = _ARITHMETIC.get(op.function)
     if function is None:
         return None
-    return np.asarray(np.frompyfunc(function, len(boxed), 1)(*boxed), object)
+    entries = np.frompyfunc(function, len(boxed), 1)(*boxed)
+    return np.asarray(np.frompyfunc(shortened, 1, 1)(entries), object)
 
 
 def vector_of(dims: tuple[Dim, ...]) -> Node:

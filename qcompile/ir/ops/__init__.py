@@ -17,6 +17,7 @@ from qcompile.ir.ops.movement import (
     Broadcast,
     CombiningScatter,
     Concat,
+    ConcatInTurn,
     Gather,
     LastWriter,
     Move,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -108,10 +108,10 @@ def _with_value(tensor: TensorType, symbol: Symbol, value: Dim) -> TensorType:
 
 @dataclass(frozen=True)
 class Loop(Control):
-    """Runs its body with `step` at 0, 1, ..., at most `limit` times.
+    """Runs its body with `step` at `start`, `start + 1`, ..., while that is below `limit`.
 
     The operands, and the body's inputs, are the states and then the tensors that stay fixed. The
-    body gives the next states, and then rows to stack. The results are the number of steps taken,
+    body gives the next states, and then rows to stack. The results are the step that would come next,
     the last states, and the stacks of `limit` rows. A state whose shape depends on `step` is given
     flat, with room for its size at the limit. Elements that no step wrote are undefined.
     """
@@ -121,6 +121,7 @@ class Loop(Control):
     limit: Dim
     states: int
     stops_early: bool  # if so, the first state is an int64 scalar, and the loop ends when it is 0
+    start: Dim = field(default=0, repr=False)
 
     @property
     def regions(self) -> tuple[Graph, ...]:
@@ -142,7 +143,7 @@ class Loop(Control):
 
     def infer(self, *operands: TensorType) -> TensorType:
         inputs, outputs = ([x.type for x in each] for each in (self.body.inputs, self.body.outputs))
-        first = tuple(_with_value(x, self.step, 0) for x in inputs)
+        first = tuple(_with_value(x, self.step, self.start) for x in inputs)
         expect(first == operands, f"a loop takes {first}, not {operands}")
         last = []
         for state, after in zip(inputs[: self.states], outputs, strict=False):
@@ -156,14 +157,15 @@ class Loop(Control):
         return TupleType.of(TensorType(I64, ()), *last, *stacks)
 
     def conditions(self, *operands: TensorType) -> Iterable[Condition]:
-        return (at_most(0, self.limit),)
+        return (at_most(self.start, self.limit),)
 
     def run(self, call: RegionCall, sizes: Substitution, *operands: Array) -> list[Array]:
-        types = self.infer(*(_with_value(x.type, self.step, 0) for x in self.body.inputs))
+        types = self.infer(*(_with_value(x.type, self.step, self.start) for x in self.body.inputs))
         assert isinstance(types, TupleType)
         count, *results = (
             np.zeros(list(map(sizes.integer, x.shape)), x.dtype) for x in types.members
         )
+        count += sizes.integer(self.start)
         states, fixed = operands[: self.states], operands[self.states :]
         while count < sizes.integer(self.limit) and (not self.stops_early or states[0]):
             outputs = call(self.body, (*states, *fixed), {self.step: int(count)})

@@ -8,9 +8,17 @@ from typing import Literal
 
 import numpy as np
 
-from qcompile.ir.arithmetic import choose, flat_index, floor_divide, minimum, remainder, split_index
+from qcompile.ir.arithmetic import (
+    choose,
+    flat_index,
+    floor_divide,
+    minimum,
+    remainder,
+    running_totals,
+    split_index,
+)
 from qcompile.ir.graph import Condition, Fusion, Op, at_most, same_size
-from qcompile.ir.polynomial import Dim, Shape, Substitution, product, total
+from qcompile.ir.polynomial import Dim, Shape, Substitution, product
 from qcompile.ir.types import (
     BOOL,
     F32,
@@ -352,11 +360,23 @@ class Concat(Op):
         expect(operands and all(self.axis < x.rank for x in operands), "concat has no such axis")
         others = {(x.dtype, replaced(x.shape, self.axis, 1)) for x in operands}
         expect(len(others) == 1, f"cannot concatenate {', '.join(map(str, operands))}")
-        length = total(x.shape[self.axis] for x in operands)
+        length = running_totals(x.shape[self.axis] for x in operands)[-1]
         return TensorType(operands[0].dtype, replaced(operands[0].shape, self.axis, length))
 
     def evaluate(self, sizes: Substitution, *operands: Array) -> Array:
         return np.concatenate(operands, self.axis)
+
+
+@dataclass(frozen=True)
+class ConcatInTurn(Concat):
+    """Writes its parts one after another, so that its code does not branch on their lengths."""
+
+    fusion = Fusion.ALONE
+    lowering = "concat"
+
+    @property
+    def name(self) -> str:
+        return "concat"
 
 
 @dataclass(frozen=True)

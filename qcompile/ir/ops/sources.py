@@ -16,6 +16,8 @@ _COMPARED_BY_VALUE_BYTES = 1 << 16
 
 @dataclass(frozen=True)
 class Input(Op):
+    is_input = True
+
     position: int
     type: TensorType
 

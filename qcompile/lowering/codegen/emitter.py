@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from qcompile.ir.arithmetic import Loop, minimum
-from qcompile.ir.polynomial import Atom, Dim, Symbol, atoms_of
+from qcompile.ir.polynomial import Atom, Dim, Named, Symbol, atoms_of
 from qcompile.ir.types import I64
 from qcompile.lowering.codegen.indices import emit_atom, emit_polynomial
 from qcompile.lowering.codegen.kernel_function import KernelFunction
@@ -143,7 +143,7 @@ class Emitter(ABC):
     def _atom(self, atom: Atom) -> Index:
         if isinstance(atom, Loop):
             return self._binding(atom)[0]
-        if isinstance(atom, Symbol):
+        if isinstance(atom, Symbol | Named):
             return self.function.argument(atom.value)
         if isinstance(atom, Fetched):
             return self.value(atom.scalar)

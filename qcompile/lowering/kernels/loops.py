@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from qcompile.ir import ops
-from qcompile.ir.arithmetic import Loop, flat_index
+from qcompile.ir.arithmetic import Loop, flat_index, named, running_totals
 from qcompile.ir.graph import Node, Op
 from qcompile.ir.polynomial import Dim, Shape, symbols_of
+from qcompile.ir.types import replaced
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.loops.expand import Expander
 from qcompile.lowering.loops.nests import Nest, stride
+from qcompile.lowering.planning.fusion import MOST_SYMBOLIC_BRANCHES, symbolic_branches
+
+_MOST_FUSED_PARTS = 256
 
 
 def lower_loops(builder: KernelBuilder, node: Node) -> None:
@@ -16,6 +20,30 @@ def lower_loops(builder: KernelBuilder, node: Node) -> None:
     if node.type.size != 0:
         nest = Nest(loops, flat_index(at, node.shape), builder.expander.compute(node, at))
         builder.backend.write_nest(builder, nest)
+
+
+def in_turn_if_wide(node: Node) -> Node:
+    """The index map of a concatenation has a branch for each part, with a sum of lengths in it."""
+    if type(node.op) is not ops.Concat:
+        return node
+    is_wide = (
+        len(node.inputs) > _MOST_FUSED_PARTS or symbolic_branches(node) >= MOST_SYMBOLIC_BRANCHES
+    )
+    return ops.ConcatInTurn(node.op.axis)(*node.inputs) if is_wide else node
+
+
+def lower_concat(builder: KernelBuilder, node: Node) -> None:
+    """A symbolic start is an argument, so equal parts share their code."""
+    assert isinstance(node.op, ops.Concat)
+    axis = node.op.axis
+    shape = replaced(node.shape, axis, named(node.shape[axis]))
+    starts = running_totals(part.shape[axis] for part in node.inputs)
+    for part, start in zip(node.inputs, starts, strict=False):
+        if part.type.size != 0:
+            loops, at = builder.expander.loops(part.shape)
+            place = replaced(at, axis, at[axis] + named(start))
+            nest = Nest(loops, flat_index(place, shape), builder.expander.read(part, at))
+            builder.backend.write_nest(builder, nest)
 
 
 def lower_scatter(builder: KernelBuilder, node: Node) -> None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from itertools import accumulate, count
+from itertools import count
 
 from qcompile.ir import ops
-from qcompile.ir.arithmetic import Loop, flat_index, is_nonnegative, split_index
+from qcompile.ir.arithmetic import Loop, flat_index, is_nonnegative, running_totals, split_index
 from qcompile.ir.graph import Node, Op
-from qcompile.ir.polynomial import Dim, Shape, product, single_atom, total
+from qcompile.ir.polynomial import Dim, Shape, product, single_atom
 from qcompile.ir.types import I64, replaced
 from qcompile.lowering.loops.scalar import (
     Apply,
@@ -81,8 +81,7 @@ class Expander:
             data, *indices = node.inputs
             return self.read(data, self.indexed(data, op.axis, indices, at))
         if isinstance(op, ops.Concat):
-            lengths = (part.shape[op.axis] for part in node.inputs)
-            starts = list(accumulate(lengths, lambda a, b: a + b, initial=total([])))
+            starts = running_totals(part.shape[op.axis] for part in node.inputs)
             return self._part(node.inputs, starts, op.axis, at)
         if isinstance(op, ops.Reduce):
             return self._reduction(op, node.inputs[0], at)

@@ -178,7 +178,6 @@ class Rewrite(Substitution):
 
     def __init__(self, values: Mapping[Atom, Dim], facts: Mapping[Dim, bool] | None = None) -> None:
         super().__init__(values, facts)
-        self._replaced = frozenset(values)
         self._scalars: dict[str, Scalar] = {}
 
     def scalar(self, scalar: Scalar) -> Scalar:

@@ -23,17 +23,26 @@ class Arena:
     typical_bytes: int
 
 
+def _meeting(lifetimes: Mapping[Node, range]) -> dict[Node, list[Node]]:
+    """For each tensor, the others that are alive at some time when it is."""
+    meeting, alive = dict[Node, list[Node]](), list[Node]()
+    for node in sorted(lifetimes, key=lambda x: lifetimes[x].start):
+        alive = [x for x in alive if lifetimes[x].stop > lifetimes[node].start]
+        meeting[node] = alive.copy()
+        for other in alive:
+            meeting[other].append(node)
+        alive.append(node)
+    return meeting
+
+
 def plan_arena(lifetimes: Mapping[Node, range], typical: Substitution) -> Arena:
     """The order comes from typical sizes: largest first, each into the lowest gap that fits."""
     sizes = {node: aligned(max(typical.integer(node.type.nbytes), 1)) for node in lifetimes}
     offsets: dict[Node, int] = {}
+    meeting = _meeting(lifetimes)
 
     def neighbours(node: Node) -> list[Node]:
-        life = lifetimes[node]
-        meeting = (
-            x for x in offsets if lifetimes[x].start < life.stop and life.start < lifetimes[x].stop
-        )
-        return sorted(meeting, key=offsets.__getitem__)
+        return sorted(filter(offsets.__contains__, meeting[node]), key=offsets.__getitem__)
 
     for node in sorted(lifetimes, key=sizes.__getitem__, reverse=True):
         offset = 0
@@ -48,6 +57,9 @@ def plan_arena(lifetimes: Mapping[Node, range], typical: Substitution) -> Arena:
     }
     below = {}
     for node, others in lower.items():
-        covered = set[Node]().union(*map(lower.__getitem__, others))
+        covered = set[Node]()
+        for other in reversed(others):
+            if other not in covered:
+                covered.update(lower[other])
         below[node] = [other for other in others if other not in covered]
     return Arena(below, max((offsets[node] + sizes[node] for node in offsets), default=0))

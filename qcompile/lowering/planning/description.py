@@ -98,7 +98,8 @@ def describe(
 ) -> list[tuple[Kernel, list[LoweredKernel]]]:
     """Passes that only prepare indices and sizes, or hand on the parameters of a native
     tensor, are listed with the kernel that they serve."""
-    counts = [stage.measures[1] for stage in plan.stages if stage.measures]
+    counts = {stage.measures[1] for stage in plan.stages if stage.measures}
+    outputs = {node: at for at, node in reversed(list(enumerate(plan.outputs)))}
     parameters, branches = [plan.outputs[at] for at in parameter_outputs], _branches(plan)
     listed = [kernel for kernel in kernels_of(plan.steps) if kernel.node not in parameters]
     kernels: list[tuple[Kernel, list[LoweredKernel]]] = []
@@ -113,11 +114,11 @@ def describe(
         node, description = kernel.node, _described(kernel, uncounted)
         served.append(kernel)
         prepares = isinstance(node.op, ops.Positions | ops.LastWriter) or node in counts
-        if prepares and node not in plan.outputs and kernel is not listed[-1]:
+        if prepares and node not in outputs and kernel is not listed[-1]:
             passes.append("count" if node in counts else node.op.name)
             continue
         before = f"index passes ({', '.join(passes)}); " if passes else ""
-        has_parameters = node in plan.outputs and plan.outputs.index(node) + 1 in parameter_outputs
+        has_parameters = node in outputs and outputs[node] + 1 in parameter_outputs
         after = "; parameters" * has_parameters + branches.get(kernel, "")
         operands = (x for each in served for fused in each.fused for x in fused.inputs)
         read = set[int]().union(*(writers.get(owner(x), ()) for x in operands))

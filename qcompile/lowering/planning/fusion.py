@@ -13,6 +13,7 @@ from qcompile.ir.views import without_reshapes
 # Past these, a chain continues in another kernel.
 MOST_FUSED_DEPTH = 48
 _MOST_FUSED_NODES = 400
+MOST_SYMBOLIC_BRANCHES = 16
 _MOST_REPEATED_OPS = 24
 # In units of one cheap vector operation.
 _WORTH_RECOMPUTING = 4
@@ -42,7 +43,7 @@ def _store_after_accumulations(graph: Graph, stored: set[Node]) -> set[Node]:
     inside: set[Node] = set()
     products = [node for node in reversed(graph.nodes) if node.op.fusion is Fusion.PRODUCT]
     # Of two products that meet, store the one that is quantized first.
-    products.sort(key=lambda node: _is_quantized_alone(node, graph))
+    products.sort(key=_quantized_alone(graph).__contains__)
     for anchor in [
         *products,
         *(x for x in graph.nodes if x.op.fusion is Fusion.REDUCTION),
@@ -55,12 +56,17 @@ def _store_after_accumulations(graph: Graph, stored: set[Node]) -> set[Node]:
     return inside
 
 
-def _is_quantized_alone(node: Node, graph: Graph) -> bool:
-    while len(graph.users[node]) == 1 and not isinstance(node.op, ops.Quantize):
-        (node,) = graph.users[node]
-        if sum(x.type.size == node.type.size for x in node.inputs) != 1:
-            return False
-    return isinstance(node.op, ops.Quantize)
+def _quantized_alone(graph: Graph) -> set[Node]:
+    """The nodes that lead only to a quantize, and meet no tensor of their size on the way."""
+    found: set[Node] = set()
+    alone: set[Node] = set()  # those of them that have one operand of their own size
+    for node in reversed(graph.nodes):
+        users = graph.users[node]
+        if isinstance(node.op, ops.Quantize) or (len(users) == 1 and users[0] in alone):
+            found.add(node)
+            if sum(x.type.size == node.type.size for x in node.inputs) == 1:
+                alone.add(node)
+    return found
 
 
 def _epilogue(
@@ -180,13 +186,36 @@ def _store_what_is_expanded_often(graph: Graph, stored: set[Node], inside: set[N
         )
 
 
+def symbolic_branches(node: Node) -> int:
+    """How often its own index map branches, along an axis whose size is symbolic."""
+    op = node.op
+    if not isinstance(op, ops.Concat | ops.Pad | ops.Roll) or isinstance(node.shape[op.axis], int):
+        return 0
+    return len(node.inputs) - 1 if isinstance(op, ops.Concat) else 1 + isinstance(op, ops.Pad)
+
+
 def _limit_kernel_size(graph: Graph, stored: set[Node], inside: set[Node]) -> None:
     depth: dict[Node, int] = {}
     size: dict[Node, int] = {}
-    for node in graph.nodes:
+    branches: dict[Node, int] = {}
+
+    def measure(node: Node) -> None:
         inlined = [operand for operand in node.inputs if operand not in stored]
+        depths = [0 if x in stored or is_given(x) else depth[x] for x in node.inputs]
         depth[node] = 1 + max((depth[operand] for operand in inlined), default=0)
+        if isinstance(node.op, ops.Gather):  # the indices end up within the data's index map
+            depth[node] = max(depth[node], 1 + depths[0] + max(depths[1:]))
         size[node] = 1 + sum(size[operand] for operand in inlined)
+        branches[node] = symbolic_branches(node) + sum(branches[operand] for operand in inlined)
+
+    for node in graph.nodes:
+        measure(node)
+        if depth[node] > MOST_FUSED_DEPTH:
+            stored.update(x for x in node.inputs if not is_given(x))
+            measure(node)
+        if branches[node] > MOST_SYMBOLIC_BRANCHES and isinstance(node.op, ops.Move | ops.Concat):
+            stored.update(x for x in node.inputs if branches[x])
+            measure(node)
         if depth[node] >= MOST_FUSED_DEPTH or (
             size[node] >= _MOST_FUSED_NODES and node not in inside
         ):

@@ -64,12 +64,14 @@ class _Scope:
     def fresh_outputs(self) -> list[Node]:
         """For each output, a node whose kernel is still to be planned, and so can write there."""
         outputs, in_place = list[Node](), dict(in_place_outputs(self.graph))
+        taken = set(self._done)
         for at, output in enumerate(self.graph.outputs):
             node = without_reshapes(output)
-            if at not in in_place and (is_given(node) or node in self._done or node in outputs):
+            if at not in in_place and (is_given(node) or node in taken):
                 node = ops.Reshape(node.shape)(node)
                 self._fused.stored.add(node)
             outputs.append(node)
+            taken.add(node)
         return outputs
 
     def _step(self, node: Node) -> Step:
@@ -141,12 +143,12 @@ def make_plan(graph: Graph, required: set[Node], lower: Lower, sources: Containe
         uses.sort(key=itemgetter(0))
         last_use |= {aliases.home(node): (stage, time) for time, node in uses}
 
-    stages = []
+    stages, results = [], set(outputs)
     for stage, order in enumerate(orders):
         lifetimes: dict[Node, range] = {}
         for time, step in enumerate(order):
             for node in map(aliases.home, written(step)):
-                if node not in outputs and node not in lifetimes and not is_given(node):
+                if node not in results and node not in lifetimes and not is_given(node):
                     last_stage, end = last_use[node]
                     lifetimes[node] = range(time, 1 + (end if last_stage == stage else len(order)))
         measures = measured[stage] if stage < len(measured) else None

@@ -61,6 +61,8 @@ class RunFunction:
         self._spare_timer = len(timed)
         self._check_numbers: dict[Node, int] = {}
         self._moving: dict[Node, Value] = {}  # addresses that differ between runs of a region
+        self._outputs = {node: at for at, node in reversed(list(enumerate(plan.outputs)))}
+        self._stage_of = {x: at for at, stage in enumerate(plan.stages) for x in stage.arena.below}
         self._number_of = numbering
         self.numbers: dict[LoweredKernel, list[int]] = {}
 
@@ -73,7 +75,7 @@ class RunFunction:
         for number, stage in enumerate(plan.stages):
             with code.when(stage_number.equals(number)):
                 self._stage = number
-                self._steps(stage.steps, SizeReader(code, self._sizes, tables.slots))
+                self._steps(stage.steps, tables.reader(code, self._sizes, number))
                 if stage.measures is not None:
                     self._sizes.store(
                         tables.slots[stage.measures[0]], self._read(stage.measures[1])
@@ -105,7 +107,7 @@ class RunFunction:
     def _repeat(self, loop: Repetition, size: SizeReader) -> None:
         op, code, (body, end) = loop.node.op, self._code, loop.arms
         assert isinstance(op, ops.Loop)
-        taken, limit = Variable(code, code.constant(0)), size(op.limit)
+        taken, limit = Variable(code, size(op.start)), size(op.limit)
         reading = [Variable(code, self._address(state.first)) for state in loop.states]
 
         def is_going() -> Value:
@@ -206,8 +208,7 @@ class RunFunction:
             return block + self._device.read_word(self._code, call, block + 8 * slot)
         if isinstance(node.op, ops.Input):
             return call.load(frame.INPUTS + node.op.position)
-        if node in plan.outputs:
-            return call.load(layout.outputs_slot + plan.outputs.index(node))
-        stage = next(at for at, stage in enumerate(plan.stages) if node in stage.arena.below)
-        offset = self._tables.offset_slots[node]
+        if node in self._outputs:
+            return call.load(layout.outputs_slot + self._outputs[node])
+        stage, offset = self._stage_of[node], self._tables.offset_slots[node]
         return call.load(layout.arenas_slot + stage) + self._sizes.load(offset)

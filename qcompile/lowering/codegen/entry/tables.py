@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 
 from qcompile.ir.evaluate import solve_sizes
 from qcompile.ir.graph import Condition
-from qcompile.ir.polynomial import Atom, Dim, Symbol
+from qcompile.ir.polynomial import Atom, Dim, Named, Symbol
 from qcompile.lowering.codegen.code import Code
 from qcompile.lowering.codegen.entry.wording import Wording
-from qcompile.lowering.codegen.indices import emit_atom, emit_polynomial
+from qcompile.lowering.codegen.indices import emit_atom, emit_polynomial, emit_sign
 from qcompile.lowering.codegen.memory import Words
 from qcompile.lowering.codegen.values import Index, Value
 from qcompile.lowering.planning.plan import Plan
@@ -21,28 +24,45 @@ from qcompile.runtime.frame import Failure, Layout
 class SizeReader:
     """Emits polynomials of the symbols in a size table."""
 
-    def __init__(self, code: Code, table: Words, slots: dict[Atom, int]) -> None:
-        self._code, self._table, self._slots = code, table, slots
-        self._known: dict[Atom, Value] = {}
-        self._sums: dict[Dim, Value] = {}
+    def __init__(
+        self,
+        code: Code,
+        table: Words,
+        slot_of: Callable[[Atom], int | None],
+        keep: Callable[[Named], int] | None = None,
+    ) -> None:
+        """`keep` gives a slot to a named size, so that later code need not compute it again."""
+        self._code, self._table, self._slot_of, self._keep = code, table, slot_of, keep
+        self._known = ChainMap[Dim, Value]()
 
     def __call__(self, dim: Dim) -> Value:
-        if dim not in self._sums:
-            self._sums[dim] = self._code.value(emit_polynomial(dim, self._atom))
-        return self._sums[dim]
+        if dim not in self._known:
+            self._known[dim] = self._code.value(emit_polynomial(dim, self._atom))
+        return self._known[dim]
+
+    def __contains__(self, atom: object) -> bool:
+        """Whether its value is at hand."""
+        assert isinstance(atom, Atom)
+        return atom.value in self._known or self._slot_of(atom) is not None
 
     def _atom(self, atom: Atom) -> Index:
-        if atom not in self._known:
-            slot = self._slots.get(atom)
-            self._known[atom] = (
-                emit_atom(self._code, atom, self) if slot is None else self._table.load(slot)
-            )
-        return self._known[atom]
+        if atom.value in self._known:
+            pass
+        elif (slot := self._slot_of(atom)) is not None:
+            self._known[atom.value] = self._table.load(slot)
+        elif isinstance(atom, Named):
+            for name in atom.in_order(self):
+                self._known[name.value] = value = self(name.formula)
+                if self._keep:
+                    self._table.store(self._keep(name), value)
+        else:
+            self._known[atom.value] = emit_atom(self._code, atom, self)
+        return self._known[atom.value]
 
     def nested(self, own: Mapping[Atom, Value] | None = None) -> SizeReader:
         """For an inner block, whose values are unknown after it. It may have sizes of its `own`."""
-        inner = SizeReader(self._code, self._table, self._slots)
-        inner._known, inner._sums = {**self._known, **(own or {})}, dict(self._sums)
+        inner = SizeReader(self._code, self._table, self._slot_of)
+        inner._known = self._known.new_child({x.value: value for x, value in (own or {}).items()})
         return inner
 
 
@@ -80,6 +100,19 @@ class Tables:
         self.offset_slots = {
             node: slot for slot, node in enumerate(scratch, self.layout.scratch_slot)
         }
+        self._kept: dict[Atom, tuple[int, int]] = {}  # its slot, and the stage that fills it
+
+    def reader(self, code: Code, table: Words, stage: int, *, keeps: bool = False) -> SizeReader:
+        def slot_of(atom: Atom) -> int | None:
+            slot, first = self._kept.get(atom, (self.slots.get(atom), 0))
+            return slot if first <= stage else None
+
+        return SizeReader(code, table, slot_of, partial(self._keep, stage) if keeps else None)
+
+    def _keep(self, stage: int, name: Named) -> int:
+        self._kept[name] = self.layout.size_words, stage
+        self.layout = replace(self.layout, scratch=self.layout.scratch + 1)
+        return self._kept[name][0]
 
     def number(self, failure: Failure) -> int:
         self.failures.append(failure)
@@ -93,4 +126,4 @@ class Tables:
 
     def require(self, code: Code, condition: Condition, size: SizeReader, table: Words) -> None:
         failure = Failure("size", self.wording.condition(condition))
-        self.fail_if(code, size(condition.margin) < 0, table, self.number(failure))
+        self.fail_if(code, emit_sign(code, condition.margin, size) < 0, table, self.number(failure))

@@ -8,15 +8,25 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
+from heapq import nsmallest
 
 from qcompile.ir.arithmetic import minimum
 from qcompile.ir.graph import Condition, Graph
-from qcompile.ir.polynomial import Atom, Dim, Substitution, Symbol, single_atom, symbols_of
+from qcompile.ir.polynomial import (
+    Atom,
+    Dim,
+    Substitution,
+    Symbol,
+    names_of,
+    single_atom,
+    symbols_of,
+)
 from qcompile.runtime import frame
 
 _FAR = 1 << 30
 _SAMPLES = (*range(70), *(2**power + step for power in range(7, 31) for step in (-1, 0, 1)))
 _LARGEST_PERIOD = 1024
+_MOST_LISTED = 8
 _EQUAL = "the model takes only equal sizes there"
 
 
@@ -27,6 +37,8 @@ def _literal(text: object) -> str:
 class Wording:
     def __init__(self, graph: Graph, slots: Mapping[Atom, int]) -> None:
         self._graph, self._slots = graph, slots
+        self._positions = {x: at for at, (x, _) in reversed(list(enumerate(graph.given_sizes)))}
+        self._measured = {symbol for symbol, _ in graph.measured_sizes}
 
     def _given(self, at: int) -> str:
         source, value = self._graph.given_sizes[at][1], f"{{{frame.GIVEN_SIZES + at}}}"
@@ -36,21 +48,19 @@ class Wording:
         )
 
     def _position(self, symbol: Symbol) -> int | None:
-        formulas = [formula for formula, _ in self._graph.given_sizes]
-        return formulas.index(symbol.value) if symbol.value in formulas else None
+        return self._positions.get(symbol.value)
 
     def _value(self, symbol: Symbol, *, named: bool) -> str:
         name = _literal(symbol)
         if (at := self._position(symbol)) is not None:
             return self._given(at) + f" ({name})" * named
-        is_measured = any(symbol == x for x, _ in self._graph.measured_sizes)
+        is_measured = symbol in self._measured
         subject = "a size that depends on data" + f" ({name})" * named if is_measured else name
         return f"{subject} is {{{self._slots[symbol]}}}"
 
     def _values(self, symbols: Iterable[Symbol], *, named: bool) -> str:
-        return ", and ".join(
-            self._value(x, named=named) for x in sorted(symbols, key=self._slots.__getitem__)
-        )
+        first = nsmallest(_MOST_LISTED, symbols, key=self._slots.__getitem__)
+        return ", and ".join(self._value(x, named=named) for x in first)
 
     def mismatch(self, at: int) -> str:
         """For a given size that does not follow its formula."""
@@ -90,6 +100,8 @@ class Wording:
         def agrees(guess: Callable[[int], bool], *more: int) -> bool:
             return all(fits(size) == guess(size) for size in (*_SAMPLES, *more) if size >= 0)
 
+        if names_of(margin):  # each trial would go through all the formulas before it
+            return None
         inside = next(filter(fits, (self._graph.hints[symbol], *_SAMPLES)), None)
         if inside is None:
             return None
