@@ -55,7 +55,7 @@ def width_of(dtype: DType) -> int:
 
 
 def is_narrow_float(dtype: DType) -> bool:
-    return dtype.name.startswith(("float8", "float6", "float4"))
+    return dtype.name.startswith(("float8_", "float6_", "float4_"))
 
 
 def node_of(value: Value) -> Node:
