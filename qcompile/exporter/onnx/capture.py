@@ -16,7 +16,12 @@ from qcompile.exporter.keywords import values_for
 from qcompile.exporter.layers.random import seeds_input
 from qcompile.exporter.onnx import values
 from qcompile.exporter.onnx.deciding import varying
-from qcompile.exporter.onnx.dimensions import declared_shape, implied_sizes, input_shapes
+from qcompile.exporter.onnx.dimensions import (
+    declared_shape,
+    implied_sizes,
+    input_shapes,
+    with_fitting_hints,
+)
 from qcompile.exporter.onnx.files import read_model
 from qcompile.exporter.onnx.half import without_inner_rounding
 from qcompile.exporter.onnx.header import header_of
@@ -118,6 +123,8 @@ def _captured(
     )
     measured, conditions = tuple(sizes.measured), tuple(sizes.conditions)
     written = Graph(tuple(nodes), outputs, given_sizes, measured, (), conditions, sizes.hints)
+    if examples is None and given_sizes:
+        written = with_fitting_hints(written)
     captured = Captured(
         without_inner_rounding(written),
         signature,

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx
 
 from qcompile.errors import InputError
 from qcompile.exporter.sizes import Limits, SizeRecord, limits_of, symbol_named
-from qcompile.ir.polynomial import Dim, Shape, terms_of
+from qcompile.ir.graph import Graph
+from qcompile.ir.polynomial import Dim, Shape, Substitution, coefficient, symbols_of, terms_of
+from qcompile.ir.types import GraphError
+from qcompile.ir.verify import size_conditions
 
 # What to tune for where there is no example.
 _TYPICAL_BATCH, _TYPICAL_SIZE = 1, 128
+_MOST_RAISES = 4
 
 
 def declared_shape(value: onnx.ValueInfoProto) -> list[int | str]:
@@ -76,6 +81,30 @@ def implied_sizes(shapes: Iterable[Shape], sizes: SizeRecord) -> dict[Dim, int]:
         if size >= 0 and margin + size in symbolic:
             found[margin + size] = size
     return found
+
+
+def with_fitting_hints(graph: Graph) -> Graph:
+    """Raises guessed sizes until the graph accepts them, since inputs are made up with them.
+
+    A decoder's mask, for one, must be as long as its past and its new tokens together.
+    """
+    symbols = frozenset().union(*(symbols_of(dim) for dim, _ in graph.given_sizes))
+    try:
+        margins = [x.margin for x in size_conditions(graph) if symbols_of(x.margin) <= symbols]
+    except GraphError:  # no sizes fit, which is reported later
+        return graph
+    hints = dict(graph.hints)
+    for _ in range(_MOST_RAISES):
+        value = Substitution(hints).integer
+        if not (short := [x for x in margins if value(x) < 0]):
+            return replace(graph, hints=hints)
+        for margin in short:
+            for symbol in sorted(symbols_of(margin), key=str):
+                if (factor := value(coefficient(margin, symbol))) > 0:
+                    needed = value(symbol.value) - value(margin) // factor
+                    hints[symbol] = max(hints[symbol], needed)
+                    break
+    return graph
 
 
 def _example_sizes(
