@@ -254,3 +254,9 @@ def test_validation_compares_with_the_graph_as_written():
     other = lookup_model()
     other.graph.initializer[2].CopyFrom(onnx.numpy_helper.from_array(np.float32(0.021), "t"))
     assert not qcompile.validate(qcompile.compile(other), model, rows).ok
+
+
+def test_float64_is_no_narrow_float():
+    model = model_of("(float[3] x) => (double[3] y) { d = Cast<to = 11>(x)  y = Mul(d, d) }")
+    x = np.float32([0.1, -3, 1e30])
+    assert np.array_equal(qcompile.compile(model)(x), x.astype(float) ** 2)
