@@ -108,8 +108,11 @@ def make_exact(body: onnx.GraphProto | onnx.FunctionProto, dtypes: Mapping[str, 
     for node in body.node:
         if node.op_type == "TopK":  # `sorted=0` allows any order
             remove_attribute(node, "sorted")
-        elif node.op_type == "MatMulNBits" and len(node.input) > 4 and all(node.input[3:5]):
-            flaws.append("ONNX Runtime drops the zero points of a MatMulNBits that has a g_idx")
+        elif node.op_type == "MatMulNBits" and any(node.input[4:5]):
+            if node.input[3]:
+                flaws.append("ONNX Runtime drops the zero points of a MatMulNBits that has a g_idx")
+            elif any(x.name == "bits" and x.i == 2 for x in node.attribute):
+                flaws.append("ONNX Runtime misreads a 2-bit MatMulNBits that has a g_idx")
         elif node.op_type in _WEIGHTS and dtypes.get(node.input[_WEIGHTS[node.op_type][0]]) == I8:
             if dtypes.get(node.input[0]) == I8:
                 flaws.append(f"ONNX Runtime may saturate in a {node.op_type} of signed codes")

@@ -93,6 +93,17 @@ def test_low_bit_products():
     refused("quant_type=2", "ms.MatMulBnb4", operands, **sizes, quant_type=2)
 
 
+def test_reordered_groups_of_2_bits_which_onnx_runtime_misreads():
+    x, packed, scales = normal(3, 32), codes(5, 2, 4), normal(5, 2)
+    groups = np.arange(32, dtype=np.int32) % 2
+    operands = [x, packed, scales, None, groups]
+    model = node_model("ms.MatMulNBits", operands, K=32, N=5, block_size=16, bits=2)
+    weights = ((packed[..., None] >> np.arange(0, 8, 2) & 3).reshape(5, 32) - 2) * scales[:, groups]
+    compiled = qcompile.compile(model)
+    np.testing.assert_allclose(compiled(x), x @ weights.T, atol=1e-4)
+    assert "misreads a 2-bit" in str(qcompile.validate(compiled, model, (x,)))
+
+
 def test_a_low_bit_table_gives_zeros_for_rows_that_it_lacks():
     model = model_of(
         """(int32[n] x) => (float[n, 32] y)
