@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from qcompile import cache
 from qcompile.dump import Dump
-from qcompile.errors import InputError, UnsupportedError
+from qcompile.errors import InputError, UnsupportedError, naming_exhaustion
 from qcompile.exporter.captured import Captured
 from qcompile.exporter.diagnostics import scale_problems
 from qcompile.exporter.facts import with_facts
@@ -127,6 +127,7 @@ def model_of(executable: Executable, captured: Captured) -> CompiledModel:
     return CompiledModel(executable, captured.state, Source(captured, captured.unsized))
 
 
+@naming_exhaustion()
 def executable_of(
     graphs: Mapping[str, Captured],
     targets: Sequence[Target],

@@ -1,6 +1,8 @@
 """The exceptions that qcompile raises."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +46,20 @@ class ValidationError(Error):
     def __init__(self, message: str = "", validation: Any = None) -> None:
         super().__init__(message)
         self.validation = validation
+
+
+@contextmanager
+def naming_exhaustion() -> Iterator[None]:
+    """Around a stage of compiling, which says what it ran out of. It also serves as a decorator."""
+    try:
+        yield
+    except MemoryError as error:
+        raise Error(f"out of memory while compiling the model. {error}".rstrip()) from None
+    except RecursionError:
+        raise UnsupportedError(
+            "the model, or the code that compiles it, is nested too deeply for Python's limit of "
+            f"{sys.getrecursionlimit():,} calls; sys.setrecursionlimit raises that"
+        ) from None
 
 
 def has_compiler() -> bool:

@@ -2,8 +2,10 @@
 
 import cProfile
 import pstats
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from hypothesis import given
@@ -11,7 +13,8 @@ from hypothesis import strategies as st
 from torch.export import Dim
 
 import qcompile
-from qcompile import api
+from qcompile import api, onnx_backend
+from qcompile.cli import main
 from qcompile.exporter.layers import loops
 from qcompile.ir.arithmetic import choose, floor_divide, running_totals, spelled_out
 from qcompile.ir.polynomial import Substitution, Symbol, atoms_of, terms_of, total
@@ -214,3 +217,62 @@ def test_growing_loops_nest_only_so_deep():
     model = model_of(f"(float[n, 8] s30) => (float[?, 8] y30) {{ {body} }}", **CONSTANTS)
     with pytest.raises(qcompile.UnsupportedError, match="within at most 4 others"):
         qcompile.compile(model)
+
+
+def test_a_huge_tensor_of_a_few_numbers_is_not_computed_while_compiling():
+    model = model_of(
+        """(int8[1099511627776] x) => (float[?] y) {
+            scales = Expand(scale, size)  y = DequantizeLinear<axis=0>(x, scales) }""",
+        scale=np.float32([0.5]),
+        size=np.int64([2**40]),
+    )
+    assert qcompile.compile(model).outputs[0].shape == (2**40,)
+
+
+@pytest.mark.parametrize(
+    ("call", "limit"),
+    [
+        ("Split<num_outputs=1000000000>(x)", "100,000 parts"),
+        ("Range(zero, largest, least)", "281,474,976,710,656 elements"),
+    ],
+)
+def test_a_huge_count_is_refused_with_its_limit(call, limit):
+    numbers = {"zero": np.float32(0), "largest": np.float32(1e38), "least": np.float32(1e-30)}
+    with pytest.raises(qcompile.UnsupportedError, match=limit):
+        qcompile.compile(model_of(f"(float[n] x) => (float[?] y) {{ y = {call} }}", **numbers))
+
+
+WAYS_IN = [qcompile.compile, qcompile.InferenceSession, onnx_backend.prepare]
+
+
+@pytest.mark.parametrize("opened", WAYS_IN)
+def test_subgraphs_too_deep_to_parse_are_refused_with_the_limit(opened, tmp_path):
+    graph = (model := chain("x# = Neg(x@)", 1)).graph
+    for _ in range(60):
+        graph = graph.node.add().attribute.add().g
+        graph.name = "inner"
+    (path := tmp_path / "deep.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(qcompile.UnsupportedError, match="nested at most 32 deep"):
+        opened(path)
+
+
+@pytest.mark.parametrize("opened", WAYS_IN)
+@pytest.mark.parametrize("stage", ["exporter.onnx.capture.normalise", "api.optimize"])
+def test_a_stage_that_runs_out_of_stack_or_memory_says_so(opened, stage, tmp_path, monkeypatch):
+    def endless(*arguments, **named):
+        return endless()
+
+    onnx.save(chain("x# = Neg(x@)", 1), path := tmp_path / "model.onnx")
+    for fault, text in ((endless, "setrecursionlimit"), (lambda *_, **__: bytes(2**60), "memory")):
+        monkeypatch.setattr(f"qcompile.{stage}", fault)
+        with pytest.raises(qcompile.Error, match=text):
+            opened(path)
+
+
+def test_compile_and_the_command_line_do_not_read_an_oversized_file(tmp_path, monkeypatch, capsys):
+    with (path := tmp_path / "large.onnx").open("wb") as file:
+        file.truncate(2**31)
+    monkeypatch.delattr(Path, "read_bytes")
+    with pytest.raises(qcompile.InputError, match="over 2 GiB"):
+        qcompile.compile(path)
+    assert main(["explain", str(path)]) and "over 2 GiB" in capsys.readouterr().err

@@ -16,6 +16,7 @@ from qcompile.ir.types import Array
 
 # The source framework's own versions of the approximate functions, by name.
 Functions = Mapping[str, Callable[..., Array]]
+_ALWAYS_EVALUATED_ELEMENTS, _MOST_EXPANSION = 2**27, 64
 
 
 # Stands between a node and its evaluation: takes the node, a way to compute it, and its operands.
@@ -91,21 +92,30 @@ def sizes_of_call(
 
 
 def known_value(node: Node, given: Mapping[Node, Array] | None = None) -> Array | None:
-    """The node's value, if it depends on no symbolic size, and on no input but those given."""
+    """The node's value, if it depends on no symbolic size, and on no input but those given.
+
+    None also where a few numbers stand for a huge tensor, which is left for a call to compute.
+    """
     if not given and node.depends_on_input:
         return None
     given = given or {}
     pending, seen = [node], {node}
+    stored, largest = sum(x.size for x in given.values()), 0
     while pending:
         step = pending.pop()
         if step in given:
             continue
+        size = step.type.size
         if isinstance(step.op, ops.Input | ops.Size | ops.Control) or any(
             map(symbols_of, step.shape)
         ):
             return None
+        assert isinstance(size, int)
+        stored, largest = stored + size * isinstance(step.op, ops.Constant), max(largest, size)
         pending += (x for x in step.inputs if x not in seen)
         seen.update(step.inputs)
+    if largest > max(_ALWAYS_EVALUATED_ELEMENTS, _MOST_EXPANSION * stored):
+        return None
     try:
         return evaluate_nodes([node], given)[0]
     except KeyError:  # an attribute is symbolic

@@ -12,7 +12,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from qcompile.errors import InputError, UnsupportedError
+from qcompile.errors import InputError, UnsupportedError, naming_exhaustion
 from qcompile.exporter.captured import Captured
 from qcompile.exporter.fx import calibration
 from qcompile.exporter.fx.dynamic_shapes import request_for
@@ -40,6 +40,7 @@ _INPUT_KINDS = {
 }
 
 
+@naming_exhaustion()
 def capture(
     source: Any,
     examples: Sequence[Any] | None,

@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx
 
-from qcompile.errors import InputError, UnsupportedError
+from qcompile.errors import InputError, UnsupportedError, naming_exhaustion
 from qcompile.exporter.captured import Captured, unsupported
 from qcompile.exporter.keywords import values_for
 from qcompile.exporter.layers.random import seeds_input
@@ -37,6 +37,7 @@ from qcompile.signature import Signature, Structure, TensorSpec
 _MOST_TRANSLATIONS = 3  # a size that stays symbolic is still checked at each call
 
 
+@naming_exhaustion()
 def capture(
     source: onnx.ModelProto | str | os.PathLike[str],
     examples: Sequence[Any] | Mapping[str, Any] | None,

@@ -21,6 +21,7 @@ from qcompile.ir.types import Array
 from qcompile.report import printable
 
 MOST_NESTING = 32
+_TOO_DEEP = f"subgraphs may be nested at most {MOST_NESTING} deep"
 MOST_PROTOBUF_BYTES = 2**31 - 1
 
 
@@ -40,7 +41,9 @@ def parse_model(data: bytes, file: Path | None) -> onnx.ModelProto:
     name = repr(str(file)) if file else "the model"
     try:
         model = onnx.load_model_from_string(data)
-    except DecodeError:
+    except DecodeError as error:
+        if "MaxDepth" in str(error):  # protobuf has no other sign of it
+            raise UnsupportedError(_TOO_DEEP) from None
         model = None
     # The opsets are stored last, so a file that is cut between two fields lacks them.
     if model is None or not model.HasField("graph") or not model.opset_import:
@@ -68,7 +71,7 @@ def subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
 def all_nodes(nodes: Iterable[onnx.NodeProto], depth: int = 0) -> Iterator[onnx.NodeProto]:
     """These nodes, and then those of their subgraphs."""
     if depth > MOST_NESTING:
-        raise UnsupportedError(f"subgraphs may be nested at most {MOST_NESTING} deep")
+        raise UnsupportedError(_TOO_DEEP)
     nodes = list(nodes)
     yield from nodes
     for graph in subgraphs(nodes):

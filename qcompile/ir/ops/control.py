@@ -111,8 +111,8 @@ class Loop(Control):
     """Runs its body with `step` at `start`, `start + 1`, ..., while that is below `limit`.
 
     The operands, and the body's inputs, are the states and then the tensors that stay fixed. The
-    body gives the next states, and then rows to stack. The results are the step that would come next,
-    the last states, and the stacks of `limit` rows. A state whose shape depends on `step` is given
+    body gives the next states, and then rows to stack. The results are the next step's number, the
+    last states, and the stacks of `limit` rows. A state whose shape depends on `step` is given
     flat, with room for its size at the limit. Elements that no step wrote are undefined.
     """
 

@@ -7,6 +7,8 @@ from typing import Literal
 
 import numpy as np
 
+from qcompile.errors import UnsupportedError
+from qcompile.exporter.captured import MOST_NODES
 from qcompile.exporter.onnx import values
 from qcompile.exporter.onnx.dimensions import imply_equal
 from qcompile.exporter.onnx.registry import Call, axis_of, moves, translates
@@ -20,6 +22,7 @@ from qcompile.ir.arithmetic import (
     is_nonnegative,
     maximum,
     minimum,
+    running_totals,
 )
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, exact_quotient, product, total
@@ -62,6 +65,7 @@ def range_(call: Call, start: Node, limit: Node, delta: Node, *, stash_type: int
     if is_float(start.dtype) or step is None:
         wide = [build.cast(x, np.dtype(float)) for x in (limit, start, delta)]
         steps = build.math("ceil", build.math("div", build.math("sub", *wide[:2]), wide[2]))
+        steps = build.math("max", build.math("min", steps, FAR), 0)  # so that the cast is defined
         (count,) = call.sizes.dims(build.cast(steps, I64))
     else:
         expect(step != 0, "the step of a range cannot be 0")
@@ -215,12 +219,15 @@ def split_(
     num_outputs: int | None = None,
 ) -> list[Node]:
     axis, count = axis_of(axis, x.rank), num_outputs or call.outputs
+    if count > MOST_NODES:
+        raise UnsupportedError(f"a tensor may be split into at most {MOST_NODES:,} parts")
     sizes: list[Dim] = list(call.sizes.dims(lengths) if lengths is not None else split or ())
     if not sizes:
         sizes = [ceil_divide(x.shape[axis], count)] * (count - 1)
         sizes.append(x.shape[axis] - total(sizes))
-    call.sizes.require_equal(total(sizes), x.shape[axis])
-    return [build.take_slice(x, axis, total(sizes[:at]), size) for at, size in enumerate(sizes)]
+    *starts, end = running_totals(sizes)
+    call.sizes.require_equal(end, x.shape[axis])
+    return [build.take_slice(x, axis, *part) for part in zip(starts, sizes, strict=True)]
 
 
 @translates("Pad")
