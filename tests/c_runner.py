@@ -2,7 +2,6 @@
 
 import functools
 import platform
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -11,13 +10,13 @@ import numpy as np
 import torch
 
 from qcompile.cli.options import INCLUDE_DIR
+from tests import programs
 
 SOURCE = Path(__file__).parent.parent / "examples" / "run_artifact.c"
-ARM_COMPILER = "aarch64-linux-gnu-gcc"
-HAS_ARM = all(map(shutil.which, (ARM_COMPILER, "qemu-aarch64")))
 
 
 def build(source, output, *flags, compiler="cc"):
+    programs.require(compiler)
     common = ["-O2", "-Wall", "-Wextra", "-Werror", f"-I{INCLUDE_DIR}"]
     subprocess.run(
         [compiler, *common, *flags, source, "-o", output, "-ldl", "-pthread"], check=True
@@ -33,8 +32,9 @@ def _folder(compiler):
 
 def call(*arguments, machine=None):
     is_native = machine in (None, platform.machine())
+    programs.require(*[] if is_native else programs.ARM)
     emulator = [] if is_native else ["qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu"]
-    program = Path(_folder("cc" if is_native else ARM_COMPILER).name) / "run_artifact"
+    program = Path(_folder("cc" if is_native else programs.ARM_COMPILER).name) / "run_artifact"
     return subprocess.run([*emulator, program, *arguments], capture_output=True, text=True)
 
 

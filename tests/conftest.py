@@ -1,8 +1,13 @@
 import os
+import platform
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+
+import qcompile
+from qcompile.host import compilers
+from tests import programs
 
 # `--hypothesis-profile=long` hunts with fresh seeds; the default is seeded and quick.
 # Each example is a compilation, so shrinking one would take minutes.
@@ -20,6 +25,21 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True, scope="session")
 def _no_disk_cache():
     os.environ["QCOMPILE_CACHE_DIR"] = ""
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _skipping_without_compilers():
+    """Nearly every test needs a C compiler. One that needs C++ shows that by simulating CUDA."""
+    try:
+        compilers.c_compiler(platform.machine())
+    except qcompile.Error:
+        programs.require("gcc")
+    with pytest.MonkeyPatch.context() as patch:
+        try:
+            compilers.cpp_compiler()
+        except qcompile.Error:
+            patch.setattr(compilers, "cpp_compiler", lambda: programs.require("g++") or ["g++"])
+        yield
 
 
 @pytest.fixture(autouse=True)

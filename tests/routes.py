@@ -17,7 +17,7 @@ from qcompile.lowering.cpu.isa import instruction_set_for
 from qcompile.lowering.cpu.isa.generic import GENERIC_X86
 from qcompile.lowering.cpu.products import routes_for
 from qcompile.targets import CPU_TARGETS, find_target
-from tests import c_runner
+from tests import c_runner, programs
 from tests.software_matrices import SoftwareUnit
 
 NATIVE_TARGETS = [target.name for target in CPU_TARGETS if not target.missing_here()]
@@ -114,6 +114,6 @@ class Choice:
 def every_choice():
     """Each route of each target that can run here."""
     for target in (*CPU_TARGETS, find_target("cuda-sim")):
-        is_emulated = target.machine == "aarch64" and c_runner.HAS_ARM
+        is_emulated = target.machine == "aarch64" and not programs.missing(*programs.ARM)
         if target.machine == platform.machine() or is_emulated:
             yield from (Choice(target, route.name) for route in backend_of(target).routes)

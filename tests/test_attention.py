@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.export import Dim
 
 import qcompile
-from tests import c_runner
+from tests import c_runner, programs
 from tests.graphs import codes, dq
 
 sdpa = F.scaled_dot_product_attention
@@ -205,7 +205,7 @@ def test_memory_is_linear_and_the_bits_are_the_same_on_any_threads():
     assert torch.equal(*results)
 
 
-@pytest.mark.skipif(not c_runner.HAS_ARM, reason="needs a cross compiler")
+@programs.needs(*programs.ARM)
 @pytest.mark.parametrize("rows", [1, 30])
 def test_on_arm(rows):
     model, inputs = spelled_out(SCORINGS["causal"]), heads(rows, 140)

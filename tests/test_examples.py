@@ -4,10 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import transformers
 from scipy import signal
 from scipy.io import wavfile
+
+from tests import programs
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -58,7 +59,7 @@ def test_calibrate_and_convert():
     assert all(float(to_float) > 10 for *_, to_float, _ in rows)
 
 
-@pytest.mark.skipif(not all(map(shutil.which, ["espeak-ng", "npm"])), reason="needs both programs")
+@programs.needs("espeak-ng", "npm")
 def test_speak(tmp_path):
     # Mirrors of the model may lack its voices. Its makers also ship them in this package.
     subprocess.run(["npm", "pack", "--silent", "kokoro-js@1.2.1"], cwd=tmp_path, check=True)

@@ -10,7 +10,7 @@ from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
 from torchao.quantization import to_nf4
 
 import qcompile
-from tests import c_runner
+from tests import c_runner, programs
 from tests.graphs import codes, decomposed, matches_eager, schedule_of
 
 ROWS = ({0: Dim.DYNAMIC},)
@@ -59,7 +59,7 @@ def test_16_bit_floats(dtype):
     check(linear(dtype=dtype), "float16 weights", 16.1, dtype, 1e-2)
 
 
-@pytest.mark.parametrize("target", ["cpu", "generic", *["arm-dotprod"] * c_runner.HAS_ARM])
+@pytest.mark.parametrize("target", ["cpu", "generic", programs.ARM_TARGET])
 def test_nf4(target):
     weights = to_nf4(torch.randn(320, 512), 64, 256)
     check(lambda x: F.linear(x, weights), "from a table", 4.5, target=target)

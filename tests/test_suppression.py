@@ -4,6 +4,7 @@ import torch
 
 from tests.onnx_graphs import model_of
 from tests.oracles import check
+from tests.vision_ops import vision_ops
 
 
 def detections(batch, classes, count):
@@ -28,8 +29,8 @@ def test_onnx_suppression_picks_the_boxes_that_onnx_runtime_picks(target, centre
     check(model, *calls, target=target)
 
 
-def test_torchvision_suppresses_each_class_of_any_number_of_boxes():
-    vision = pytest.importorskip("torchvision.ops")
+def test_torchvision_suppresses_each_class_of_any_number_of_boxes(monkeypatch):
+    vision = vision_ops(monkeypatch)
 
     def model(boxes, scores, classes, least):
         kept = scores > least

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.export import Dim
 
 import qcompile
-from tests import c_runner
+from tests import c_runner, programs
 from tests.graphs import assert_same, codes, dq, native, q, schedule_of
 from tests.onnx_graphs import as_written, model_of
 
@@ -91,7 +91,7 @@ def test_onnx_with_a_count_that_is_an_input(target):
             compiled(x, np.int64([count]))
 
 
-@pytest.mark.skipif(not c_runner.HAS_ARM, reason="needs qemu-user and a cross compiler")
+@programs.needs(*programs.ARM)
 def test_on_arm():
     x = torch.randn(3, 500)
     compiled = qcompile.compile(lambda x: x.topk(9).indices, (x,), "arm-dotprod")

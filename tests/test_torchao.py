@@ -10,7 +10,7 @@ from torchao import quantization as ao
 
 import qcompile
 from qcompile import api
-from tests import c_runner
+from tests import c_runner, programs
 from tests.graphs import assert_same, codes, schedule_of
 
 GROUPS = ao.PerGroup(32)
@@ -126,7 +126,7 @@ def test_tables_are_exact_and_read_only_the_rows_asked_for(name, dtype, reports)
         compiled(ids + 600)
 
 
-TARGETS = ["cpu", "generic", *["arm-dotprod"] * c_runner.HAS_ARM]
+TARGETS = ["cpu", "generic", *["arm-dotprod"] * (not programs.missing(*programs.ARM))]
 
 
 @settings(max_examples=16)

@@ -2,16 +2,14 @@
 
 import os
 import re
-import shutil
 import subprocess
-import sysconfig
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
+from tests import programs
 
-needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+needs_nvcc = programs.needs("nvcc")
 
 
 @dataclass(frozen=True)
@@ -27,8 +25,8 @@ class MachineCode:
 
 
 def cuobjdump(compiled, *flags):
-    tools = sorted(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin"))
-    environment = {**os.environ, "PATH": os.pathsep.join([*map(str, tools), os.environ["PATH"]])}
+    programs.require("cuobjdump", "nvdisasm")
+    environment = os.environ | {"PATH": programs.WITH_NVIDIA_TOOLS}
     with tempfile.NamedTemporaryFile(suffix=".so") as library:
         Path(library.name).write_bytes(compiled.entry.program.library)
         command = ["cuobjdump", *flags, library.name]

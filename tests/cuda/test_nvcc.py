@@ -1,11 +1,6 @@
 """What nvcc makes of the kernels. None of this needs a GPU."""
 
-import os
 import re
-import shutil
-import subprocess
-import sysconfig
-from pathlib import Path
 
 import huggingface_hub
 import numpy as np
@@ -19,22 +14,10 @@ from qcompile.cli import main
 from qcompile.runtime.format import artifact
 from qcompile.runtime.model import CompiledModel
 from tests import models
+from tests.cuda.cubins import cuobjdump, needs_nvcc
 from tests.graphs import codes, dq, q
 
-needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")
-
-
-@pytest.fixture
-def dump(tmp_path):
-    tools = sorted(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin"))
-    environment = {**os.environ, "PATH": os.pathsep.join([*map(str, tools), os.environ["PATH"]])}
-
-    def run(compiled, *flags):
-        (library := tmp_path / "model.so").write_bytes(compiled.entry.program.library)
-        return subprocess.check_output(["cuobjdump", *flags, library], env=environment, text=True)
-
-    return run
 
 
 def assert_no_spills(usage):
@@ -43,7 +26,7 @@ def assert_no_spills(usage):
 
 
 @needs_nvcc
-def test_the_instructions_are_the_intended_ones(dump):
+def test_the_instructions_are_the_intended_ones():
     matrix, filters = codes(512, 256, dtype=torch.int8), codes(64, 32, 3, 3, dtype=torch.int8)
 
     def model(x, image, i):
@@ -56,35 +39,35 @@ def test_the_instructions_are_the_intended_ones(dump):
 
     inputs = codes(4096, 256), codes(1, 32, 56, 56), torch.tensor([5, 1, 9])
     compiled = qcompile.compile(model, inputs, "cuda")
-    files = dump(compiled, "-lelf", "-lptx")
+    files = cuobjdump(compiled, "-lelf", "-lptx")
     assert all(name in files for name in ("sm_80.cubin", "sm_90.cubin", "sm_80.ptx"))
-    assert_no_spills(dump(compiled, "-res-usage"))
+    assert_no_spills(cuobjdump(compiled, "-res-usage"))
     for architecture in ("sm_80", "sm_90"):
-        kernels = dump(compiled, "-sass", "-arch", architecture).split("Function : ")[1:]
+        kernels = cuobjdump(compiled, "-sass", "-arch", architecture).split("Function : ")[1:]
         assert sum("IMMA" in text for text in kernels) == 2
         assert sum("IDP.4A" in text for text in kernels) == 1
-    gather = dump(qcompile.compile(lambda x, i: q(dq(x)[i]), inputs[::2], "cuda"), "-sass")
+    gather = cuobjdump(qcompile.compile(lambda x, i: q(dq(x)[i]), inputs[::2], "cuda"), "-sass")
     assert "LDG.E.128" in gather and "STG.E.128" in gather
 
 
 @needs_nvcc
 @torch.no_grad()
-def test_resnet_50_compiles(dump):
+def test_resnet_50_compiles():
     x = torch.randn(1, 3, 224, 224)
     network = transformers.ResNetModel(transformers.ResNetConfig(return_dict=False))
     compiled = qcompile.compile(models.pt2e(network, (x,)), (x,), "cuda")
     assert sum("tensor cores" in kernel.schedule for kernel in compiled.report.kernels) == 53
-    assert_no_spills(dump(compiled, "-res-usage"))
+    assert_no_spills(cuobjdump(compiled, "-res-usage"))
 
 
 @needs_nvcc
-def test_minilm_compiles_from_the_command_line(dump, tmp_path):
+def test_minilm_compiles_from_the_command_line(tmp_path):
     source = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
     assert main(["compile", source, "--target", "cuda", "-o", str(tmp_path / "m.qcm")]) == 0
     compiled = CompiledModel(*artifact.read(tmp_path / "m.qcm"))
     assert sum("tensor cores," in kernel.schedule for kernel in compiled.report.kernels) == 36
     qcompile.testing.assert_kernels(compiled, {"attention in tiles": 6})
-    assert_no_spills(dump(compiled, "-res-usage"))
+    assert_no_spills(cuobjdump(compiled, "-res-usage"))
 
 
 @needs_nvcc

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 from qcompile.lowering.cuda import toolchain
+from tests import programs
 from tests.cuda.counts import Traffic, counted_in
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
+    programs.require("g++")
     path, source = tmp_path_factory.mktemp("cuda") / "kernels.so", Path(__file__).parent
     headers = (Path(toolchain.__file__).parent / name for name in toolchain._HEADER_FOLDERS)
     flags = [*(f"-I{folder}" for folder in headers), "-DBLOCK_THREADS=256", "-shared"]

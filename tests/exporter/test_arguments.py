@@ -1,5 +1,7 @@
 """Every argument, dtype and mode is honoured or refused."""
 
+import importlib
+
 import numpy as np
 import pytest
 import torch
@@ -13,17 +15,16 @@ from qcompile.testing import snapshots
 from tests.graphs import assert_same, codes, decomposed, dq, matches_eager, native, schedule_of
 from tests.onnx_graphs import as_written, model_of
 from tests.op_samples import assert_keeps_tolerance
+from tests.vision_ops import vision_ops
 
 
-def test_no_translator_drops_an_argument_without_saying_so():
+def test_no_translator_drops_an_argument_without_saying_so(monkeypatch):
+    # These ops exist only once their libraries are loaded.
+    vision_ops(monkeypatch), importlib.import_module("transformers.integrations.moe")
     dropped = []
     for key, entry in (*registry.TRANSLATORS.items(), *registry.NATIVE_TRANSLATORS.items()):
         namespace, _, name = key.partition("::")
         name, _, only = name.partition(".")
-        if namespace in ("torchvision", "transformers") and not hasattr(
-            getattr(torch.ops, namespace), name
-        ):
-            continue  # the op exists only once its library is loaded
         packet = getattr(getattr(torch.ops, namespace), name)
         for op in (getattr(packet, x) for x in ([only] if only else packet.overloads())):
             takes_tensors = any(

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.oracles import check, floats, of_calls, randn
+from tests.vision_ops import vision_ops
 
 PADDINGS = ("zeros", "border", "reflection")
 BOXES = np.float32(
@@ -104,8 +105,8 @@ def test_onnx_deformable_convolution():
     check(model, (floats(2, 6, 7, 8), floats(2, 36, 4, 6) * 2, floats(2, 18, 4, 6)))
 
 
-def test_torchvision_ops():
-    vision, weight = pytest.importorskip("torchvision.ops"), randn(4, 3, 3, 2)
+def test_torchvision_ops(monkeypatch):
+    vision, weight = vision_ops(monkeypatch), randn(4, 3, 3, 2)
 
     def model(x, rows, offsets, mask):
         choices = itertools.product((-1, 2), (False, True))

@@ -9,7 +9,7 @@ from hypothesis import given
 import qcompile
 from qcompile.lowering.cpu.products.without_vnni import pairing
 from qcompile.targets import find_target
-from tests import c_runner, graphs
+from tests import c_runner, graphs, programs
 from tests.graphs import codes, dq, q, schedule_of
 from tests.lowering.operands import weights
 
@@ -135,7 +135,7 @@ def test_the_bits_depend_on_neither_threads_nor_target():
     assert all(torch.equal(results[0], other) for other in results)
 
 
-@pytest.mark.skipif(not c_runner.HAS_ARM, reason="needs qemu-user and a cross compiler")
+@programs.needs(*programs.ARM)
 @pytest.mark.parametrize(
     "model",
     [

@@ -15,7 +15,7 @@ from qcompile.ir.types import F32, I8, U8
 from qcompile.lowering.cpu.isa import INSTRUCTION_SETS
 from qcompile.lowering.products.instruction import MatrixInstruction
 from qcompile.targets import CPU_TARGETS
-from tests import c_runner
+from tests import programs
 from tests.graphs import codes, dq, dq_channels, schedule_of
 from tests.lowering.operands import COLUMNS, DEPTHS, ROWS, data, grouped_weights, weights
 from tests.routes import every_choice
@@ -228,14 +228,15 @@ def test_a_matrix_instruction_checks_itself(fields):
     ],
 )
 def test_a_target_chooses_its_own_instruction(target, rows, instruction, tmp_path):
+    tool = programs.ARM_COMPILER.replace("gcc", "objdump") if "arm" in target else "objdump"
+    programs.require(tool, *programs.ARM * ("arm" in target))
     if target not in {choice.target.name for choice in CHOICES}:
-        pytest.skip("needs a cross compiler")
+        pytest.skip("needs an x86 machine")
     w = codes(64, 64, dtype=torch.int8)
     compiled = qcompile.compile(
         lambda x: F.linear(dq(x), dq(w, 0.1, 0)), (codes(rows, 64),), target
     )
     (tmp_path / "model.so").write_bytes(compiled.entry.program.library)
-    tool = c_runner.ARM_COMPILER.replace("gcc", "objdump") if "arm" in target else "objdump"
     assert re.search(
         instruction, subprocess.check_output([tool, "-d", tmp_path / "model.so"], text=True)
     )

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import qcompile
 from qcompile.lowering.codegen.fixed_point import find_line, results_of
 from qcompile.targets import find_target
-from tests import c_runner
+from tests import c_runner, programs
 from tests.graphs import IN, dq, dq_channels, matches_eager, q, schedule_of
 from tests.routes import NATIVE_TARGETS
 
@@ -55,7 +55,7 @@ def test_every_code_in_every_width(method, function, source, target):
         assert "byte-shuffle" in schedule_of(compiled)
 
 
-@pytest.mark.skipif(not c_runner.HAS_ARM, reason="needs a cross compiler and QEMU")
+@programs.needs(*programs.ARM)
 def test_arm_rounds_and_looks_up_as_eager_does():
     def model(x):
         forms = [(torch.uint8, 37, (0, 255)), (torch.int8, -5, (-100, 20)), (torch.int8, 0, None)]
@@ -73,7 +73,7 @@ def test_arm_rounds_and_looks_up_as_eager_does():
     assert torch.equal(c_runner.run(compiled, x), model(x))
 
 
-@pytest.mark.parametrize("target", [*NATIVE_TARGETS, *["arm-dotprod"] * c_runner.HAS_ARM])
+@pytest.mark.parametrize("target", [*NATIVE_TARGETS, programs.ARM_TARGET])
 @pytest.mark.parametrize(
     ("source", "result"),
     [(torch.uint8, (0.5, 33, torch.uint8)), (torch.int8, (0.5, -9, torch.int8, (-100, 20)))],

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 import qcompile
 from qcompile.host import libraries
 from qcompile.targets import find_target
-from tests import c_runner
+from tests import c_runner, programs
 from tests.graphs import assert_same, codes, dq, native, q
 from tests.onnx_graphs import as_written, lookup_model
 from tests.processes import run_without_compiler
@@ -113,8 +113,8 @@ def test_a_newer_format_or_no_file_is_named(path):
     ],
 )
 def test_any_target_is_saved_and_only_a_fitting_one_loads(target, tmp_path):
-    if target.startswith("arm") and not c_runner.HAS_ARM:
-        pytest.skip("needs a cross compiler")
+    if target.startswith("arm"):
+        programs.require(*programs.ARM)
     compiled = qcompile.compile(lookup_model(), target=target)
     if missing := find_target(target).missing_here():
         with pytest.raises(qcompile.ArtifactError, match=f"{target}.*lacks {missing[0]}"):

@@ -14,6 +14,7 @@ import qcompile
 from qcompile import targets
 from qcompile.cli import main
 from qcompile.host import processor
+from tests import programs
 from tests.onnx_graphs import model_of
 
 pytestmark = pytest.mark.skipif(
@@ -92,6 +93,7 @@ def test_the_code_asks_for_no_glibc_past_2_28(tmp_path):
     compiled, x = qcompile.compile(model_of(text)), np.float64([0.5, 2])
     np.testing.assert_allclose(compiled(x), np.fmod(np.exp(x) ** x, np.exp(x)), rtol=1e-13)
     (tmp_path / "m.so").write_bytes(compiled.entry.program.library)
+    programs.require("objdump")
     listing = subprocess.check_output(["objdump", "-pT", tmp_path / "m.so"], text=True)
     assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", listing)), default=0) <= 28
     assert "pthread_create" in listing

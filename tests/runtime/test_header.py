@@ -11,7 +11,7 @@ import torch
 from torch.export import Dim
 
 import qcompile
-from tests import c_runner
+from tests import c_runner, programs
 from tests.graphs import native
 from tests.onnx_graphs import lookup_model, model_of
 
@@ -141,7 +141,7 @@ def test_every_stored_version_runs_from_several_threads_in_cpp(tmp_path):
         subprocess.run([tmp_path / "threads", path], check=True, timeout=120)
 
 
-@pytest.mark.skipif(not c_runner.HAS_ARM, reason="needs a cross compiler")
+@programs.needs(*programs.ARM)
 def test_one_file_serves_arm_and_x86(tmp_path):
     compiled = qcompile.compile(lookup_model(), target=["arm-dotprod", "generic"])
     (rows := np.int64([3, -1])).tofile(tmp_path / "in"), compiled.save(tmp_path / "m.qcm")
