@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from qcompile.session.session import InferenceSession
     from qcompile.validation.check import validate
 
+__version__ = "0.2.0"
 __all__ = [
     "ArtifactError",
     "Error",

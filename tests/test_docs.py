@@ -15,10 +15,17 @@ def test_the_list_of_ops_is_current():
     assert supported_ops.PAGE.read_text() == supported_ops.text(), "run docs/supported_ops.py"
 
 
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
 def test_links_and_example_files_exist():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for page in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")):
         text = page.read_text()
-        named = [ROOT / path for path in re.findall(r"\bexamples/[\w/]+(?:\.\w+)?", text)]
+        for path, anchor in re.findall(r"\]\(([\w./-]*)#([\w-]+)", text):
+            assert anchor in anchors(page.parent / path if path else page), (page.name, path)
+        named = [ROOT / x for x in re.findall(r"\b(?:examples|tests)/[\w/]+(?:\.\w+)?", text)]
         linked = [page.parent / path for path in re.findall(r"\]\(([\w./-]+)", text)]
         assert [path for path in (*named, *linked) if not path.exists()] == []
 

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from qcompile import __version__
 from qcompile.targets import TARGET_NAMES
 
 INCLUDE_DIR = Path(__file__).absolute().parents[1] / "include"
@@ -61,6 +62,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--include-dir", action=_PrintIncludeDir, nargs=0, help="print the folder of qcompile.h"
     )
+    parser.add_argument("--version", action="version", version=f"qcompile {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands = {}
     for name, summary in _SUMMARIES.items():
