@@ -226,3 +226,17 @@ def test_negative_repeats_are_refused():
     compiled = matches_eager(lambda x, n: x.repeat_interleave(n), codes(2), torch.tensor([1, 2]))
     with pytest.raises(IndexError):
         compiled(codes(2), torch.tensor([3, -1]))
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda-sim"])
+@pytest.mark.parametrize("count", [1, 40])
+def test_int64_wraps_also_where_the_compiler_could_reason_from_the_overflow(count, target):
+    least = -(2**63)
+
+    def overflowing(x):
+        return x + 2**63, x + least, x + 1 > x, x * 2 // 2, x.abs() >= 0, -x == x, x - least
+
+    x = torch.tensor([-2, least, 2**63 - 1, 2**62] * 10)
+    compiled = qcompile.compile(overflowing, (x[:count],), target)
+    for start in range(4 if count == 1 else 1):
+        assert_same(compiled(part := x[start : start + count]), overflowing(part))

@@ -11,7 +11,7 @@ from tvm import tirx
 
 from qcompile.ir.types import BF16, BOOL, F16, F32, I32, I64, U16, DType, is_float, limits
 from qcompile.lowering.codegen.elementary import ELEMENTARY
-from qcompile.lowering.codegen.values import U32, Value, floor_divided
+from qcompile.lowering.codegen.values import U32, Value, floor_divided, matched
 
 
 def convert(x: Value, source: DType, result: DType) -> Value:
@@ -39,12 +39,13 @@ def convert(x: Value, source: DType, result: DType) -> Value:
 
 
 def _wrapping(function: Callable[..., Value]) -> Callable[..., Value]:
-    """TVM tells LLVM that 32-bit arithmetic cannot overflow, but in torch it wraps."""
+    """TVM tells LLVM that arithmetic of 32 or 64 bits cannot overflow; torch wraps."""
 
     def apply(*operands: Value) -> Value:
-        if operands[0].dtype != I32:
+        if (dtype := operands[0].dtype) not in (I32, I64):
             return function(*operands)
-        return function(*(x.to(I64) for x in operands)).to(I32)
+        wide = I64 if dtype == I32 else operands[0].code.int64_wraps_in
+        return function(*(x.to(wide) for x in matched(*operands))).to(dtype)
 
     return apply
 

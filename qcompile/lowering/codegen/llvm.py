@@ -17,7 +17,15 @@ from qcompile.host.linking import triple
 from qcompile.ir.types import BOOL, F16, F32, I32, I64, U8, U16, DType
 from qcompile.lowering.codegen.code import Code
 from qcompile.lowering.codegen.memory import BufferWords, Memory
-from qcompile.lowering.codegen.values import U64, Index, Value, immediate, register_dtype, tir_type
+from qcompile.lowering.codegen.values import (
+    I128,
+    U64,
+    Index,
+    Value,
+    immediate,
+    register_dtype,
+    tir_type,
+)
 
 # Long, straight code, which takes long to optimise and gains nothing from it.
 _ENTRIES = ("qcompile_sizes", "qcompile_run", "qcompile_stage")
@@ -71,6 +79,8 @@ class LlvmMemory(Memory):
 
 
 class LlvmCode(Code):
+    int64_wraps_in = I128  # TVM rules out unsigned overflow too. LLVM narrows this again.
+
     def reinterpret(self, value: Value, dtype: DType) -> Value:
         if isinstance(value.expr, tirx.IntImm):  # TVM takes a literal zero for a null pointer
             value = self.bind(value.expr, value.dtype)

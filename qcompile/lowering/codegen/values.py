@@ -19,6 +19,7 @@ from qcompile.ir.types import BF16, BOOL, F16, F32, F64, I32, I64, U8, U16, Arra
 
 U32: DType = np.dtype(np.uint32)
 U64: DType = np.dtype(np.uint64)
+I128: DType = np.dtype("V16")  # NumPy has no such integer
 _SLOTS = 64
 
 
@@ -29,12 +30,13 @@ def register_dtype(dtype: DType) -> DType:
 
 @cache
 def tir_type(dtype: DType, lanes: int) -> Any:
-    return PrimType(dtype.name if lanes == 1 else f"{dtype.name}x{lanes}")
+    name = "int128" if dtype == I128 else dtype.name
+    return PrimType(name if lanes == 1 else f"{name}x{lanes}")
 
 
 @cache
 def immediate(value: int, dtype: DType = I64) -> Any:
-    return tirx.IntImm(dtype.name, value)
+    return tirx.IntImm(tir_type(dtype, 1), value)
 
 
 class Value:
@@ -226,6 +228,8 @@ class HasExpr(Protocol):
 
 class ValueBuilder(ABC):
     """Names values. Statements go to the end of `block`."""
+
+    int64_wraps_in = U64  # a type in which arithmetic on int64 has no undefined overflow
 
     def __init__(self) -> None:
         self.block: list[Any] = []
