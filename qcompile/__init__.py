@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from qcompile import errors as _errors
 from qcompile.errors import ArtifactError, Error, InputError, UnsupportedError, ValidationError
 from qcompile.runtime.calls import threads as _threads
+from qcompile.version import __version__
 
 if TYPE_CHECKING:
     from qcompile.api import compile, compile_decoder
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from qcompile.session.session import InferenceSession
     from qcompile.validation.check import validate
 
-__version__ = "0.2.0"
 __all__ = [
     "ArtifactError",
     "Error",

@@ -161,7 +161,7 @@ def _validation(
 
 def validate(options: Namespace) -> Outcome:
     *_, result = _validation(options, options.reproducer)
-    if options.reproducer and result._reproduce:
+    if options.reproducer and result.has_reproducer:
         result.save(options.reproducer)
     layers = [
         {key: None if x in (math.inf, -math.inf) else x for key, x in asdict(layer).items()}

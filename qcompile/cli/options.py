@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from qcompile import __version__
+from qcompile.version import __version__
 from qcompile.targets import TARGET_NAMES
 
 INCLUDE_DIR = Path(__file__).absolute().parents[1] / "include"

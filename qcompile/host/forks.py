@@ -73,7 +73,7 @@ class BuildLock:
         with delaying_forks(), self._lock:
             yield
 
-    def _renew(self) -> None:
+    def renew(self) -> None:
         if self._lock.acquire(blocking=False):
             self._lock.release()
         else:
@@ -103,7 +103,7 @@ def _in_child() -> None:
     me, inherited, _gate = threading.get_ident(), _gate, _Gate()
     _gate.builders += Counter({me: inherited.builders[me]})
     for lock in _locks:
-        lock._renew()
+        lock.renew()
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -36,7 +36,7 @@ def load(code: bytes) -> ctypes.CDLL:
 
 
 def unload(library: ctypes.CDLL) -> None:
-    dlclose(library._handle)
+    dlclose(library._handle)  # noqa: SLF001 (ctypes documents it)
 
 
 def has_cuda_driver() -> bool:

@@ -41,6 +41,10 @@ class Validation:
         return not self.differences
 
     @property
+    def has_reproducer(self) -> bool:
+        return self._reproduce is not None
+
+    @property
     def headline(self) -> str:
         is_unchecked = not self.ok and all(x.startswith(NOTHING_COMPARED) for x in self.differences)
         verdict = "ok" if self.ok else "UNCHECKED" if is_unchecked else "MISMATCH"

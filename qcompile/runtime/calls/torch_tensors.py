@@ -128,7 +128,7 @@ class TorchTensors:
     ) -> torch.Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
 
-    def _allocator(self) -> Allocate:
+    def allocator(self) -> Allocate:
         """What Inductor allocates with is several times faster than Python's."""
         return torch_private.optional("empty_strided") or self._allocate
 
@@ -147,7 +147,7 @@ class TorchTensors:
             for spec, shape in zip(specs, sizes.output_shapes, strict=False)
         ]
         layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in examples]
-        run, allocate, address = self._prepared(runner, sizes), self._allocator(), self.own_address
+        run, allocate, address = self._prepared(runner, sizes), self.allocator(), self.own_address
 
         def call_for_one(*tensors: Any) -> Any:
             output = allocate(*layouts[0])

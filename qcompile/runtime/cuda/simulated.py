@@ -73,7 +73,8 @@ class Graph:
             self._handle = stream.cuda.get("simulated_end_capture", stream.handle)
 
     def replay(self) -> None:
-        kept(self)._stream.cuda.do("simulated_replay", self._handle, handle())
+        kept(self)
+        self._stream.cuda.do("simulated_replay", self._handle, handle())
 
 
 def handle(device: int = 0) -> int:

@@ -68,13 +68,13 @@ class CudaTensors(TorchTensors):
     def is_taken_as_is(self, value: Any, buffer: Any) -> bool:
         return self.holds(value) and super().is_taken_as_is(value, buffer)
 
-    def _allocator(self) -> Allocate:
+    def allocator(self) -> Allocate:
         """It allocates on the current device."""
         return torch_private.optional("empty_strided_cuda") or self._allocate
 
     def _prepared(self, runner: Runner, sizes: CallSizes) -> Callable[[Iterable[int]], None]:
         assert isinstance(runner, DeviceRunner)
-        allocate = self._allocator()
+        allocate = self.allocator()
         return runner.prepared_on(self, sizes, lambda n: partial(allocate, (n,), (1,), torch.uint8))
 
     def shortcut(
@@ -130,8 +130,8 @@ class SimulatedTensors(CudaTensors):
     def share(self, block: Any) -> None:
         simulated.kept(block)
 
-    def _allocator(self) -> Allocate:
-        allocate = TorchTensors._allocator(self)
+    def allocator(self) -> Allocate:
+        allocate = TorchTensors.allocator(self)
         return lambda *layout: simulated.kept(allocate(*layout))
 
     def assign(self, targets: list[Any], values: list[torch.Tensor]) -> None:
