@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from qcompile.version import __version__
 from qcompile.targets import TARGET_NAMES
+from qcompile.version import __version__
 
 INCLUDE_DIR = Path(__file__).absolute().parents[1] / "include"
 _EPILOG = """\
