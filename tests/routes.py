@@ -56,6 +56,7 @@ def backend_of(target, *, emulates=False):
         matrix_unit=isa.matrix_unit and SoftwareUnit,
         dot=GENERIC_X86.dot,
         pick_floats=GENERIC_X86.pick_floats,
+        pick_bytes=GENERIC_X86.pick_bytes,
     )
     host.routes = routes_for(host.isa)
     host.lowerings = {**host.lowerings, "attention": partial(lower_attention, host.isa)}

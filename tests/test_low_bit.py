@@ -10,8 +10,9 @@ from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
 from torchao.quantization import to_nf4
 
 import qcompile
+from qcompile.ir import ops
 from tests import c_runner, programs
-from tests.graphs import codes, decomposed, matches_eager, schedule_of
+from tests.graphs import codes, decomposed, dq, matches_eager, optimized, schedule_of
 
 ROWS = ({0: Dim.DYNAMIC},)
 
@@ -68,7 +69,8 @@ def test_nf4(target):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_packed_int4(dtype):
     model = linear(PrototypeInt4WeightOnlyConfig(group_size=32), dtype)
-    check(model, "4-bit weights", 6, dtype, 1e-5 if dtype == torch.float32 else 2e-2)
+    bits, tolerance = (6, 1e-5) if dtype == torch.float32 else (5, 2e-2)
+    check(model, "4-bit weights", bits, dtype, tolerance)
 
 
 def test_awq():
@@ -114,7 +116,36 @@ def test_the_decomposed_ops_for_tokens_and_groups(choose):
         return F.linear(rounded(x), weights)
 
     matches_eager(rounded, torch.randn(9, 512))
-    check(model, "grouped integers, 4-bit", 6)
+    check(model, "grouped integers, 4-bit", 5.125)
+
+
+def stated_formats(weights):
+    nodes = optimized(lambda x: F.linear(x, weights().flatten(1)), torch.randn(2, 512)).nodes
+    return [str(x.op.form) for x in nodes if isinstance(x.op, ops.DecodeWeights)]
+
+
+def test_a_format_in_plain_ops_is_stated_with_each_part_at_its_own_width():
+    w, zeros = (torch.randint(-4, 4, (64, 16, n), dtype=torch.int8) for n in (32, 1))
+    scales, rows = torch.rand(64, 16, 1).half().float(), torch.rand(64, 1, 1)
+    assert stated_formats(lambda: (w.float() - zeros.float()) * scales) == [
+        "(int3 - int3 per 32) * float16 per 32"
+    ]
+    assert stated_formats(lambda: (w.float() - 2) * rows) == ["(int3 - 2.0) * float32 per row"]
+    assert stated_formats(lambda: w.flatten(1).float() * rows[:, 0] + rows[:, 0]) == [
+        "int3 * float32 per row + float32 per row"
+    ]
+    each = torch.rand(1, 16, 32)
+    assert not stated_formats(lambda: w.float() * each)
+
+
+@pytest.mark.parametrize(
+    ("bits", "width", "stored"), [(2, 256, 2), (3, 256, 3), (6, 256, 6), (3, 192, 4), (4, 96, 8)]
+)
+def test_a_table_is_narrowed_as_far_as_vectors_can_read_it(bits, width, stored):
+    table = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (1000, width), dtype=torch.int8)
+    compiled = matches_eager(lambda rows: dq(table, 0.1, 0)[rows], torch.tensor([999, 0, 17]))
+    assert stored <= compiled.entry.program.weights.nbytes * 8 / table.numel() < stored + 0.1
+    assert schedule_of(compiled).startswith("vector runs") and len(compiled.report.kernels) == 1
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import numpy as np
 from qcompile.ir import ops
 from qcompile.ir.evaluate import known_value
 from qcompile.ir.graph import Graph, Node
+from qcompile.ir.types import Array
 
 
 def layer_of(graph: Graph, node: Node) -> str:
@@ -25,12 +26,23 @@ def layer_of(graph: Graph, node: Node) -> str:
     return ""
 
 
+def _scales(node: Node) -> Iterator[Array]:
+    """Those that are known."""
+    op = node.op
+    if isinstance(op, ops.DecodeWeights):
+        for part, held in zip(op.form.scales, op.form.roles(node.inputs)[2], strict=True):
+            if (known := known_value(held)) is not None:
+                yield part.number.values(known)
+    elif (
+        isinstance(op, ops.Quantize | ops.Dequantize)
+        and (known := known_value(node.inputs[1])) is not None
+    ):
+        yield known
+
+
 def scale_problems(graph: Graph) -> Iterator[str]:
     for node in graph.nodes:
-        if (
-            isinstance(node.op, ops.Quantize | ops.Dequantize)
-            and (scales := known_value(node.inputs[1])) is not None
-        ):
+        for scales in _scales(node):
             for kind, found in (
                 ("zero", scales == 0),
                 ("NaN", np.isnan(scales)),
@@ -38,7 +50,7 @@ def scale_problems(graph: Graph) -> Iterator[str]:
             ):
                 # Zero is the usual scale for a group of weights that are all zero.
                 is_harmless = (
-                    kind == "zero" and isinstance(node.op, ops.Dequantize) and not found.all()
+                    kind == "zero" and not isinstance(node.op, ops.Quantize) and not found.all()
                 )
                 if found.any() and not is_harmless:
                     which = (

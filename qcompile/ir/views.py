@@ -6,7 +6,7 @@ from qcompile.ir import ops
 from qcompile.ir.arithmetic import Loop, flat_index, split_index
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, Shape, exact_quotient, symbols_of
-from qcompile.ir.types import replaced
+from qcompile.ir.types import is_float, replaced
 
 _MOST_STEPS = 8
 
@@ -33,6 +33,15 @@ def is_same_view(a: Node, b: Node) -> bool:
 def without_reshapes(node: Node) -> Node:
     """The node that has the same bytes."""
     while isinstance(node.op, ops.Reshape):
+        node = node.inputs[0]
+    return node
+
+
+def unrounded(node: Node) -> Node:
+    """Without any rounding to 16 bits, which sums do better without."""
+    while (
+        isinstance(node.op, ops.Cast) and is_float(node.inputs[0].dtype) and node.inputs[0].inputs
+    ):
         node = node.inputs[0]
     return node
 

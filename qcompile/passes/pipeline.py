@@ -30,7 +30,7 @@ from qcompile.passes.products import (
     heads,
     long_sums,
     reductions,
-    tables,
+    weights,
 )
 from qcompile.passes.unread_rows import skip_unread_rows
 from qcompile.report import Chain
@@ -100,7 +100,9 @@ def optimize(
         ],
         "weights": [
             heads.share_repeated_weights,
-            partial(tables.pack_table, weights=tables.weight_codes(folded)),
+            weights.move_rows_first,
+            weights.share_zero_point,
+            weights.state_weight_format,
         ],
     }
     tuned = run(folded, tuning, tidy)

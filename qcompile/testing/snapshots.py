@@ -63,14 +63,18 @@ def snapshot_text(compiled: CompiledModel, version: int = VERSION) -> str:
 def _parameters(graph: Graph) -> Iterator[tuple[str, str]]:
     """Each with its layer. That is never a line of source, which any edit would move."""
     for node in graph.nodes:
-        if isinstance(node.op, ops.Quantize | ops.Dequantize):
-            scale, zero = (
+        if isinstance(node.op, ops.Quantize | ops.Dequantize | ops.DecodeWeights):
+            values = [
                 "at run time" if x is None else constant_text(x)
                 for x in map(known_value, node.inputs[1:])
-            )
+            ]
+            if isinstance(node.op, ops.DecodeWeights):
+                text = ", ".join([str(node.op.form), *values])
+            else:
+                text = "scale {}, zero point {}".format(*values)
             place = node.origin.location
             layer = layer_of(graph, node) or (place if place.startswith("node ") else "")
-            yield layer, f"{node.op.name}: scale {scale}, zero point {zero}"
+            yield layer, f"{node.op.name}: {text}"
 
 
 def _stored_lines(path: Path) -> list[str]:

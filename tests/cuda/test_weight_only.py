@@ -59,7 +59,7 @@ def test_every_format_has_the_accuracy_of_float32(target, name):
     x = torch.randn(15, 640).to(dtype)
     run = OnDevice(model, (x,), target, ({0: Dim("rows", max=16)},))
     operands = "float16" if dtype == F16 else "bfloat16"
-    assert f"{max(options.get('bits', 4), 4)}-bit weights on {operands}" in schedule_of(run)
+    assert f"{options.get('bits', 4)}-bit weights on {operands}" in schedule_of(run)
     for rows in x, x[:3]:
         assert_close(run(rows), rows, weights)
 

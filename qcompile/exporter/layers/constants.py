@@ -16,7 +16,7 @@ def plain_value(node: Node) -> Array | None:
     """None for what follows from a quantized weight too, since that must stay codes."""
     for step in topological([node]):
         is_unknown = not step.inputs and not isinstance(step.op, ops.Constant | ops.Iota)
-        if is_unknown or isinstance(step.op, ops.Dequantize):
+        if is_unknown or isinstance(step.op, ops.Dequantize | ops.DecodeWeights):
             return None
         if isinstance(step.op, ops.Cast) and widens_codes(step.inputs, step.dtype):
             return None

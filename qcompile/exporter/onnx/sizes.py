@@ -92,7 +92,7 @@ class OnnxSizes(SizeRecord):
         if not is_small or len(operands) < len(node.inputs):
             return None
         # A dequantized weight must stay one, however small it is.
-        if isinstance(op, ops.Input | ops.Dequantize) or node.is_tuple:
+        if isinstance(op, ops.Input | ops.Dequantize | ops.DecodeWeights) or node.is_tuple:
             return None
         if isinstance(op, ops.Size):
             return np.array(op.value, object)

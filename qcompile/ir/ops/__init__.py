@@ -34,6 +34,7 @@ from qcompile.ir.ops.movement import (
     Write,
 )
 from qcompile.ir.ops.quantization import (
+    DecodeWeights,
     Dequantize,
     Lookup,
     Quantize,

@@ -9,10 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import reduce
 from typing import TypeVar
 
 import numpy as np
 
+from qcompile.ir.arithmetic import ceil_divide
+from qcompile.ir.formats import WeightFormat
 from qcompile.ir.graph import Accuracy, Op
 from qcompile.ir.ops.elementwise import Elementwise, convert, fused_multiply_add
 from qcompile.ir.polynomial import Substitution
@@ -105,6 +108,35 @@ class Dequantize(Elementwise):
         codes, scale, zero = operands
         steps = np.asarray(convert(codes, self.difference) - convert(zero, self.difference))
         return convert(np.asarray(convert(steps, scale.dtype) * scale), self.dtype)
+
+
+@dataclass(frozen=True)
+class DecodeWeights(Op):
+    """Operands: the parts of the format. Its groups run along the last axis."""
+
+    form: WeightFormat
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        parts = self.form.parts
+        expect(len(operands) == len(parts), f"{self.form} has {len(parts)} parts")
+        expect(operands[0].rank, "weights need an axis")
+        *rows, terms = operands[0].shape
+        for part, x in zip(parts, operands, strict=True):
+            shape = (*rows, ceil_divide(terms, part.group) if part.group else 1)
+            fits = x.shape == shape and x.dtype in part.number.holders
+            expect(fits, f"{x} cannot hold {part} for the codes {operands[0]}")
+        return TensorType(F32, operands[0].shape)
+
+    def evaluate(self, sizes: Substitution, *operands: Array) -> Array:
+        terms = operands[0].shape[-1]
+        parts = [
+            part.number.values(x).repeat(part.group or 1, -1)[..., :terms]
+            for part, x in zip(self.form.parts, operands, strict=True)
+        ]
+        real, zeros, scales, offsets = self.form.roles(parts)
+        real = real - (np.array(self.form.zero, F32) if zeros is None else zeros)
+        real = real * reduce(np.multiply, scales) if scales else real
+        return real + reduce(np.multiply, offsets) if offsets else real
 
 
 @dataclass(frozen=True)

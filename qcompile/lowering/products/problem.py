@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 from qcompile.ir import build, ops
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, Substitution
-from qcompile.ir.types import F32, I8, I16, I32, U8, Array, DType
-from qcompile.lowering.weights.narrow import NarrowWeights, narrow_weights
-from qcompile.lowering.weights.packing import Packed
+from qcompile.ir.types import F32, I8, I16, I32, U8, DType
+from qcompile.lowering.weights.layout import Layout
+from qcompile.lowering.weights.narrow import NarrowWeights
+from qcompile.lowering.weights.packing import pack, unpacked
+from qcompile.lowering.weights.tables import Packed
 
 _Answer = TypeVar("_Answer")
 
@@ -24,8 +26,7 @@ class Shared:
     typical: Substitution
     stored: set[Node]
     conversions: dict[Hashable, Any] = field(default_factory=dict)
-    # Each matrix that was packed, and a way to read it from its packed form.
-    packed: list[tuple[Array, Callable[[], Node]]] = field(default_factory=list)
+    packed: list[Packed] = field(default_factory=list)
 
 
 class Problem:
@@ -51,14 +52,14 @@ class Problem:
 
     @property
     def narrow(self) -> NarrowWeights | None:
-        """The weights of a float matmul, if they are computed from narrower constants."""
-        is_computed = self.has_unpacked_floats
-        return self.once("narrow", lambda: narrow_weights(self.weights) if is_computed else None)
+        """The weights of a float matmul, if they are constants in a stated format."""
+        return self.once("narrow", lambda: NarrowWeights.stated(self.weights))
 
-    def constant_of(self, packed: Packed) -> Node:
-        words = build.constant(packed.words)
-        self.shared.packed.append((packed.source, partial(packed.unpacked, words)))
-        return words
+    def packed(self, weights: NarrowWeights, layout: Layout) -> Node:
+        words = pack(weights, layout)
+        for part, node in enumerate(weights.nodes):
+            self.shared.packed.append((node, partial(unpacked, words, layout, part, node.type)))
+        return build.constant(words)
 
     def typical(self, size: Dim) -> int:
         return self.shared.typical.integer(size)

@@ -13,7 +13,8 @@ from qcompile.ir.polynomial import Substitution
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.products.problem import Problem, Shared
 from qcompile.lowering.products.subnormals import without_subnormal_weights
-from qcompile.lowering.products.tied import read_tables_from_weights
+from qcompile.lowering.weights.plain_ops import spelled_out
+from qcompile.lowering.weights.tables import narrow_lookups
 
 
 class Route(ABC):
@@ -80,5 +81,19 @@ def prepare_products(model: Graph, routes: Sequence[Route]) -> tuple[Graph, set[
         problem = Problem(without_subnormal_weights(node), shared)
         return cheapest(routes, problem).pack(problem)
 
-    model = model.map_graphs(lambda graph: graph.map_nodes(routed))
-    return read_tables_from_weights(model, shared), shared.stored
+    def prepared(graph: Graph) -> Graph:
+        graph = graph.map_nodes(routed)
+        lookups = narrow_lookups(graph, shared.packed)
+
+        def decoded(old: Node, node: Node) -> Node:
+            """For the weights that no route has taken."""
+            if old in lookups:
+                node = lookups[old](node.inputs[1])
+            elif isinstance(node.op, ops.DecodeWeights):
+                node = spelled_out(node)
+            shared.stored.update([node] * (old in shared.stored))
+            return node
+
+        return graph.map_nodes(decoded)
+
+    return model.map_graphs(prepared), shared.stored

@@ -14,6 +14,7 @@ from qcompile.exporter.fx.tensors import dtype_of
 from qcompile.exporter.layers.precision import single, working_dtype
 from qcompile.exporter.layers.tables import blockwise, nibbles
 from qcompile.ir import build, ops
+from qcompile.ir.formats import Floats, Integers, Part, WeightFormat
 from qcompile.ir.graph import Node
 from qcompile.ir.types import F32, I8, I32, Array, DType, is_float
 from qcompile.torch_private import without_dispatch_modes
@@ -75,17 +76,17 @@ def int8_product(call: Call, x: Node, codes: Node, scales: Node) -> Node:
 @translates("_weight_int4pack_mm_for_cpu.default")
 def int4_product(call: Call, x: Node, packed: Node, size: int, parameters: Node) -> Node:
     columns, terms = static(packed.shape[0], "a weight's size"), static(x.shape[1], "a row's size")
-    starts, steps = (build.constant(row[None]) for row in _int4_layout(columns, terms))
-    places = build.math("add", build.math("mul", build.iota(terms, 0, 2), steps), starts)
+    starts, steps = (build.constant(row[:, None]) for row in _int4_layout(columns, terms))
+    places = build.math("add", build.math("mul", build.iota(terms, 1, 2), steps), starts)
     flat = nibbles(packed, (terms * columns,), high_first=False)
+    by_columns = build.permute(parameters, (2, 1, 0))
     scales, offsets = (
-        ops.Repeat(0, size)(
-            single(build.reshape(build.take_slice(parameters, 2, at, 1), parameters.shape[:2]))
-        )
-        for at in (0, 1)
+        build.reshape(build.take_slice(by_columns, 0, at, 1), by_columns.shape[1:]) for at in (0, 1)
     )
-    steps = ops.Dequantize(F32, I32)(ops.Gather(0)(flat, places), scales, build.scalar(8, I32))
-    return build.cast(ops.MatMul()(single(x), build.math("add", steps, offsets)), call.dtype)
+    part = Part(Floats(parameters.dtype), size)
+    form = WeightFormat(Integers(4), 8, (part,), (part,))
+    weights = ops.DecodeWeights(form)(ops.Gather(0)(flat, places), scales, offsets)
+    return build.cast(ops.MatMul()(single(x), build.permute(weights, (1, 0))), call.dtype)
 
 
 def _int4_layout(columns: int, terms: int) -> tuple[Array, Array]:

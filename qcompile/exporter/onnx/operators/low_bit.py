@@ -17,6 +17,7 @@ from qcompile.exporter.onnx.values import Value, node_of
 from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import ceil_divide
 from qcompile.ir.evaluate import precomputed
+from qcompile.ir.formats import Floats, Integers, Part, Table, WeightFormat
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, product
 from qcompile.ir.types import F32, I64, U8, expect, is_float
@@ -78,7 +79,7 @@ def matmul(
         zeros = _rows(zeros, N)
         stored = blocks if is_float(zeros.dtype) else ceil_divide(blocks * bits, 8)
         zeros = build.reshape(zeros, (N, stored))
-        zeros = single(zeros) if is_float(zeros.dtype) else _unpacked(zeros, bits, blocks)
+        zeros = zeros if is_float(zeros.dtype) else _unpacked(zeros, bits, blocks)
     data, parameters = single(a), (_rows(scales, N), zeros)
     groups = groups and precomputed(build.take_slice(groups, 0, 0, K))  # it may fill whole blocks
     if groups is not None and (order := _order_of_groups(groups, block_size)):
@@ -88,12 +89,20 @@ def matmul(
         rows = build.reshape(data, (product(data.shape[:-1]), K))
         data = build.reshape(ops.RoundInBlocks(block_size)(rows), data.shape)
     if groups is None:
-        scale, zero = (spread(p, codes, 1, block_size) for p in parameters)
+        weights = _decoded(codes, bits, block_size, *parameters)
     else:
         chosen = build.checked(groups, blocks, wrap=False)
         scale, zero = (ops.Gather(1)(p, chosen) if p.rank else p for p in parameters)
-    weights = transposed(dequantized(codes, scale, zero))
-    return build.cast(with_bias(matrix_product(data, weights), bias), a.dtype)
+        weights = dequantized(codes, scale, zero)
+    return build.cast(with_bias(matrix_product(data, transposed(weights)), bias), a.dtype)
+
+
+def _decoded(codes: Node, bits: int, size: int, scales: Node, zeros: Node) -> Node:
+    """A scalar zero point is the middle code."""
+    zero = Part(Floats(zeros.dtype) if is_float(zeros.dtype) else Integers(bits), size)
+    scale = Part(Floats(scales.dtype), size)
+    form = WeightFormat(Integers(bits), zero if zeros.rank else 1 << bits - 1, (scale,))
+    return ops.DecodeWeights(form)(codes, *[zeros][: zeros.rank], scales)
 
 
 def _order_of_groups(groups: Node, size: int) -> Node | None:
@@ -119,9 +128,15 @@ def table_matmul(
     training_mode: int = 0,
     transB: Literal[1] = 1,  # ONNX Runtime's kernel and its schema disagree on the other
 ) -> Node:
-    shape, table = (N, K), build.constant(_LEVELS[quant_type])
-    levels = looked_up(table, nibbles(packed, shape))
-    weights = build.math("mul", levels, blockwise(single(scales), block_size, shape))
+    codes, levels = nibbles(packed, (N, K)), _LEVELS[quant_type]
+    if K % block_size:  # then blocks run on from one row into the next
+        real = looked_up(build.constant(levels), codes)
+        weights = build.math("mul", real, blockwise(single(scales), block_size, (N, K)))
+    else:
+        scale = Part(Floats(scales.dtype), block_size)
+        form = WeightFormat(Table(tuple(levels.tolist())), scales=(scale,))
+        scales = build.take_slice(build.flatten(scales), 0, 0, N * K // block_size)
+        weights = ops.DecodeWeights(form)(codes, build.reshape(scales, (N, K // block_size)))
     return build.cast(matrix_product(single(a), transposed(weights)), a.dtype)
 
 

@@ -51,6 +51,12 @@ def _pick_floats(table: Memory, words: Value) -> Value:
     return ((words << 28).bits_as(I32) < 0).select(high, low)
 
 
+def _pick_bytes(table: Memory, codes: Value) -> Value:
+    """It also takes the vectors of AVX-512."""
+    name = "avx2.pshuf.b" if codes.lanes == 32 else "avx512.pshuf.b.512"
+    return joined([table.load(0, U8, 16)] * (codes.lanes // 16)).call(f"llvm.x86.{name}", codes)
+
+
 def _byte_sums(x: Value) -> Value:
     return x.call("llvm.x86.avx2.psad.bw", x.like(0).spread(32), dtype=I64, lanes=4)
 
@@ -100,5 +106,6 @@ AVX2 = InstructionSet(
     wide=Microkernel("avx2 16-bit", I16, I16, 1, 8, 2, _pmaddwd, rows=6, vectors=2),
     dot=_dot,
     pick_floats=_pick_floats,
+    pick_bytes=_pick_bytes,
     byte_pairs=BYTE_PAIRS,
 )

@@ -26,6 +26,14 @@ def _dot(sums: Value, weights: Value, data: Value) -> Value:
     return _wide_step(sums, data.bits_as(I16) >> 8, (unsigned >> 8).bits_as(I16))
 
 
+def _widen_halves(bits: Value) -> Value:
+    """Without an instruction for it, LLVM would call a function for each lane."""
+    size = (bits & 0x7FFF).to(I32)
+    normal = (size << 13) + (size >= 0x7C00).select(size.like(224 << 23), size.like(112 << 23))
+    real = (size < 0x400).select((size.to(F32) * 2.0**-24).bits_as(I32), normal)
+    return (real | (bits & 0x8000).to(I32) << 16).bits_as(F32)
+
+
 GENERIC_X86 = InstructionSet(
     "generic",
     BASELINES["x86_64"],
@@ -33,4 +41,5 @@ GENERIC_X86 = InstructionSet(
     floats=Microkernel("float", F32, F32, 1, 4, 1, _float_step, rows=4, vectors=2),
     wide=Microkernel("portable 16-bit", I16, I16, 1, 4, 2, _wide_step, rows=4, vectors=2),
     dot=lambda _: ByteDot(_dot),
+    widen_halves=_widen_halves,
 )

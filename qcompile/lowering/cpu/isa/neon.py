@@ -12,6 +12,7 @@ from qcompile.lowering.codegen.llvm import BASELINES
 from qcompile.lowering.codegen.memory import Memory
 from qcompile.lowering.codegen.values import Value, joined, shuffle
 from qcompile.lowering.cpu.isa.generic import GENERIC_X86
+from qcompile.lowering.cpu.isa.record import widen_by_instruction
 
 
 def _look_up(table: Memory, codes: Value) -> Value:
@@ -28,6 +29,10 @@ def _pick_floats(table: Memory, words: Value) -> Value:
     first, *rest = (table.load(at, U8, 16) for at in range(0, 64, 16))
     places = ((words & 15) * 0x04040404 + 0x03020100).bits_as(U8)
     return first.call("llvm.aarch64.neon.tbl4", *rest, places).bits_as(F32)
+
+
+def _pick_bytes(table: Memory, codes: Value) -> Value:
+    return table.load(0, U8, 16).call("llvm.aarch64.neon.tbl1", codes)
 
 
 def _broadcast(word: Value, lanes: int) -> Value:
@@ -65,6 +70,8 @@ NEON = replace(
     wide=replace(GENERIC_X86.wide, name="neon 16-bit", step=_wide_step, vectors=4, cost=0.6),
     broadcast=_broadcast,
     pick_floats=_pick_floats,
+    pick_bytes=_pick_bytes,
+    widen_halves=widen_by_instruction,
     registers=32,
     floats=replace(GENERIC_X86.floats, rows=6, vectors=4),
 )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from qcompile.ir.types import F32, I64, DType
+from qcompile.ir.types import F32, I64, U8, DType
 from qcompile.lowering.codegen.intrinsics import Intrinsics
 from qcompile.lowering.codegen.llvm import LlvmCode, Processor
 from qcompile.lowering.codegen.memory import Memory
@@ -110,6 +110,14 @@ def pick_by_lanes(table: Memory, words: Value) -> Value:
     return joined([table.load(at.to(I64) * F32.itemsize, F32) for at in (words & 15).parts(1)])
 
 
+def pick_bytes_by_lanes(table: Memory, codes: Value) -> Value:
+    return joined([table.load(at.to(I64), U8) for at in codes.parts(1)])
+
+
+def widen_by_instruction(bits: Value) -> Value:
+    return bits.code.from_half(bits)
+
+
 @dataclass(frozen=True)
 class InstructionSet:
     name: str  # of its target
@@ -123,6 +131,9 @@ class InstructionSet:
     matrix_unit: type[MatrixUnit] | None = None
     # Takes 16 floats in memory, and gives those that the low four bits of each word pick.
     pick_floats: Callable[[Memory, Value], Value] = pick_by_lanes
+    # The same for 16 bytes in memory, and bytes below 16.
+    pick_bytes: Callable[[Memory, Value], Value] = pick_bytes_by_lanes
+    widen_halves: Callable[[Value], Value] = widen_by_instruction  # from float16's bits
     # Repeats a word in as many lanes, for a multiply.
     broadcast: Callable[[Value, int], Value] = Value.spread
     registers: int = 16  # for vectors

@@ -54,7 +54,7 @@ class TiledRoute(Route):
         )
         if problem.known is not None and problem.known.ndim == 2:
             read = partial(_unpacked_weights, packed, problem.weights.type)
-            problem.shared.packed.append((problem.known, read))
+            problem.shared.packed.append((build.constant(problem.known.T), read))
         return self.product(problem, geometry, in_panels, data, packed)
 
     def emit(self, builder: KernelBuilder, node: Node) -> None:
@@ -135,8 +135,9 @@ def packed_weights(
 
 
 def _unpacked_weights(packed: Node, matrix: TensorType) -> Node:
+    """As [column, term]."""
     _, panels, words, columns, k = packed.shape
     weights = build.reshape(build.permute(packed, (0, 2, 4, 1, 3)), (words * k, panels * columns))
     for axis, count in enumerate(matrix.shape):
         weights = build.take_slice(weights, axis, 0, count)
-    return build.cast(weights, matrix.dtype)
+    return build.permute(build.cast(weights, matrix.dtype), (1, 0))

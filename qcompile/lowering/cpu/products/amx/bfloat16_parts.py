@@ -11,17 +11,19 @@ import numpy as np
 
 from qcompile.ir import build, ops
 from qcompile.ir.evaluate import known_value
+from qcompile.ir.formats import Integers, Table
 from qcompile.ir.graph import Node
-from qcompile.ir.types import BF16, F16, F32, I32, U16, Array, is_integer
+from qcompile.ir.types import BF16, F16, F32, I32, U16, Array
 from qcompile.lowering.codegen.values import U32, Value
 from qcompile.lowering.cpu.isa.record import MatrixUnit
+from qcompile.lowering.weights.layout import Layout
 from qcompile.lowering.weights.narrow import NarrowWeights
-from qcompile.lowering.weights.packing import Packed
 
 SMALL = 16  # a table holds the whole numbers from minus this to below it
 _UPPER_HALF = 0xFFFF0000
 # The unit takes subnormal numbers for zero. No part of a weight within these limits is one.
 _LEAST_WEIGHT, _GREATEST_WEIGHT = 2.0**-100, 2.0**40
+_LEAST_FACTOR = 2.0**-70  # the same for scales and offsets, where those make the weights
 _USUAL_LEAST_SUM = 2.0**-66  # one bound for nearly all layers, so that they share their code
 _MOST_DIFFERENCES = 1 << 16
 
@@ -36,14 +38,20 @@ class Parts:
 
 def _values(weights: NarrowWeights) -> Array:
     """All that a code may stand for, before its zero point and scale."""
-    values = weights.codes if weights.levels is None else weights.levels
-    if is_integer(values.dtype):
-        values = np.arange(int(values.min()), int(values.max()) + 1)
-    return values.astype(F32, copy=False)
+    number, codes = weights.form.codes, weights.parts[0]
+    if isinstance(number, Integers):
+        return np.arange(int(codes.min()), int(codes.max()) + 1, dtype=F32)
+    return np.array(number.levels, F32) if isinstance(number, Table) else number.values(codes)
 
 
 def is_moderate(weights: NarrowWeights) -> bool:
+    """With offsets, the unit multiplies whole weights. Otherwise it takes them unscaled."""
     sizes = np.abs(_values(weights))
+    if weights.form.offsets:
+        is_whole = all((x == np.rint(x)).all() for x in (sizes, weights.zeros))
+        limits = weights.size_limits()
+        if not is_whole or not all(a >= _LEAST_FACTOR and b <= _GREATEST_WEIGHT for a, b in limits):
+            return False
     return sizes.max() <= _GREATEST_WEIGHT and not ((sizes < _LEAST_WEIGHT) & (sizes > 0)).any()
 
 
@@ -70,16 +78,16 @@ def parts_in(data: Node) -> int:
     return most
 
 
-def parts_of(data: Node, weights: NarrowWeights, packed: Packed) -> Parts:
-    form, zeros, values = packed.form, np.unique(packed.zeros), _values(weights) - packed.shift
-    is_small = bool(form.planes) and not form.levels and 2**form.bits <= SMALL
+def parts_of(data: Node, weights: NarrowWeights, layout: Layout) -> Parts:
+    form, origin, ((_, scale), (_, offset)) = weights.form, layout.origin(), weights.size_limits()
+    zeros, values = np.unique(weights.zeros) - origin, _values(weights) - origin
+    is_small = isinstance(form.codes, Integers) and 2**form.codes.bits <= SMALL and not form.offsets
     largest = float(np.abs(values).max() + np.abs(zeros).max())
-    scale = float(np.abs(packed.words[:, :, 0].view(F32)).max())
     # Each term loses 2^-126 a few times over, times its weight, and float32 tells 2^-24 of a sum.
-    least_sum = 2.0**-98 * len(weights.codes) * max(largest, 1) * max(scale, 1)
+    least_sum = 2.0**-98 * weights.terms * max(largest, 1) * max(scale, offset, 1)
     return Parts(
         parts_in(data),
-        _weight_parts(values, zeros),
+        MatrixUnit.MOST_PARTS if form.offsets else _weight_parts(values, zeros),
         is_small and bool((zeros == np.rint(zeros).clip(0, SMALL)).all()),
         min(max(_USUAL_LEAST_SUM, least_sum), 2.0**127),
     )

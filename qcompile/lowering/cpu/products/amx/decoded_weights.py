@@ -17,6 +17,7 @@ from qcompile.lowering.codegen.memory import Variable
 from qcompile.lowering.codegen.values import Value, shuffle
 from qcompile.lowering.cpu.isa.record import Matrix, MatrixUnit
 from qcompile.lowering.cpu.products.amx.integer_schedule import step_bytes
+from qcompile.lowering.cpu.products.low_bit.decoding import Group
 from qcompile.lowering.cpu.products.low_bit.streaming import StreamingLoop
 from qcompile.lowering.cpu.products.tile_loop import Block
 from qcompile.lowering.products.instruction import WORD
@@ -60,22 +61,27 @@ class MatrixTiles(ABC):
             dtype,
         )
         self._data_parts, self._weight_parts = data_parts, weight_parts
-        self._group_bytes = loop.form.group * dtype.itemsize
+        self._group_bytes = loop.layout.group * dtype.itemsize
         self._depth, self._vectors = step_bytes(self._group_bytes), loop.kernel.vectors
         self.matrix_bytes = self._depth * MatrixUnit.COLUMNS
         decoded = self._group_bytes * weight_parts * MatrixUnit.COLUMNS
         pieces = -(-loop.groups // max(_DECODED_BYTES // (decoded * self._vectors), 1))
         self.together = -(-loop.groups // pieces)
-        # [vector, step, part, word of terms, column], and [group, column]
+        # [vector, step, part, word of terms, column], and [group, scale or offset, column]
         self.vector_bytes = self.together * decoded
         self.weights = function.scratch(self._vectors * self.vector_bytes)
-        self._scales = function.scratch(self.together * loop.step_bytes)
+        self._factor_bytes = (1 + bool(loop.form.offsets)) * loop.step_bytes
+        self._factors = function.scratch(self.together * self._factor_bytes)
         self._sums = function.scratch(2 * ROWS * LINE)
         loop.share_decoding(ROWS, _MOST_STRIPS)
 
     @abstractmethod
-    def decode(self, start: Value, group: Value) -> None:
-        """The group at `start`, which has this number in its piece."""
+    def decode(self, group: Group, number: Value) -> None:
+        """The group has this number in its piece."""
+
+    @abstractmethod
+    def factors(self, group: Group, vector: int) -> list[Value]:
+        """What `add` will need of each column: any scale, and then any offset."""
 
     @abstractmethod
     def add(
@@ -89,10 +95,9 @@ class MatrixTiles(ABC):
     ) -> None:
         """One group's sums, from this row on. `first` is the first group of its piece."""
 
-    def scales(self, group: Value, vector: Value) -> Value:
-        return self._scales.load(
-            group * self.loop.step_bytes + vector * LINE, F32, MatrixUnit.COLUMNS
-        )
+    def factor(self, group: Value, vector: Value, kind: int = 0) -> Value:
+        place = group * self._factor_bytes + vector * LINE + kind * self.loop.step_bytes
+        return self._factors.load(place, F32, MatrixUnit.COLUMNS)
 
     def multiply(self, block: Block) -> None:
         loop, code, together = self.loop, self.code, self.together
@@ -105,11 +110,13 @@ class MatrixTiles(ABC):
             code.loop(code.opaque(block.panels)) as panel,
         ):
             count = (loop.groups - first).at_most(together)
-            with code.loop(count) as group:
-                start = loop.group_start(block, panel, first + group)
-                self.decode(start, group)
-                for at in range(self._vectors * loop.form.is_scaled):
-                    self._scales.store(group * loop.step_bytes + at * LINE, loop.scales(start, at))
+            with code.loop(count) as number:
+                group = loop.group_at(block, panel, first + number)
+                self.decode(group, number)
+                for at in range(self._vectors):
+                    for kind, values in enumerate(self.factors(group, at)):
+                        place = number * self._factor_bytes + (kind * loop.step_bytes + at * LINE)
+                        self._factors.store(place, values)
             ahead = self._next_piece(block, panel, first)
             with code.loop(strips) as strip, code.loop(code.opaque(self._vectors)) as vector:
                 # Each turn fetches a share of the next piece, so memory works while the unit does.
@@ -131,7 +138,7 @@ class MatrixTiles(ABC):
         is_last, later = panel.equals(block.panels - 1), first + self.together
         goes_back = is_last & (later < self.loop.groups)
         group = goes_back.select(later, is_last.select(0, first))
-        return self.loop.group_start(block, goes_back.select(0, panel + 1), group)
+        return self.loop.progress(self.loop.group_at(block, goes_back.select(0, panel + 1), group))
 
     def _start(self, slot: int, row: Value, vector: Value, first: Value, group: Value) -> None:
         steps, part_bytes = self._group_bytes // self._depth, self.loop.groups * self._group_bytes

@@ -23,13 +23,14 @@ from qcompile.lowering.cpu.products.amx.decoded_weights import (
     in_each_byte,
     in_strips,
 )
-from qcompile.lowering.cpu.products.low_bit.grouped import Data, GroupedRoute, group_words
+from qcompile.lowering.cpu.products.low_bit.decoding import Group, whole_codes
+from qcompile.lowering.cpu.products.low_bit.grouped import Data, GroupedRoute, Operands, group_words
 from qcompile.lowering.cpu.products.low_bit.grouped_loop import GroupedLoop
 from qcompile.lowering.cpu.products.tile_loop import Block, TileLoop
 from qcompile.lowering.products.geometry import padded
 from qcompile.lowering.products.instruction import WORD
 from qcompile.lowering.products.problem import Problem
-from qcompile.lowering.weights.packing import Format, Packed
+from qcompile.lowering.weights.layout import Layout
 
 _FEW = GroupedLoop.most_single_rows
 
@@ -41,42 +42,43 @@ class MatrixGroupedRoute(GroupedRoute):
         super().__init__(isa)
         self.name, self.least_cost = "amx grouped integers", 0.005
 
-    def parts(self, problem: Problem) -> tuple[Data, Packed] | None:
+    def taken(self, problem: Problem) -> Operands | None:
         rows = problem.node.shape[0]
-        if (isinstance(rows, int) and rows <= _FEW) or (found := super().parts(problem)) is None:
+        if (isinstance(rows, int) and rows <= _FEW) or (found := super().taken(problem)) is None:
             return None
-        packed = found[1]
-        most = int(packed.source.max()) - packed.shift - packed.zeros.min()
-        return found if most <= 127 and packed.zeros.max() <= 128 else None
+        weights, whole = found.weights, whole_codes(found.weights.form)
+        assert whole is not None
+        if whole.table is not None:  # its levels are int8
+            return found
+        most = int(weights.parts[0].max()) - weights.zeros.min()
+        return found if most <= 127 and weights.zeros.max() - whole.origin <= 128 else None
 
-    def staged(self, data: Data, groups: int, form: Format) -> list[Node]:
+    def shared_zero(self, data: Data, layout: Layout) -> int | None:
+        return None
+
+    def staged(self, data: Data, layout: Layout) -> list[Node]:
         """In whole strips, and then any zero points. Only a few rows need their groups' words."""
-        size = form.group
-        groups += -(-gap_after(groups * size) // size)
+        size = layout.group
+        groups = layout.groups + -(-gap_after(layout.groups * size) // size)
         rows, (codes, zero) = data.codes.shape[0], data.signed(groups * size)
         whole, few = in_strips(rows, _FEW, rows), choose(_FEW - rows, rows, 0)
+        tables = [*data.group_scales(groups, size), *data.offset_factors(codes, zero, layout)]
         codes, zeros = padded(codes, 0, whole), build.broadcast(zero, (rows, 1))
         words = group_words(
             build.take_slice(codes, 0, 0, few), build.take_slice(zeros, 0, 0, few), size
         )
-        tables = data.group_scales(groups, size)
         if (known := known_value(zero)) is None or known.any():
             tables.append(build.cast(zeros, F32))
         return [codes, words, *(padded(x, 0, whole) for x in tables)]
-
-    def variant(self, data: Data, packed: Packed) -> Any:
-        return packed.form, bool(data.period)
 
     def loop(self, emitter: CpuEmitter, node: Node, variant: Any) -> TileLoop:
         return _Loop(emitter, node, self, *variant)
 
 
 class _Loop(GroupedLoop):
-    def __init__(
-        self, emitter: CpuEmitter, node: Node, route: GroupedRoute, form: Format, has_scales: bool
-    ) -> None:
-        super().__init__(emitter, node, route, form)
-        self.row_zeros = self.tables.pop() if self.tables[1 + has_scales :] else None
+    def __init__(self, emitter: CpuEmitter, node: Node, route: GroupedRoute, *variant: Any) -> None:
+        super().__init__(emitter, node, route, *variant)
+        self.row_zeros = self.tables.pop() if self.tables else None
         self._matrices = _Tiles(self)
 
     def counted_rows(self, block: Block) -> Value:
@@ -94,12 +96,15 @@ class _Tiles(MatrixTiles):
         super().__init__(loop, loop.node.inputs[0], I8)
         self._column_sums = loop.emitter.function.scratch(self.together * loop.step_bytes)
 
-    def decode(self, start: Value, group: Value) -> None:
-        loop, size = self.loop, self.loop.form.group
+    def factors(self, group: Group, vector: int) -> list[Value]:
+        return self.loop.factors(group, vector)
+
+    def decode(self, group: Group, number: Value) -> None:
+        loop, size = self.loop, self.loop.layout.group
         for vector in range(loop.kernel.vectors):
-            zeros = in_each_byte(loop.zeros(start, vector).to(I32))
-            quads = [(codes - zeros).bits_as(I8) for codes in loop.codes(start, vector)]
-            first = group * (size * MatrixUnit.COLUMNS) + vector * self.vector_bytes
+            zeros = in_each_byte(loop.decoding.zeros(group, vector, I32))
+            quads = [(codes - zeros).bits_as(I8) for codes in loop.codes(group, vector)]
+            first = number * (size * MatrixUnit.COLUMNS) + vector * self.vector_bytes
             for at, quad in enumerate(quads):
                 self.weights.store(first + at * LINE, quad)
             if loop.row_zeros:
@@ -107,7 +112,7 @@ class _Tiles(MatrixTiles):
                 for quad in quads:
                     sums = loop.emitter.isa.bytes[0].step(sums, ones, quad)
                 self._column_sums.store(
-                    group * loop.step_bytes + vector * LINE, sums.to(F32) * -1.0
+                    number * loop.step_bytes + vector * LINE, sums.to(F32) * -1.0
                 )
 
     def add(
@@ -120,19 +125,18 @@ class _Tiles(MatrixTiles):
         group: Value,
     ) -> None:
         """Sums and corrections are whole numbers below 2^24, so floats keep them exact."""
-        loop, scales = self.loop, self.scales(group, vector)
+        loop = self.loop
+        kinds = range(loop.is_scaled + bool(loop.form.offsets))
+        factors = [self.factor(group, vector, kind) for kind in kinds]
         columns = self._column_sums.load(
             group * loop.step_bytes + vector * LINE, F32, MatrixUnit.COLUMNS
         )
         pitch = loop.geometry.run
         assert isinstance(pitch, int)
-        groups = pitch // loop.form.group
+        groups = pitch // loop.layout.group
         entry = (row * groups + first + group) * WORD
         for at, (total, exact) in enumerate(zip(totals, sums, strict=True)):
             if loop.row_zeros:
                 zero = loop.row_zeros.load(row * WORD + at * WORD, F32)
                 exact = columns.call("llvm.fmuladd", zero, exact.to(F32))
-            if loop.form.is_scaled:
-                loop.add(total, exact, scales, entry + at * groups * WORD)
-            else:
-                total.set(total.get() + exact.to(I32))
+            loop.add(total, exact, factors, entry + at * groups * WORD)

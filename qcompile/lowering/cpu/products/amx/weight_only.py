@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import choose
 from qcompile.ir.graph import Node
-from qcompile.ir.types import BF16, F32, I16, I32, U8
+from qcompile.ir.types import BF16, F32, I16, I32
 from qcompile.lowering.codegen.memory import Variable
 from qcompile.lowering.codegen.values import Value, folded, shuffle
 from qcompile.lowering.cpu.emitter import CpuEmitter
@@ -31,13 +31,13 @@ from qcompile.lowering.cpu.products.amx.decoded_weights import (
     in_each_byte,
     in_strips,
 )
+from qcompile.lowering.cpu.products.low_bit.decoding import Group
 from qcompile.lowering.cpu.products.low_bit.weight_only import WeightOnlyLoop, WeightOnlyRoute
 from qcompile.lowering.cpu.products.tile_loop import Block, TileLoop
 from qcompile.lowering.products.geometry import padded
 from qcompile.lowering.products.problem import Problem
-from qcompile.lowering.weights import packing
+from qcompile.lowering.weights.layout import QUAD, Layout
 from qcompile.lowering.weights.narrow import NarrowWeights
-from qcompile.lowering.weights.packing import QUAD, Format
 
 _FEW = WeightOnlyLoop.most_single_rows
 _STEP_TERMS = MatrixUnit.ROW_BYTES // BF16.itemsize
@@ -46,6 +46,8 @@ _FEWEST_FLOAT_ROWS = 96  # for which splitting float32 weights into parts pays
 
 
 class MatrixFloatRoute(WeightOnlyRoute):
+    smallest_group = _STEP_TERMS
+
     def __init__(self, isa: InstructionSet) -> None:
         super().__init__(isa)
         self.name, self.least_cost = "amx weight-only", 0.25
@@ -54,14 +56,14 @@ class MatrixFloatRoute(WeightOnlyRoute):
         if problem.known is None:
             return problem.narrow
         is_matrix = isinstance(problem.node.op, ops.MatMul) and problem.known.ndim == 2
-        return NarrowWeights(problem.known) if problem.is_float and is_matrix else None
+        is_plain = problem.is_float and is_matrix and problem.known.size
+        return NarrowWeights.plain(problem.known) if is_plain else None
 
     def accepts(self, problem: Problem) -> bool:
         weights, rows = self._weights(problem), problem.node.shape[0]
-        if weights is None or not weights.codes.size or (isinstance(rows, int) and rows <= _FEW):
+        if weights is None or (isinstance(rows, int) and rows <= _FEW):
             return False
-        fits = weights.period % _STEP_TERMS == 0 and len(weights.codes) <= packing.MOST_TERMS
-        return fits and is_moderate(weights)
+        return self.layout(weights) is not None and is_moderate(weights)
 
     def cost(self, problem: Problem) -> float:
         rows, terms, columns = map(problem.typical, (problem.node.shape[0], *problem.weights.shape))
@@ -71,17 +73,14 @@ class MatrixFloatRoute(WeightOnlyRoute):
 
     def pack(self, problem: Problem) -> Node:
         weights = self._weights(problem)
-        assert weights is not None
-        packed = packing.pack(weights, self.kernel.columns, smallest=_STEP_TERMS)
-        assert packed is not None
-        parts, (data, geometry) = (
-            parts_of(problem.data, weights, packed),
-            self.laid_out(problem, packed),
-        )
+        layout = weights and self.layout(weights)
+        assert weights and layout
+        parts = parts_of(problem.data, weights, layout)
+        data, geometry = self.laid_out(problem, layout)
         key = self, problem.data, geometry.run
         split = problem.shared.conversions.setdefault(key, _staged(data, parts.data))
-        operands = data, problem.constant_of(packed), split
-        return self.product(problem, geometry, (packed.form, parts), *operands)
+        operands = data, problem.packed(weights, layout), split
+        return self.product(problem, geometry, (layout, parts), *operands)
 
     def loop(self, emitter: CpuEmitter, node: Node, variant: Any) -> TileLoop:
         return _Loop(emitter, node, self.isa, *variant)
@@ -99,10 +98,10 @@ def _staged(data: Node, parts: int) -> Node:
 
 class _Loop(WeightOnlyLoop):
     def __init__(
-        self, emitter: CpuEmitter, node: Node, isa: InstructionSet, form: Format, parts: Parts
+        self, emitter: CpuEmitter, node: Node, isa: InstructionSet, layout: Layout, parts: Parts
     ) -> None:
-        super().__init__(emitter, node, isa, form)
-        self.name = f"amx, {form}, {parts.data} by {parts.weights} parts"
+        super().__init__(emitter, node, isa, layout)
+        self.name = f"amx, {self.form.title}, {parts.data} by {parts.weights} parts"
         self._matrices, self._least_sum = _Tiles(self, parts), parts.least_sum
 
     def multiply(self, block: Block) -> None:
@@ -127,38 +126,54 @@ class _Loop(WeightOnlyLoop):
 
 
 class _Tiles(MatrixTiles):
+    """Weights with offsets are decoded whole. The others are scaled after the unit's sums."""
+
+    loop: _Loop
+
     def __init__(self, loop: _Loop, parts: Parts) -> None:
         super().__init__(loop, loop.node.inputs[-1], BF16, parts.data, parts.weights)
         self._parts = parts
 
-    def decode(self, start: Value, group: Value) -> None:
-        loop, code, form = self.loop, self.code, self.loop.form
-        zeros = [loop.zeros(start, at) for at in range(loop.kernel.vectors)]
-        with code.loop(code.opaque(form.group // form.unit)) as number:
-            unit, done = loop.unit_start(start, number), group * form.group + number * form.unit
+    def factors(self, group: Group, vector: int) -> list[Value]:
+        return [] if self.loop.form.offsets else [self.loop.decoding.scales(group, vector)]
+
+    def decode(self, group: Group, number: Value) -> None:
+        code, layout = self.code, self.loop.layout
+        vectors = [self._pairs(group, at) for at in range(self.loop.kernel.vectors)]
+        with code.loop(code.opaque(layout.group // layout.unit)) as unit:
+            done = number * layout.group + unit * layout.unit
             step, pairs = done / _STEP_TERMS, (done & _STEP_TERMS - 1) >> 1
             first = step * (self._parts.weights * self.matrix_bytes) + pairs * LINE
-            for vector, zero in enumerate(zeros):
-                for pair, words in enumerate(self._pairs(unit, vector, zero)):
+            for vector, pairs_of in enumerate(vectors):
+                for pair, words in enumerate(pairs_of(unit)):
                     for part, word in enumerate(words):
                         place = vector * self.vector_bytes + part * self.matrix_bytes + pair * LINE
                         self.weights.store(first + place, word)
 
-    def _pairs(self, unit: Value, vector: int, zero: Value) -> Iterator[list[Value]]:
-        """For each two terms of a unit, their parts."""
-        loop = self.loop
-        if not self._parts.has_small_integers:
-            for term in range(0, loop.form.unit, 2):
-                even, odd = (loop.values(unit, term + at, vector) - zero for at in (0, 1))
+    def _pairs(self, group: Group, vector: int) -> Callable[[Value], Iterator[list[Value]]]:
+        """Gives, for each two terms of a unit, their parts."""
+        loop, decoding = self.loop, self.loop.decoding
+        zero = decoding.zeros(group, vector, I32 if self._parts.has_small_integers else F32)
+        whole = loop.weights_of(group, vector) if loop.form.offsets else None
+
+        def by_splitting(unit: Value) -> Iterator[list[Value]]:
+            for first in range(0, loop.layout.unit, 2):
+                even, odd = (
+                    whole(unit, at) if whole else decoding.values(group, unit, at, vector) - zero
+                    for at in (first, first + 1)
+                )
                 yield split_pair(even, odd, self._parts.weights)
-            return
-        table = self.code.vector(np.arange(-SMALL, SMALL, dtype=F32).astype(BF16).view(I16))
-        shift = in_each_byte(SMALL - zero.to(I32))
-        for quad in range(loop.form.unit // QUAD):
-            places = loop.quad(unit, quad, vector).bits_as(U8) + shift
-            for first in (0, 2):
-                picks = [at - at % QUAD + first + at // 2 % 2 for at in range(places.lanes)]
-                yield [self.unit.pick_parts(table, shuffle([places], picks).bits_as(I16))]
+
+        def from_table(unit: Value) -> Iterator[list[Value]]:
+            table = self.code.vector(np.arange(-SMALL, SMALL, dtype=F32).astype(BF16).view(I16))
+            shift = in_each_byte(SMALL - zero)
+            for quad in range(loop.layout.unit // QUAD):
+                places = decoding.bytes(group, unit, quad, vector) + shift
+                for first in (0, 2):
+                    picks = [at - at % QUAD + first + at // 2 % 2 for at in range(places.lanes)]
+                    yield [self.unit.pick_parts(table, shuffle([places], picks).bits_as(I16))]
+
+        return from_table if self._parts.has_small_integers else by_splitting
 
     def add(
         self,
@@ -169,6 +184,6 @@ class _Tiles(MatrixTiles):
         first: Value,
         group: Value,
     ) -> None:
-        scales = self.scales(group, vector)
+        scales = 1.0 if self.loop.form.offsets else self.factor(group, vector)
         for total, each in zip(totals, sums, strict=True):
             total.set(each.call("llvm.fmuladd", scales, total.get()))

@@ -4,31 +4,34 @@ For data x with zero point a, and codes w with zero point b, a group's sum is
 `sum(x * w) - b * sum(x - a) - a * sum(w)`. The last two terms are one 16-bit step, of a word that
 each row keeps for the group by a word that each column has. Where a is zero and b is the same
 everywhere, the row's word is the whole correction, and the sum starts from it.
+
+A float offset multiplies `sum(x - a)`, which each row also keeps for the group, as a float.
 """
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from qcompile.ir import build, ops
+from qcompile.ir.formats import Part
 from qcompile.ir.graph import Node
 from qcompile.ir.ranges import value_range
 from qcompile.ir.types import F32, I8, I32, U8, is_integer, limits
-from qcompile.ir.views import repeats, unbroadcast
+from qcompile.ir.views import repeats, unbroadcast, unrounded
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa.record import InstructionSet
+from qcompile.lowering.cpu.products.low_bit.decoding import whole_codes
 from qcompile.lowering.cpu.products.low_bit.grouped_loop import GroupedLoop
 from qcompile.lowering.cpu.products.register_tiles import TiledRoute
 from qcompile.lowering.cpu.products.tile_loop import TileLoop
 from qcompile.lowering.products.geometry import Geometry, Product, padded
 from qcompile.lowering.products.problem import Problem
-from qcompile.lowering.weights import packing
-from qcompile.lowering.weights.narrow import NarrowWeights, unrounded
-from qcompile.lowering.weights.packing import QUAD, Format, Packed
+from qcompile.lowering.weights.layout import QUAD, SMALLEST_GROUP, Layout, Order
+from qcompile.lowering.weights.narrow import NarrowWeights
 
 _LARGEST_GROUP = 128  # so that its sums of codes, and of data, fit 16 bits
 _BLOCKS = (128, 64, 32, 16)  # in which the data may have scales of its own
@@ -62,6 +65,21 @@ class Data:
         scales = build.take_slice(scales, 1, 0, -(-terms // size), size)
         return [padded(build.cast(scales, F32), 1, groups)]
 
+    def offset_factors(self, codes: Node, zero: Node, layout: Layout) -> list[Node]:
+        """[row, group], if the weights have offsets. `codes` and `zero` are from `signed`."""
+        if not layout.form.offsets:
+            return []
+        sums = build.cast(_centred_sums(codes, zero, layout.group), F32)
+        assert isinstance(sums.shape[1], int)
+        scales = self.group_scales(sums.shape[1], layout.group)
+        return [build.math("mul", sums, *scales) if scales else sums]
+
+
+class Operands(NamedTuple):
+    data: Data
+    weights: NarrowWeights
+    layout: Layout
+
 
 def _data_of(node: Node) -> Data | None:
     if node.dtype in (U8, I8):
@@ -82,78 +100,82 @@ def _data_of(node: Node) -> Data | None:
 
 
 class GroupedRoute(TiledRoute):
-    smallest_group = 0
+    smallest_group = SMALLEST_GROUP
 
     def __init__(self, isa: InstructionSet) -> None:
         super().__init__(isa, replace(isa.wide, rows=4 if isa.registers < 32 else 6, vectors=2))
         self.name, self.least_cost = "grouped integers", 0.12
 
-    def parts(self, problem: Problem) -> tuple[Data, Packed] | None:
-        weights = problem.narrow
-        if problem.has_constant_bytes and problem.known is not None and problem.known.ndim == 2:
-            weights = NarrowWeights(problem.known)
-        if weights is None or (data := _data_of(problem.data)) is None:
+    def taken(self, problem: Problem) -> Operands | None:
+        if (data := _data_of(problem.data)) is None:
             return None
-        if not is_integer(weights.codes.dtype) or weights.levels is not None:
+        weights, known = problem.narrow, problem.known
+        if problem.has_constant_bytes and known is not None and known.ndim == 2 and known.size:
+            weights = NarrowWeights.plain(known)
+            if weights.form.codes.bits > _WIDEST_BITS:
+                return None
+        if weights is None or (whole := whole_codes(weights.form)) is None:
             return None
-        zeros, (low, high) = weights.zero.values, limits(weights.codes.dtype)
-        if weights.bias.values.any() or (zeros != np.rint(zeros).clip(low, high)).any():
+        zeros = weights.zeros - whole.origin
+        if (zeros != np.rint(zeros).clip(-255, 255)).any():
             return None
-        packed = packing.pack(
-            weights,
+        layout = Layout.fitting(
+            weights.form,
+            weights.terms,
             self.kernel.columns,
-            widths=range(1, 9 if problem.is_float else _WIDEST_BITS + 1),
-            largest=_LARGEST_GROUP,
+            Order.QUADS,
             smallest=self.smallest_group,
+            largest=_LARGEST_GROUP,
             period=data.period,
-            signed_bytes=False,
-            is_scaled=problem.is_float,
         )
-        return None if packed is None else (data, packed)
+        return None if layout is None else Operands(data, weights, layout)
 
     def accepts(self, problem: Problem) -> bool:
-        return problem.once(self, lambda: self.parts(problem)) is not None
+        return problem.once(self, lambda: self.taken(problem)) is not None
 
     def cost(self, problem: Problem) -> float:
         is_small = problem.known is not None and problem.known.size < _FEWEST_WEIGHTS
         return math.inf if is_small else self.least_cost
 
     def pack(self, problem: Problem) -> Node:
-        data, packed = problem.once(self, lambda: self.parts(problem)) or (None, None)
-        assert data is not None and packed is not None
-        (rows, columns), groups, size = problem.node.shape, packed.words.shape[1], packed.form.group
-        variant = self.variant(data, packed)
-        zero = packed.form.zero if _is_symmetric(data, packed.form) else None
-        key, known = (self, data, groups, size, zero), problem.shared.conversions
-        codes, *tables = known.setdefault(key, self.staged(data, groups, packed.form))
+        operands = problem.once(self, lambda: self.taken(problem))
+        assert operands is not None
+        (data, weights, layout), (rows, columns) = operands, problem.node.shape
+        zero = self.shared_zero(data, layout)
+        key = self, data, layout.groups, layout.group, zero, bool(layout.form.offsets)
+        codes, *tables = problem.shared.conversions.setdefault(key, self.staged(data, layout))
         terms = codes.shape[1]
         geometry = Geometry(I8, QUAD, (1, 0), ((rows, terms),), (), terms, columns, False)
         problem.store(codes, *tables)
+        variant = layout, zero is not None, bool(data.period)
         product = Product(self, problem.node.op.name, problem.node.type, geometry, variant)
-        sums = product(codes, problem.constant_of(packed), *tables)
+        sums = product(codes, problem.packed(weights, layout), *tables)
         if data.scale is None or data.period:
             return sums
         return build.math("mul", sums, build.cast(data.scale, F32))
 
-    def variant(self, data: Data, packed: Packed) -> Any:
-        return packed.form, _is_symmetric(data, packed.form)
-
     def loop(self, emitter: CpuEmitter, node: Node, variant: Any) -> TileLoop:
         return GroupedLoop(emitter, node, self, *variant)
 
-    def staged(self, data: Data, groups: int, form: Format) -> list[Node]:
-        """Signed codes in whole groups; each group's word; and its scale, if it has its own."""
-        codes, zero = data.signed(groups * form.group)
-        if form.zero is not None and _is_symmetric(data, form):
-            words = build.math("mul", _sums_of_groups(codes, form.group), -int(form.zero))
+    def shared_zero(self, data: Data, layout: Layout) -> int | None:
+        """The weights' one zero point, if the kernel is symmetric."""
+        zero, whole = layout.form.zero, whole_codes(layout.form)
+        assert whole is not None
+        middle = 0 if data.codes.dtype == I8 else 128
+        if isinstance(zero, Part) or value_range(data.zero) != (middle, middle):
+            return None
+        return int(zero) - whole.origin
+
+    def staged(self, data: Data, layout: Layout) -> list[Node]:
+        """Signed codes in whole groups; each group's word; and any scale and factor of its own."""
+        size = layout.group
+        codes, zero = data.signed(layout.groups * size)
+        if (shared := self.shared_zero(data, layout)) is not None:
+            words = build.math("mul", _sums_of_groups(codes, size), -shared)
         else:
-            words = group_words(codes, zero, form.group)
-        return [codes, words, *data.group_scales(groups, form.group)]
-
-
-def _is_symmetric(data: Data, form: Format) -> bool:
-    middle = 0 if data.codes.dtype == I8 else 128
-    return form.zero is not None and value_range(data.zero) == (middle, middle)
+            words = group_words(codes, zero, size)
+        scales = data.group_scales(layout.groups, size)
+        return [codes, words, *scales, *data.offset_factors(codes, zero, layout)]
 
 
 def _sums_of_groups(codes: Node, size: int) -> Node:
@@ -163,6 +185,10 @@ def _sums_of_groups(codes: Node, size: int) -> Node:
     return build.reshape(build.reduce("add", by_groups, [2]), (rows, terms // size))
 
 
+def _centred_sums(codes: Node, zero: Node, size: int) -> Node:
+    return build.math("sub", _sums_of_groups(codes, size), build.math("mul", zero, size))
+
+
 def group_words(codes: Node, zero: Node, size: int) -> Node:
-    centred = build.math("sub", _sums_of_groups(codes, size), build.math("mul", zero, size))
+    centred = _centred_sums(codes, zero, size)
     return build.math("or", build.math("and", centred, 0xFFFF), build.math("shift_left", zero, 16))

@@ -11,11 +11,12 @@ from qcompile.lowering.codegen.memory import Memory, Variable
 from qcompile.lowering.codegen.summation import PRODUCT_BLOCK, BlockedSums
 from qcompile.lowering.codegen.values import Index, Value, unsigned_divided
 from qcompile.lowering.cpu.emitter import CpuEmitter
+from qcompile.lowering.cpu.products.low_bit.decoding import Group, whole_codes
 from qcompile.lowering.cpu.products.low_bit.streaming import StreamingLoop
 from qcompile.lowering.cpu.products.register_tiles import TiledRoute
 from qcompile.lowering.cpu.products.tile_loop import Block, Tile
 from qcompile.lowering.products.instruction import WORD
-from qcompile.lowering.weights.packing import QUAD, Format
+from qcompile.lowering.weights.layout import QUAD, Layout
 
 
 class GroupedLoop(StreamingLoop):
@@ -26,24 +27,34 @@ class GroupedLoop(StreamingLoop):
         emitter: CpuEmitter,
         node: Node,
         route: TiledRoute,
-        form: Format,
-        is_symmetric: bool = False,
+        layout: Layout,
+        is_symmetric: bool,
+        has_data_scales: bool,
     ) -> None:
-        super().__init__(emitter, node, route.kernel, form)
-        self._is_symmetric = is_symmetric
-        self.name = f"{route.name}, {form}" + ", symmetric" * is_symmetric
+        whole = whole_codes(layout.form)
+        assert whole is not None
+        super().__init__(emitter, node, route.kernel, layout, whole)
+        self._is_symmetric, self.is_scaled = is_symmetric, node.dtype == F32
+        self.name = f"{route.name}, {self.form.title}" + ", symmetric" * is_symmetric
+        self._words = self.tables.pop(0)
+        self._data_scales = self.tables.pop(0) if has_data_scales else None
+        self._offset_factors = self.tables.pop(0) if self.form.offsets else None
         self._dot = route.isa.dot
-        self._largest, self._quads = 2**form.bits - 1, form.group // QUAD
+        self._largest, self._quads = whole.largest, layout.group // QUAD
         self._vectors = range(self.kernel.vectors)
 
     def _zero(self) -> Value:
         return self.code.constant(0, I32).spread(self.kernel.n)
 
-    def codes(self, start: Value, vector: int) -> list[Value]:
+    def codes(self, group: Group, vector: int) -> list[Value]:
         """Each quad of a group."""
-        each = self.form.unit // QUAD
-        units = (self.unit_start(start, at) for at in range(self._quads // each))
-        return [self.quad(unit, at, vector).bits_as(U8) for unit in units for at in range(each)]
+        places = (divmod(at, self.layout.unit // QUAD) for at in range(self._quads))
+        return [self.decoding.bytes(group, unit, quad, vector) for unit, quad in places]
+
+    def factors(self, group: Group, vector: int) -> list[Value]:
+        """Any scales, and then any offsets."""
+        scales = [self.decoding.scales(group, vector)] if self.is_scaled else []
+        return [*scales, self.decoding.offsets(group, vector)] if self.form.offsets else scales
 
     def _sum(self, sums: Value, pairs: list[tuple[Value, Value]], largest: int) -> Value:
         dot = self._dot(largest)
@@ -54,70 +65,71 @@ class GroupedLoop(StreamingLoop):
             sums = dot.widen(sums, partial) if dot.widen else partial
         return sums
 
-    def _column_word(self, start: Value, vector: int, codes: list[Value]) -> Value:
+    def _column_word(self, group: Group, vector: int, codes: list[Value]) -> Value:
         """Minus the zero point in the low half, and minus the sum of the codes in the high."""
         together, ones = min(max(127 // self._largest, 1), len(codes)), codes[0].like(1).bits_as(I8)
         runs = [reduce(add, codes[at : at + together]) for at in range(0, len(codes), together)]
         pairs = [(run, ones.spread(run.lanes)) for run in runs]
         sums = self._sum(self._zero(), pairs, self._largest * together)
-        zeros = (0 - self.zeros(start, vector).to(I32)) & 0xFFFF
+        zeros = (0 - self.decoding.zeros(group, vector, I32)) & 0xFFFF
         return (zeros - (sums << 16)).bits_as(I16)
 
     def _data(self, offset: Value) -> Value:
         return self.word(self.data, offset).bits_as(I8)
 
-    def add(self, total: Variable, sums: Value, scales: Value | None, entry: Value) -> None:
-        if scales is None:
-            total.set(total.get() + sums)
+    def add(self, total: Variable, sums: Value, factors: list[Value], entry: Value) -> None:
+        if not factors:
+            total.set(total.get() + sums.to(I32))
             return
-        scales = scales * self.tables[1].load(entry, F32) if self.tables[1:] else scales
+        own = self._data_scales
+        scales = factors[0] * own.load(entry, F32) if own else factors[0]
         total.set(sums.to(F32).call("llvm.fmuladd", scales, total.get()))
+        if self._offset_factors:
+            data_sum = self._offset_factors.load(entry, F32)
+            total.set(factors[1].call("llvm.fmuladd", data_sum, total.get()))
 
     def _entry(self, start: Value) -> Value:
         """In the tables of the data, for the row at this offset."""
-        return unsigned_divided(start, self.form.group) * WORD
+        return unsigned_divided(start, self.layout.group) * WORD
 
     def single_row(self, block: Block, row: Value) -> None:
-        code, form, first = self.code, self.form, block.start_of(row)
+        code, first = self.code, block.start_of(row)
         first_entry = self._entry(first)
         with code.loop(code.opaque(block.panels)) as panel:
             totals = self.variables(self.kernel.vectors)
             blocked = BlockedSums(code, totals, self.groups, PRODUCT_BLOCK)
-            with blocked.loop(code.opaque(self.groups)) as group:
-                start, entry = self.group_start(block, panel, group), first_entry + group * WORD
-                self.fetch_ahead(start, self.group_bytes)
-                terms = first + group * form.group
+            with blocked.loop(code.opaque(self.groups)) as number:
+                group, entry = self.group_at(block, panel, number), first_entry + number * WORD
+                self.fetch_ahead(self.progress(group), self.group_bytes)
+                terms = first + number * self.layout.group
                 data = [self._data(terms + at * QUAD) for at in range(self._quads)]
                 for vector, total in enumerate(totals):
-                    codes = self.codes(start, vector)
-                    sums = self.word(self.tables[0], entry)
+                    codes = self.codes(group, vector)
+                    sums = self.word(self._words, entry)
                     if not self._is_symmetric:
-                        column_word = self._column_word(start, vector, codes)
+                        column_word = self._column_word(group, vector, codes)
                         sums = self.kernel.step(self._zero(), sums, column_word)
                     sums = sums.bits_as(I32)
                     sums = self._sum(sums, list(zip(codes, data, strict=True)), self._largest)
-                    self.add(
-                        total, sums, self.scales(start, vector) if form.is_scaled else None, entry
-                    )
+                    self.add(total, sums, self.factors(group, vector), entry)
             blocked.finish()
             self.keep([totals], block, row, panel)
 
     @property
     def decoded_bytes(self) -> int:
-        """Its quads, its columns' words and their scales."""
-        return (self._quads + 2) * self.step_bytes
+        """Its quads, its columns' words, and their scales and any offsets."""
+        return (self._quads + 2 + bool(self.form.offsets)) * self.step_bytes
 
     def _line(self, place: Value, line: Index, vector: int) -> Value:
         return place + line * self.step_bytes + vector * self.kernel.n * WORD
 
-    def decode(self, start: Value, decoded: Memory, place: Value) -> None:
+    def decode(self, group: Group, decoded: Memory, place: Value) -> None:
         for vector in self._vectors:
-            codes = self.codes(start, vector)
+            codes = self.codes(group, vector)
             lines = dict(enumerate(codes))
             if not self._is_symmetric:
-                lines[self._quads] = self._column_word(start, vector, codes)
-            if self.form.is_scaled:
-                lines[self._quads + 1] = self.scales(start, vector)
+                lines[self._quads] = self._column_word(group, vector, codes)
+            lines.update(enumerate(self.factors(group, vector), self._quads + 1))
             for line, value in lines.items():
                 decoded.store(self._line(place, line, vector), value)
 
@@ -154,21 +166,22 @@ class GroupedLoop(StreamingLoop):
         starts_corrected = self._is_symmetric and not self._dot(self._largest).widen
         with code.loop(count) as group:
             place, entries = group * self.decoded_bytes, [x + group * WORD for x in firsts]
-            terms = [start + (first + group) * self.form.group for start in starts]
+            terms = [start + (first + group) * self.layout.group for start in starts]
             sums = self.variables(len(starts) * len(self._vectors), I32)
             if starts_corrected:
                 for at, variable in enumerate(sums):
                     entry = entries[at // len(self._vectors)]
-                    variable.set(self.word(self.tables[0], entry).bits_as(I32))
+                    variable.set(self.word(self._words, entry).bits_as(I32))
             self._add_products(sums, decoded, place, terms)
             words, each = self._lines(decoded, place, quads, I16), iter(sums)
-            scales = self._lines(decoded, place, quads + 1, F32) if self.form.is_scaled else None
+            lines = range(quads + 1, quads + 1 + self.is_scaled + bool(self.form.offsets))
+            factors = [self._lines(decoded, place, line, F32) for line in lines]
             for totals, entry in zip(tile, entries, strict=True):
-                own = self.word(self.tables[0], entry)
+                own = self.word(self._words, entry)
                 for at, total in enumerate(totals):
                     exact = next(each).get()
                     if not self._is_symmetric:
                         exact = self.kernel.step(exact, own, words[at])
                     elif not starts_corrected:
                         exact += own.bits_as(I32)
-                    self.add(total, exact, scales[at] if scales else None, entry)
+                    self.add(total, exact, [x[at] for x in factors], entry)

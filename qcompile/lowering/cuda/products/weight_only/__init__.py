@@ -16,11 +16,16 @@ from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.codegen.summation import PRODUCT_BLOCK
 from qcompile.lowering.cuda.halves import before_widening
 from qcompile.lowering.cuda.products.tile_shapes import Extents, in_splits, split_count
-from qcompile.lowering.cuda.products.weight_only import panels
 from qcompile.lowering.cuda.products.weight_only.kernels import (
     FEW_ROWS,
     WeightOnly,
     emit_weight_only,
+)
+from qcompile.lowering.cuda.products.weight_only.steps import (
+    STEP,
+    arranged,
+    can_arrange,
+    suits_float16,
 )
 from qcompile.lowering.products.geometry import padded
 from qcompile.lowering.products.problem import Problem
@@ -31,16 +36,16 @@ class WeightOnlyRoute(Route):
     name, least_cost = "weight-only", 0.5
 
     def accepts(self, problem: Problem) -> bool:
-        return problem.narrow is not None and panels.can_pack(problem.narrow)
+        return problem.narrow is not None and can_arrange(problem.narrow)
 
     def pack(self, problem: Problem) -> Node:
         weights, node = problem.narrow, problem.node
         assert weights is not None
         narrow = before_widening(problem.data)
-        if narrow is not None and narrow.dtype == F16 and not panels.suits_float16(weights):
+        if narrow is not None and narrow.dtype == F16 and not suits_float16(weights):
             narrow = None
-        form, words, scales = panels.pack(weights, BF16 if narrow is None else narrow.dtype)
-        terms = words.shape[1] * panels.STEP
+        steps, weights, scales = arranged(weights, BF16 if narrow is None else narrow.dtype)
+        layout, terms = steps.layout, steps.count * STEP
         data = padded(problem.data if narrow is None else narrow, 1, terms)
         data = build.reshape(data, (1, *data.shape))
         key = "limbs", problem.data, narrow is None
@@ -48,11 +53,11 @@ class WeightOnlyRoute(Route):
         problem.store(data)
         blocks = FEW_ROWS.blocks(Extents(1, *node.shape))
         # A sum adds a term for each group, and with too many it would drift.
-        fewest = ceil_divide(terms, form.group * PRODUCT_BLOCK)
+        fewest = ceil_divide(terms, layout.group * PRODUCT_BLOCK)
         assert isinstance(fewest, int)
-        splits = max(split_count(blocks, terms * form.bits // 8), fewest)
-        packed = build.constant(words)
-        sums = in_splits(node, splits, lambda x: WeightOnly(self, x, form, splits)(data, packed))
+        splits = max(split_count(blocks, terms * layout.form.codes.bits // 8), fewest)
+        packed = problem.packed(weights, layout)
+        sums = in_splits(node, splits, lambda x: WeightOnly(self, x, steps, splits)(data, packed))
         return sums if scales is None else build.math("mul", sums, build.constant(scales))
 
     def emit(self, builder: KernelBuilder, node: Node) -> None:

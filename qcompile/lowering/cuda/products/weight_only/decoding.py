@@ -6,11 +6,12 @@ The weights are the instruction's 16 rows and the data its 8 columns, so few row
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import product
+from operator import mul, or_
 
-import numpy as np
-
-from qcompile.ir.types import BF16, F16, F32, U8
+from qcompile.ir.formats import E5M2, E8M0, Floats, Part, Table
+from qcompile.ir.types import F16, F32, I32, DType
 from qcompile.lowering.codegen.values import Value
 from qcompile.lowering.cuda.code import WARP, DeviceFunction
 from qcompile.lowering.cuda.fragments import (
@@ -27,56 +28,110 @@ from qcompile.lowering.cuda.fragments import (
     unpair,
 )
 from qcompile.lowering.cuda.products.finishing import Slab
-from qcompile.lowering.cuda.products.weight_only.panels import (
+from qcompile.lowering.cuda.products.weight_only.steps import (
     COUNTING,
     HALF_STEP,
     LANE_TERMS,
     PANEL,
     STEP,
-    Field,
-    Format,
+    Run,
+    Steps,
     is_exact,
 )
+from qcompile.lowering.weights.layout import Field, lane_place, planes_of
 
 ROWS = 8  # of the data, in one instruction
-Read = Callable[[Value, int], list[Value]]  # this many words, at this offset in a step
+Read = Callable[[Run, Value, int], list[Value]]  # this many words, at this offset in a run
+_LEAST_POWER = 0x00400000  # the bits of 2^-127
 # For a run of rows and a half step, four words of each limb.
 Data = Callable[[int, int], Sequence[Sequence[Value]]]
+
+
+def _widened(dtype: DType, both: Value) -> list[Value]:
+    """The 8-bit floats that lie in the low bytes of a word's halves."""
+    if dtype == E8M0:
+        return [((x & 255) << 23).at_least(_LEAST_POWER).bits_as(F32) for x in (both, both >> 16)]
+    if dtype == E5M2:
+        return [*unpair(F16, (both & 0xFF00FF) << 8)]
+    return [x * 256.0 for x in unpair(F16, (both & 0x7F007F) << 7 | (both & 0x800080) << 8)]
 
 
 class Step:
     """What a lane needs of one step of one panel. All of it is read at once."""
 
-    def __init__(self, form: Format, lanes: Lanes, read: Read) -> None:
-        self._form, self._code = form, lanes.lane.code
+    def __init__(self, steps: Steps, lanes: Lanes, read: Read, number: Value) -> None:
+        self._steps, self._layout, self._lanes = steps, steps.layout, lanes
+        self._form, self._code, self._number = steps.layout.form, lanes.lane.code, number
+        form, (*fields, codes) = self._form, steps.runs
+        _, self._zeros, self._scales, self._offsets = form.roles(range(len(form.parts)))
         self._level = self._code.constant(0, F32)  # each of the first lanes holds one
-        for number, level in enumerate(form.levels):
-            self._level = lanes.lane.equals(number).select(level, self._level)
-        self._codes = [
-            word
-            for start in range(0, form.code_bytes, WARP * CHUNK)
-            for word in read(lanes.lane * CHUNK + start, CHUNK // WORD)
-        ]
-        self._fields: dict[tuple[Field, int], list[Value]] = {}
-        start, own = form.code_bytes, lanes.member * LANE_TERMS / form.group * form.group_bytes
-        for name, dtype in form.fields:
-            first = lanes.group * (2 * dtype.itemsize) + start
-            # A lane needs the zero points of its own terms, but the scales of all.
-            size = max(form.group, HALF_STEP) if name == "zero" else form.group
-            for term in range(0, STEP, size):
-                place = first + term // form.group * form.group_bytes
-                is_own = name == "zero" and form.group < HALF_STEP
-                self._fields[name, term] = read(
-                    place + own if is_own else place, dtype.itemsize // 2
-                )
-            start += PANEL * dtype.itemsize
+        for at, level in enumerate(form.codes.levels if isinstance(form.codes, Table) else ()):
+            self._level = lanes.lane.equals(at).select(level, self._level)
+        self._planes = []
+        for low, width in planes_of(form.codes.bits):
+            count = min(width, CHUNK // WORD)
+            starts = (at * WARP * WORD for at in range(low, low + width, count))
+            own = (read(codes, lanes.lane * (count * WORD) + start, count) for start in starts)
+            self._planes.append([word for words in own for word in words])
+        self._slots: dict[Field, list[list[Value]]] = {}
+        for run in fields:
+            assert run.field is not None
+            self._slots[run.field] = self._read_slots(run, run.field, read)
 
-    def parameters(self, name: Field, term: int) -> Sequence[Value] | None:
+    def _read_slots(self, run: Run, field: Field, read: Read) -> list[list[Value]]:
+        """Of each, the words with the lane's two columns."""
+        lanes, size = self._lanes, field.size * PANEL
+        first, count = lanes.group * (2 * field.size) & -WORD, run.size // size
+        if field.part == self._zeros and self._steps.whole_zero is None and count > 2:
+            # A lane needs the zero points of its own terms, but the scales of all.
+            first += lanes.member * LANE_TERMS / (STEP // count) * size
+            return [read(run, first + start, 1) for start in (0, run.size // 2)]
+        return [read(run, first + at * size, max(field.size // 2, 1)) for at in range(count)]
+
+    def _slot(self, field: Field, term: int) -> list[Value]:
+        slots = self._slots[field]
+        return slots[term * len(slots) // STEP]
+
+    def _entries(self, field: Field, term: int) -> Value:
+        """Those of a byte or less, in the low bits of a word's halves."""
+        shift = field.shift(self._number * self._layout.together + term // self._layout.group)
+        own = self._slot(field, term)[0] >> ((self._lanes.group & 1) << 4)
+        both = pick_bytes(own, 0, 0x4140) >> self._code.value(shift).to(I32)
+        return (both & (2**field.width - 1) * 0x10001) << field.low
+
+    def _parameters(self, part: int, term: int) -> Sequence[Value]:
         """Of the lane's two columns."""
-        if (words := self._fields.get((name, term))) is None:
-            return None
-        dtype = dict(self._form.fields)[name]
-        return [x.bits_as(F32) for x in words] if dtype == F32 else unpair(dtype, words[0])
+        number, fields = self._form.parts[part].number, self._layout.fields(part)
+        if isinstance(number, Floats) and number.bits > 8:
+            words = self._slot(fields[0], term)
+            if number.dtype == F32:
+                return [x.bits_as(F32) for x in words]
+            return unpair(number.dtype, words[0])
+        both = reduce(or_, (self._entries(field, term) for field in fields))
+        if isinstance(number, Floats):
+            return _widened(number.dtype, both)
+        return [(x + self._layout.origin(part)).to(F32) for x in (both & 0xFFFF, both >> 16)]
+
+    def _products(self, parts: Sequence[int], term: int) -> list[Value]:
+        factors = zip(*(self._parameters(part, term) for part in parts), strict=True)
+        return [reduce(mul, column) for column in factors]
+
+    def scales(self, term: int) -> list[Value]:
+        """Empty if there are none, as the next two are."""
+        return self._products(self._scales, term)
+
+    def offsets(self, term: int) -> list[Value]:
+        return self._products(self._offsets, term)
+
+    def rests(self, term: int) -> list[Value]:
+        """What a code still lacks, where its zero point is no small whole number."""
+        if (whole := self._steps.whole_zero) is None:
+            return []
+        taken, zero = float(whole + self._layout.origin()), self._form.zero
+        if isinstance(zero, Part):
+            assert self._zeros is not None
+            return [taken - x for x in self._parameters(self._zeros, term)]
+        return [] if zero == taken else [self._code.constant(taken - zero, F32)] * 2
 
     def fragments(self, half: int) -> list[list[list[Value]]]:
         """For each limb of the weights, the operands of two instructions."""
@@ -86,42 +141,51 @@ class Step:
             for limb in range(len(columns[0][0]))
         ]
 
+    def _codes(self, half: int, column: int, at: int) -> Value:
+        """Two, in the low bits of a word's halves. There may be other bits above them."""
+        parts = []
+        for words, (low, width) in zip(self._planes, planes_of(self._form.codes.bits), strict=True):
+            number, shift = lane_place(half, column, at, width)
+            codes = words[number] >> shift
+            is_alone = len(self._planes) == 1
+            parts.append(codes if is_alone else (codes & (2**width - 1) * 0x10001) << low)
+        return reduce(or_, parts)
+
     def _pair(self, half: int, column: int, at: int) -> list[Value]:
-        form, code = self._form, self._code
-        number, place = divmod(((half * 2 + column) * 4 + at) * form.bits, 16)
-        codes, dtype = self._codes[number] >> place, form.operands
-        if form.levels:
-            picks = (codes & 15, codes >> 16 & 15)
+        code, number, dtype = self._code, self._form.codes, self._steps.operands
+        codes, mask = self._codes(half, column, at), 2**number.bits - 1
+        if isinstance(number, Table):
+            picks = (codes & mask, codes >> 16 & mask)
             low, high = (code.extern("qc::from_lane", self._level, x, dtype=F32) for x in picks)
-            is_short = is_exact(np.array(form.levels, F32), dtype)
+            is_short = is_exact(number.levels, dtype)
             return [pair(dtype, low, high)] if is_short else limbs_of(low, high, 3)
-        if form.number != U8:
-            return (
-                limbs_of(*unpair(F16, codes), 2) if (form.number, dtype) == (F16, BF16) else [codes]
-            )
-        counting = twice(code, dtype, COUNTING[dtype])
-        mask = 0x7F if form.is_signed else 2**form.bits - 1
-        values = codes & mask * 0x10001 | counting
-        if form.is_signed:  # the sign bit turns this 128 into 256
+        if isinstance(number, Floats):
+            if number.bits == 8:
+                return [pair(dtype, *_widened(number.dtype, codes))]
+            return [codes] if number.dtype == dtype else limbs_of(*unpair(F16, codes), 2)
+        counting, is_signed = twice(code, dtype, COUNTING[dtype]), self._layout.is_signed
+        values = codes & (mask >> is_signed) * 0x10001 | counting
+        if is_signed:  # the sign bit turns this 128 into 256
             values = subtract_pairs(dtype, values, codes & 0x800080 | counting)
-        if zeros := self._fields.get(("zero", half * HALF_STEP * (form.group < STEP))):
-            return [
-                subtract_pairs(dtype, values, pick_bytes(zeros[0], 0, 0x1010 + 0x2222 * column))
-            ]
-        zero = float(form.subtrahend(form.zero))
+        if (whole := self._steps.whole_zero) is None:
+            assert self._zeros is not None
+            (zeros,) = self._slot(self._layout.fields(self._zeros)[0], half * HALF_STEP)
+            return [subtract_pairs(dtype, values, pick_bytes(zeros, 0, 0x1010 + 0x2222 * column))]
+        zero = float(self._steps.subtrahend(whole))
         return [subtract_pairs(dtype, values, twice(code, dtype, zero)) if zero else values]
 
 
 class Totals:
     """A warp's sums. Tensor cores add one group, and its scale is applied in float32."""
 
-    def __init__(self, function: DeviceFunction, form: Format, rows: int, panels: int) -> None:
-        self._code, self._form, self._lanes = function.code, form, Lanes(function)
+    def __init__(self, function: DeviceFunction, steps: Steps, rows: int, panels: int) -> None:
+        self._code, self._lanes = function.code, Lanes(function)
+        self._group, self._operands = steps.layout.group, steps.operands
         self._sums = [[Sums(self._code, F32) for _ in range(panels)] for _ in range(rows // ROWS)]
 
     def add(self, steps: Sequence[Step], data: Data) -> None:
         """One step of each of the warp's panels."""
-        group = self._form.group
+        group = self._group
         for halves in [(0, 1)] if group == STEP else [(0,), (1,)]:
             weights = [[step.fragments(half) for half in halves] for step in steps]
             for number, totals in enumerate(self._sums):
@@ -139,7 +203,7 @@ class Totals:
         self, words: Sequence[Sequence[Sequence[Value]]], first: int
     ) -> Sequence[Sequence[Sequence[Value]]]:
         """Where a half step has several groups, the lanes of the others give zeros."""
-        if (group := self._form.group) >= HALF_STEP:
+        if (group := self._group) >= HALF_STEP:
             return words
         is_own = (self._lanes.member * LANE_TERMS & -group).equals(first)
         return [[[is_own.select(x, 0) for x in limb] for limb in half] for half in words]
@@ -153,7 +217,7 @@ class Totals:
         for (a, b), half, at in product(pairs, range(len(data)), (0, 1)):
             if a + b < 3:
                 terms = data[half][b][2 * at : 2 * at + 2]
-                sums.add_product(self._form.operands, weights[half][a][at], terms)
+                sums.add_product(self._operands, weights[half][a][at], terms)
         return sums.get()
 
     def _add_group(
@@ -164,17 +228,18 @@ class Totals:
         data: Sequence[Sequence[Sequence[Value]]],
         term: int,
     ) -> None:
-        ones = [[[[twice(self._code, self._form.operands, 1)] * 4] * 2]] * len(data)
-        has_bias = "bias" in dict(self._form.fields)
-        row_sums = self._products(ones, data) if has_bias else []
-        for total, step, own in zip(totals, steps, weights, strict=True):
-            scales, biases = step.parameters("scale", term), step.parameters("bias", term)
+        ones = [[[[twice(self._code, self._operands, 1)] * 4] * 2]] * len(data)
+        factors = [(step.rests(term), step.scales(term), step.offsets(term)) for step in steps]
+        rests, _, offsets = factors[0]
+        row_sums = self._products(ones, data) if rests or offsets else []
+        for total, (rests, scales, offsets), own in zip(totals, factors, weights, strict=True):
             values = []
             for at, (x, before) in enumerate(
                 zip(self._products(own, data), total.get(), strict=True)
             ):
+                x = fma(row_sums[at], rests[at // 2], x) if rests else x
                 value = fma(x, scales[at // 2], before) if scales else x + before
-                values.append(fma(row_sums[at], biases[at // 2], value) if biases else value)
+                values.append(fma(row_sums[at], offsets[at // 2], value) if offsets else value)
             total.set(values)
 
     def put(self, slab: Slab, top: Value, left: Value) -> None:

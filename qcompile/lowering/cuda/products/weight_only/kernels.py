@@ -21,7 +21,7 @@ from qcompile.lowering.cuda.fragments import CHUNK, WARPS, WORD, Lanes, rolled_l
 from qcompile.lowering.cuda.products.finishing import Slab
 from qcompile.lowering.cuda.products.tile_shapes import Extents, Tile, tiles_for
 from qcompile.lowering.cuda.products.weight_only.decoding import ROWS, Step, Totals
-from qcompile.lowering.cuda.products.weight_only.panels import PANEL, STEP, Format
+from qcompile.lowering.cuda.products.weight_only.steps import PANEL, STEP, Run, Steps
 from qcompile.lowering.cuda.shared_memory import (
     MOST_SHARED_BYTES,
     Copy,
@@ -47,7 +47,7 @@ class WeightOnly(RoutedOp):
     """Operands: 16-bit data as [limb, row, term], and packed weights."""
 
     result: TensorType
-    form: Format
+    steps: Steps
     splits: int
 
     @property
@@ -62,7 +62,7 @@ def emit_weight_only(builder: KernelBuilder, node: Node) -> None:
     assert isinstance(node.op, WeightOnly)
     (limbs, rows, _), size = node.inputs[0].shape, builder.result.type.size
     assert isinstance(limbs, int)
-    name = f"{node.op.form} on {node.op.form.operands.name} tensor cores"
+    name = f"{node.op.steps.layout.form.title} on {node.op.steps.operands.name} tensor cores"
     name += f", sums split in {node.op.splits}" * (node.op.splits > 1)
     if (few := choose(ROWS - rows, size, 0)) != 0:
         builder.add(_Stream(builder, node, FEW_ROWS).launch(few), f"{name}, streamed")
@@ -77,12 +77,12 @@ class _Kernel(ABC):
     def __init__(self, builder: KernelBuilder, node: Node, tile: Tile) -> None:
         assert isinstance(node.op, WeightOnly)
         self._emitter, self._new_loop = BlockEmitter(), builder.expander.loop
-        self._function, self._form, self._tile = self._emitter.function, node.op.form, tile
+        self._function, self._packing, self._tile = self._emitter.function, node.op.steps, tile
         self._code, self._lanes = self._function.code, Lanes(self._function)
         self._data, self._weights = map(without_reshapes, node.inputs)
         limbs, rows, _ = node.inputs[0].shape
-        panels, steps, _ = node.inputs[1].shape
-        assert isinstance(limbs, int) and isinstance(panels, int) and isinstance(steps, int)
+        panels, steps = node.inputs[1].shape[0], node.op.steps.count
+        assert isinstance(limbs, int) and isinstance(panels, int)
         self._limbs, self._panels, self._steps, self._splits = limbs, panels, steps, node.op.splits
         loops = tuple(map(self._new_loop, (node.op.splits, rows, node.shape[-1])))
         self._split, self._row, self._column = loops
@@ -106,7 +106,7 @@ class _Kernel(ABC):
         with emitter.across_blocks(loops):
             top = emitter.index_value(down.value * tile.rows)
             panel = emitter.index_value(across.value * (tile.columns // PANEL))
-            totals = Totals(function, self._form, tile.rows // tile.down, self._width // PANEL)
+            totals = Totals(function, self._packing, tile.rows // tile.down, self._width // PANEL)
             self._multiply(totals, top, panel)
             totals.put(self._slab, self._part * tile.rows + self._top, self._left)
             self._slab.write(top, panel * PANEL)
@@ -133,10 +133,10 @@ class _Stream(_Kernel):
     """A block has one panel. Its warps take turns at the steps, and read straight to registers."""
 
     def _multiply(self, totals: Totals, top: Value, panel: Value) -> None:
-        code, lanes, form = self._code, self._lanes, self._form
+        code, lanes, packing, layout = self._code, self._lanes, self._packing, self._packing.layout
         data, weights = map(self._function.device_memory, (self._data, self._weights))
         # Enough loads under way to cover the wait for memory, within the registers of two blocks.
-        most = min(16 // form.bits, 4 // self._limbs, form.group // 8)
+        most = min(16 // layout.form.codes.bits, 4 // self._limbs, layout.group // 8)
         together = min(most, -(-self._steps // (WARPS * self._splits)))
         turns, first = self._turns(WARPS * together)
         starts = [
@@ -144,7 +144,8 @@ class _Stream(_Kernel):
         ]
         self._function.resident_blocks = 2
 
-        def read(start: Value, offset: Value, count: int) -> list[Value]:
+        def read(step: Value, run: Run, offset: Value, count: int) -> list[Value]:
+            start = panel * layout.panel_bytes + packing.source(run, step)
             return weights.load_words(start + offset.to(I64), count, aligned=True)
 
         def limbs(step: Value, half: int) -> list[list[Value]]:
@@ -154,8 +155,7 @@ class _Stream(_Kernel):
             own = first + (turn * (together * WARPS) + lanes.warp).to(I64)
             tests = [self._exists(own + at * WARPS, WARPS * together) for at in range(together)]
             numbers = [exists.select(own + at * WARPS, 0) for at, exists in enumerate(tests)]
-            places = ((panel * self._steps + x) * form.step_bytes for x in numbers)
-            steps = [Step(form, lanes, partial(read, place)) for place in places]
+            steps = [Step(packing, lanes, partial(read, x), x) for x in numbers]
             words = [[limbs(x, half) for half in (0, 1)] for x in numbers]
             for exists, step, halves in zip(tests, steps, words, strict=True):
                 kept = [[[exists.select(x, 0) for x in limb] for limb in half] for half in halves]
@@ -172,8 +172,8 @@ class _Tiles(_Kernel):
     """A stage holds data as [limb, half step, row], and then weights as [panel, step]."""
 
     def _multiply(self, totals: Totals, top: Value, panel: Value) -> None:
-        code, tile, form, lanes = self._code, self._tile, self._form, self._lanes
-        shared, limb_bytes, run = Shared(code), tile.rows * tile.depth, tile.deep * form.step_bytes
+        code, tile, packing, lanes = self._code, self._tile, self._packing, self._lanes
+        shared, limb_bytes, run = Shared(code), tile.rows * tile.depth, tile.deep * packing.bytes
         data_bytes = self._limbs * limb_bytes
         stage_bytes = data_bytes + tile.columns // PANEL * run
         if (stages := stage_count(stage_bytes)) < 3:
@@ -187,17 +187,15 @@ class _Tiles(_Kernel):
             self._fetch_weights(panel, step, stage + data_bytes)
 
         with pipeline(code, turns, stages, stage_bytes, fetch) as stage:
-            own = (
-                stage.offset + self._left / PANEL * run + self._part * form.step_bytes + data_bytes
-            )
+            own = stage.offset + self._left / PANEL * run + self._part * packing.bytes + data_bytes
             rows = (
                 stage.offset
                 + (self._part * (2 * tile.rows) + self._top) * _PIECE
                 + lanes.lane * CHUNK
             )
 
-            def read(start: Value, offset: Value, count: int) -> list[Value]:
-                return shared.load(start + offset, count)
+            def read(start: Value, run: Run, offset: Value, count: int) -> list[Value]:
+                return shared.load(start + run.start + offset, count)
 
             def data(number: int, half: int) -> list[list[Value]]:
                 start = (half * tile.rows + number * ROWS) * _PIECE
@@ -207,7 +205,8 @@ class _Tiles(_Kernel):
                 ]
 
             starts = (own + at * run for at in range(self._width // PANEL))
-            totals.add([Step(form, lanes, partial(read, start)) for start in starts], data)
+            step = first + (stage.turn * tile.deep + self._part).to(I64)
+            totals.add([Step(packing, lanes, partial(read, x), step) for x in starts], data)
 
     def _fetch_data(self, top: Value, step: Value, stage: Value) -> None:
         tile, base, copies = self._tile, self._function.argument(self._data), []
@@ -222,8 +221,20 @@ class _Tiles(_Kernel):
                 copies.append(Copy(to, base + start + along, exists))
         Shared(self._code).copy(copies, CHUNK, base)
 
+    def _source(self, first: Value, place: Value) -> Value:
+        """In a panel, of the byte at this place among the staged steps from the `first` on."""
+        packing = self._packing
+        if packing.are_contiguous:
+            return first * packing.bytes + place.to(I64)
+        number = place / packing.bytes
+        step, within = first + number.to(I64), (place - number * packing.bytes).to(I64)
+        source, *later = (within - x.start + packing.source(x, step) for x in packing.runs)
+        for run, own in zip(packing.runs[1:], later, strict=True):
+            source = (within >= run.start).select(own, source)
+        return source
+
     def _fetch_weights(self, panel: Value, step: Value, stage: Value) -> None:
-        tile, code, size = self._tile, self._code, self._form.step_bytes
+        tile, code, size = self._tile, self._code, self._packing.bytes
         base, run = self._function.argument(self._weights), tile.deep * size
         total = tile.columns // PANEL * run
         for first in range(0, total, BLOCK_THREADS * CHUNK):
@@ -233,8 +244,8 @@ class _Tiles(_Kernel):
                 place - place / run * run,
             )
             exists = self._exists(step + (within / size).to(I64), tile.deep)
-            along = exists.select(step * size + within.to(I64), 0)
+            along = exists.select(self._source(step, within), 0)
             is_ragged = total - first < BLOCK_THREADS * CHUNK
             with code.when(place < total) if is_ragged else nullcontext():
-                address = base + own * (self._steps * size) + along
+                address = base + own * self._packing.layout.panel_bytes + along
                 Shared(code).copy([Copy(stage + place, address, exists)], CHUNK)
