@@ -1,7 +1,4 @@
-"""Programs that were written for ONNX Runtime, with that one class swapped.
-
-Those that the `dev` extra lacks are skipped; the `clients` extra has them all.
-"""
+"""Programs that were written for ONNX Runtime, with that one class swapped."""
 
 import os
 from pathlib import Path
