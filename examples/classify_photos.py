@@ -1,6 +1,7 @@
 """Quantizes pretrained ResNet-50 with PT2E, and classifies photos through the qcompile backend."""
 
 import argparse
+import logging
 import time
 import warnings
 
@@ -9,8 +10,6 @@ import torch
 import transformers
 from PIL import Image
 from skimage import data
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
-from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
 MODEL = "microsoft/resnet-50"
 SAMPLES = ("chelsea", "coffee", "rocket", "astronaut")  # photos that ship with scikit-image
@@ -38,6 +37,10 @@ def samples() -> dict[str, torch.Tensor]:
 def quantized(
     model: torch.nn.Module, calibration: list[tuple[torch.Tensor, ...]]
 ) -> torch.nn.Module:
+    # torchao logs warnings as it is imported, so that waits until `main` has turned them off.
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+
     quantizer = x86.X86InductorQuantizer().set_global(
         x86.get_default_x86_inductor_quantization_config()
     )
@@ -58,14 +61,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", nargs="*", help="image files; by default, four sample photos")
     paths = parser.parse_args().photos
-    warnings.simplefilter("ignore", FutureWarning)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    transformers.logging.disable_progress_bar()
     try:
         photos = {path: as_batch(Image.open(path)) for path in paths} or samples()
+        print(f"Loading {MODEL} (100 MB) ...", flush=True)
         classifier = transformers.AutoModelForImageClassification.from_pretrained(MODEL).eval()
     except OSError as error:
         raise SystemExit(f"error: {error}") from None
 
-    print(f"Quantizing {MODEL} ...", flush=True)
+    print("Quantizing ...", flush=True)
     eager = quantized(Logits(classifier), [(batch,) for batch in samples().values()])
     print("Compiling ...", flush=True)
     fast = torch.compile(eager, backend="qcompile", options={"strict": True})

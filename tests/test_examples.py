@@ -13,10 +13,15 @@ from tests import programs
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
-def output_of(name, *arguments, **environment):
+def output_of(name, *arguments, stderr=None, **environment):
     command = [sys.executable, EXAMPLES / name, *arguments]
     return subprocess.run(
-        command, check=True, stdout=subprocess.PIPE, text=True, env=os.environ | environment
+        command,
+        check=True,
+        stdout=subprocess.PIPE,
+        stderr=stderr,
+        text=True,
+        env=os.environ | environment,
     ).stdout
 
 
@@ -37,7 +42,8 @@ def test_native_tensors():
 
 
 def test_classify_photos():
-    output = output_of("classify_photos.py")
+    output = output_of("classify_photos.py", stderr=subprocess.STDOUT)
+    assert len(output.splitlines()) == 7, output  # three steps, four photos and no library's noise
     assert "cat" in output and "espresso" in output
     assert output.count("eager agrees") >= 3  # one photo has no fitting class, so two run close
 
