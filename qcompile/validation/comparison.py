@@ -150,7 +150,15 @@ class Comparison:
             self._note_overflow(graph)
             far_end = self._far_end(graph, expected)
             if not is_bitwise or far_end is not expected:
-                compare_ends(actual, far_end, graph, self._trial, found, on_gpu=self._is_on_gpu())
+                compare_ends(
+                    actual,
+                    far_end,
+                    graph,
+                    self._trial,
+                    found,
+                    on_gpu=self._is_on_gpu(),
+                    has_rounded_constants=self._translations.has_rounded_constants,
+                )
 
     def _expected(self, graph: Captured) -> Whole:
         """What has the bits that the model promises, if it promises any."""

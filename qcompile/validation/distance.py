@@ -79,10 +79,10 @@ def distances(actual: Arrays, expected: Arrays) -> Iterator[Distance]:
         yield Distance(name, norm(apart), norm(signal), counted, is_choice=False)
 
 
-def free_share(nodes: Sequence[Node]) -> float:
+def free_share(nodes: Sequence[Node], *, has_rounded_constants: bool) -> float:
     """The share of the signal by which a framework may differ on these nodes, unexplained."""
     is_half = any(x.dtype in (F16, BF16) for x in nodes)
-    if not (is_half or any(map(is_inexact, nodes)) or formulas(nodes)):
+    if not (has_rounded_constants or is_half or any(map(is_inexact, nodes)) or formulas(nodes)):
         return 0
     is_coarse = is_half or any(isinstance(x.op, ops.Quantize | ops.RoundInBlocks) for x in nodes)
     return COARSE_SHARE if is_coarse else SLIGHT_SHARE

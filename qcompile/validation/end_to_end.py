@@ -26,7 +26,14 @@ def sizes_moved(captured: Captured, actual: Any, expected: Any) -> bool:
 
 
 def compare_ends(
-    actual: Outcome, whole: Whole, graph: Captured, trial: Trial, found: Findings, *, on_gpu: bool
+    actual: Outcome,
+    whole: Whole,
+    graph: Captured,
+    trial: Trial,
+    found: Findings,
+    *,
+    on_gpu: bool,
+    has_rounded_constants: bool,
 ) -> None:
     """Adds to `found`. Where that has a fault already, the distance is only reported."""
     expected = whole.outcome
@@ -34,18 +41,21 @@ def compare_ends(
         found.method.append(f"not compared end to end, as {whole.name} rounds to other sizes")
         return
     agreement = signal_to_noise(actual.output, expected.output)
-    found.method.append(f"end to end, {agreement:.1f} dB from {whole.name}")
+    unlike = list(differences("output", actual.output, expected.output, True))
+    distance = "other types or shapes than" if unlike else f"{agreement:.1f} dB from"
+    found.method.append(f"end to end, {distance} {whole.name}")
     if found.differences:
         return
     nodes, written = list(graph.graph.all_nodes()), actual.changed | expected.changed
-    share = max(free_share(nodes), SLIGHT_SHARE * bool(graph.eager_faults))
+    share = free_share(nodes, has_rounded_constants=has_rounded_constants)
+    share = max(share, SLIGHT_SHARE * bool(graph.eager_faults))
     if on_gpu:  # there eager convolves with 11 bits, and divides by multiplying
         is_coarse = any(x.accuracy is Accuracy.PRODUCT for x in nodes)
         share = max(share, COARSE_SHARE if is_coarse else SLIGHT_SHARE)
     apart = distances(actual.arrays(written), expected.arrays(written))
     far = [x for x in apart if x.exceeds(share)]
     if not whole.excuse:
-        found.differences += differences("output", actual.output, expected.output, True)
+        found.differences += unlike
         found.differences += (
             f"{x.name}: no op is wrong alone, but the whole is far from {whole.name}, {x}"
             for x in unexplained(far, nodes, lambda x: trial.as_written(graph, x).arrays(written))

@@ -122,6 +122,13 @@ def is_formula(op: str, steps: Sequence[Node]) -> bool:
     return sum(map(is_arithmetic, steps)) + requantizes > 1 and not _FIXED_FORMULAS.search(op)
 
 
+def promises_bits(op: str, steps: Sequence[Node]) -> bool:
+    """Of one source op. If it was worked out while translating, its steps no longer tell."""
+    if all(isinstance(x.op, ops.Constant) and is_float(x.dtype) for x in steps):
+        return not steps or bool(_FIXED_FORMULAS.search(op))
+    return has_exact_sums(steps) and not is_formula(op, steps)
+
+
 def formulas(nodes: Iterable[Node]) -> set[Origin]:
     by_origin: dict[Origin, list[Node]] = {}
     for node in nodes:

@@ -20,7 +20,7 @@ from qcompile.validation.distance import distances, free_share, unexplained
 from qcompile.validation.judging import judged
 from qcompile.validation.references.as_written import Evaluation
 from qcompile.validation.references.interface import Reference
-from qcompile.validation.results import has_exact_sums, is_formula
+from qcompile.validation.results import promises_bits
 
 
 @dataclass
@@ -29,6 +29,7 @@ class Translations:
     checked: int = 0
     unchecked: list[Origin] = field(default_factory=list)  # which no reference runs
     departures: list[str] = field(default_factory=list)  # where two references disagree
+    has_rounded_constants: bool = False  # whether any that was worked out differs in its last bits
     saw_data: bool = False  # whether a checked op gave numbers that depend on the inputs
 
     def method(self, reference: str) -> str:
@@ -86,7 +87,9 @@ class _Alone:
         self.graph = captured.finish(graph) if captured.finish else graph
         self.values = self.evaluation.values(self.graph.outputs)
 
-    def fault(self, op: str, theirs: list[Array], *, is_group: bool) -> str | None:
+    def fault(
+        self, op: str, theirs: list[Array], found: Translations, *, is_group: bool
+    ) -> str | None:
         if len(self.values) != len(theirs):
             return f"it gives {len(self.values)} tensors, and the reference {len(theirs)}"
         for node, a, b in zip(self.graph.outputs, self.values, theirs, strict=True):
@@ -95,20 +98,21 @@ class _Alone:
             if np.array_equal(a, b):
                 continue
             if is_group:
-                return self._fault_of_group(theirs)
+                return self._fault_of_group(theirs, found)
             steps = topological([node], self.evaluation.known)
-            exact = has_exact_sums(steps) and not is_formula(op, steps)
+            exact = promises_bits(op, steps)
             # Frameworks do not promise the sign of a zero.
             if text := judged(node, a, np.where(a == b, a, b), self.evaluation, exact=exact):
                 return text
+            found.has_rounded_constants |= isinstance(node.op, ops.Constant)
         return None
 
-    def _fault_of_group(self, theirs: list[Array]) -> str | None:
+    def _fault_of_group(self, theirs: list[Array], found: Translations) -> str | None:
         def named(arrays: list[Array]) -> dict[str, Array]:
             return {f"result {at}": x for at, x in enumerate(arrays)}
 
         nodes = list(self.graph.all_nodes())
-        share = free_share(nodes)
+        share = free_share(nodes, has_rounded_constants=found.has_rounded_constants)
         far = [x for x in distances(named(self.values), named(theirs)) if x.exceeds(share)]
         left = unexplained(
             far, nodes, lambda x: named(self.evaluation.values(self.graph.outputs, x))
@@ -126,7 +130,9 @@ def _compared(
     """Whether a reference ran the op. Adds to `found` what that showed."""
     faults: list[tuple[str, str]] = []
     for answer in reference.answers(call, operands):
-        fault = alone.fault(call.origin.op, answer.buffers, is_group=reference.is_group(call))
+        fault = alone.fault(
+            call.origin.op, answer.buffers, found, is_group=reference.is_group(call)
+        )
         if fault is None:
             found.departures += (
                 f"{call.origin} follows {answer.name}, from which {name} departs: {text}"

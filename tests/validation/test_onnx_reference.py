@@ -131,3 +131,22 @@ def test_an_op_that_no_runtime_runs_alone_is_still_judged_end_to_end(monkeypatch
     assert validated(model, X).ok
     plant(monkeypatch, "Tanh", lambda right, *x: build.math("mul", right(*x), 0.55))
     assert "the whole is far from ONNX Runtime" in validated(model, X).differences[0]
+
+
+@pytest.mark.parametrize("body", ["s = Softmax(w) y = Add(x, s)", "y = local.Shifted(x, w)"])
+def test_an_op_of_constants_keeps_its_tolerance(body, monkeypatch):
+    model = model_of(
+        f"(float[4, 8] x) => (float[4, 8] y) {{ {body} }}",
+        functions="""<domain: "local", opset_import: ["": 21]>
+            Shifted (a, b) => (c) { s = Softmax(b) c = Add(a, s) }""",
+        w=X,
+    )
+    result = validated(model, X)
+    assert result.ok and not result.notes, result
+    plant(monkeypatch, "Softmax", lambda right, *x: build.math("mul", right(*x), 1.001))
+    assert validated(model, X).differences[0].startswith("Softmax")
+
+
+def test_a_result_in_float8():
+    model = model_of("(float[4, 8] x) => (float8e4m3fn[4, 8] y) { y = Cast<to=17>(x) }")
+    assert validated(model, X).ok

@@ -17,6 +17,8 @@ from onnx import TensorProto, helper
 from qcompile.exporter.captured import Captured, SourceCall
 from qcompile.exporter.onnx.files import all_nodes, subgraphs
 from qcompile.exporter.onnx.registry import MICROSOFT, MISPLACED
+from qcompile.exporter.onnx.values import node_of
+from qcompile.ir import ops
 from qcompile.ir.graph import Origin
 from qcompile.ir.types import I8, DType
 
@@ -49,7 +51,16 @@ def names_read(nodes: Iterable[onnx.NodeProto]) -> list[str]:
     return list(dict.fromkeys(filter(None, [*(x for node in every for x in node.input), *results])))
 
 
-def pieces_of(model: onnx.ModelProto, captured: Captured) -> Iterator[SourceCall]:
+def pieces_of(model: onnx.ModelProto, captured: Captured) -> list[SourceCall]:
+    """Ops of constants come first, since a branch or a loop inherits their rounding."""
+
+    def is_computed(call: SourceCall) -> bool:
+        return not all(isinstance(node_of(x).op, ops.Constant) for x in call.operands)
+
+    return sorted(_pieces(model, captured), key=lambda x: x.op.is_group or is_computed(x))
+
+
+def _pieces(model: onnx.ModelProto, captured: Captured) -> Iterator[SourceCall]:
     """Each node of the graph, and then the ops inside its branches and functions."""
     stored = {x.name for x in model.graph.initializer}
     values = {name: x for name, x in captured.tensors.items() if name and name not in stored}

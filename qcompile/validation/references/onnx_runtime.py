@@ -25,7 +25,9 @@ from qcompile.exporter.onnx.values import as_bytes, node_of
 from qcompile.ir import ops
 from qcompile.ir.graph import Node, topological
 from qcompile.ir.polynomial import Substitution
-from qcompile.ir.types import F16, F32, Array, DType
+from qcompile.ir.types import F16, F32, U8, Array, DType
+from qcompile.runtime.calls.tensors import numpy_dtype
+from qcompile.signature import Leaf
 from qcompile.validation.outcome import Outcome
 from qcompile.validation.references.interface import Answer, Whole
 from qcompile.validation.references.onnx_pieces import (
@@ -93,12 +95,13 @@ class OnnxRuntimes:
 
     def whole(self, graph: Captured, inputs: Sequence[Any]) -> Whole | None:
         """None if neither runs the model."""
-        arrays = (contents_of(x) if isinstance(x, torch.Tensor) else np.asarray(x) for x in inputs)
-        feeds = dict(zip(graph.signature.names, arrays, strict=True))
+        given = (contents_of(x) if isinstance(x, torch.Tensor) else np.asarray(x) for x in inputs)
+        feeds = dict(zip(graph.signature.names, given, strict=True))
         self._note_dtypes(graph)
         for name, found, flaw in self._whole_runs(graph, feeds):
             if found:
-                outcome = Outcome(graph.signature.result.fill(iter(found)), {}, frozenset())
+                arrays = map(_as_declared, found, graph.signature.outputs)
+                outcome = Outcome(graph.signature.result.fill(arrays), {}, frozenset())
                 return Whole(name, outcome, flaw)
         return None
 
@@ -121,7 +124,7 @@ class OnnxRuntimes:
 
     def ops(self, graph: Captured) -> tuple[Captured, Sequence[SourceCall]]:
         self._note_dtypes(graph)
-        return graph, list(pieces_of(self._model, graph))
+        return graph, pieces_of(self._model, graph)
 
     def is_group(self, call: SourceCall) -> bool:
         return call.op.is_group
@@ -180,19 +183,28 @@ class OnnxRuntimes:
         )
 
 
+def _as_declared(result: Array, spec: Leaf) -> Array:
+    """ONNX Runtime gives the bytes of float8 values."""
+    dtype = getattr(spec, "dtype", "")
+    return (
+        result.view(numpy_dtype(dtype))
+        if dtype.startswith("float8") and result.dtype == U8
+        else result
+    )
+
+
 def _follows_runtime(piece: Piece, given: Mapping[str, Array]) -> bool:
     """Whether qcompile promises ONNX Runtime's result, even against the standard."""
     node = piece.nodes[-1]
     said = {x.name: helper.get_attribute_value(x) for x in node.attribute}
     if node.op_type == "QuantizeLinear":
         return any(x.dtype == F16 for x in given.values()) and not said.get("precision")
-    if node.op_type in ("Resize", "Upsample"):
-        return (
-            said.get("mode", b"nearest") == b"nearest"
-            and said.get("keep_aspect_ratio_policy", b"stretch") == b"stretch"
-            and said.get("coordinate_transformation_mode") != b"tf_crop_and_resize"
-        )
-    return node.op_type == "AveragePool"
+    return (
+        node.op_type in ("Resize", "Upsample")
+        and said.get("mode", b"nearest") == b"nearest"
+        and said.get("keep_aspect_ratio_policy", b"stretch") == b"stretch"
+        and said.get("coordinate_transformation_mode") != b"tf_crop_and_resize"
+    )
 
 
 def _round_beforehand(node: onnx.NodeProto, call: SourceCall, given: dict[str, Array]) -> None:
