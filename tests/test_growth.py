@@ -58,6 +58,12 @@ def joined(count, axis=0):
     return model_of(f"({inputs}) => (float[?, ?] y) {{ y = Concat<axis={axis}>({names}) }}")
 
 
+def summed(count):
+    inputs = ", ".join(f"float[n{at}] x{at}" for at in range(count))
+    names = ", ".join(f"x{at}" for at in range(count))
+    return model_of(f"({inputs}) => (float[?] y) {{ y = Sum({names}) }}")
+
+
 def calls_to_compile(model):
     with cProfile.Profile() as profile:
         qcompile.compile(model)
@@ -68,11 +74,12 @@ def calls_to_compile(model):
     ("build", "count"),
     [
         (joined, 20),
+        (summed, 50),
         (lambda count: chain(STEPS["ifs"], count), 15),
         (lambda count: chain(STEPS["products"], count), 60),
         (lambda count: chain(STEPS["slices"], count), 25),
     ],
-    ids=["concat", "ifs", "products", "slices"],
+    ids=["concat", "inputs", "ifs", "products", "slices"],
 )
 def test_three_times_the_graph_takes_about_three_times_the_work(build, count):
     qcompile.compile(build(2))  # so that no import is counted

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,7 @@ from qcompile.ir import ops
 from qcompile.ir.evaluate import known_value, solve_sizes
 from qcompile.ir.graph import Graph, Node
 from qcompile.ir.parameters import varying_axes
-from qcompile.ir.polynomial import Symbol, coefficient, symbols_of
+from qcompile.ir.polynomial import Dim, Symbol, coefficient, symbols_of
 from qcompile.runtime.arguments import Arguments
 from qcompile.signature import Bound, Leaf, Parameters, Signature, TensorSpec
 
@@ -66,7 +67,11 @@ def with_facts(captured: Captured) -> Signature:
         while isinstance(node.op, ops.Move) and not any(x.rank for x in node.inputs[0].inputs[1:]):
             node = node.inputs[0]
         found.append(_parameters(spec, node) if isinstance(node.op, ops.Quantize) else None)
-    bounds = tuple(_bound(graph, symbol) for symbol in _given_symbols(graph).values())
+    margins: dict[frozenset[Symbol], list[Dim]] = defaultdict(list)
+    for condition in graph.conditions:
+        margins[symbols_of(condition.margin)].append(condition.margin)
+    symbols = _given_symbols(graph).values()
+    bounds = tuple(_bound(x, margins[frozenset([x])], graph.hints[x]) for x in symbols)
     if signature.decoding:
         specs = {node: spec for spec, node in _paired(signature.inputs, graph.inputs)}
         places = (signature.inputs.index(specs[graph.inputs[x.input]]) for x in graph.state)
@@ -94,12 +99,12 @@ def _parameters(spec: TensorSpec, node: Node) -> Parameters | None:
     return Parameters(spec.name, scales, zeros, spec.order[axes.pop()] if axes else None)
 
 
-def _bound(graph: Graph, symbol: Symbol) -> Bound:
+def _bound(symbol: Symbol, margins: Sequence[Dim], typical: int) -> Bound:
     lows, highs = [] if symbol.interval[0] else [0], []
-    for condition in graph.conditions:
-        factor = coefficient(condition.margin, symbol)
-        rest = condition.margin - factor * symbol.value
+    for margin in margins:
+        factor = coefficient(margin, symbol)
+        rest = margin - factor * symbol.value
         if isinstance(factor, int) and isinstance(rest, int) and factor:
             lows += [-(rest // factor)] if factor > 0 else []
             highs += [rest // -factor] if factor < 0 else []
-    return Bound(symbol.key, max(lows, default=None), min(highs, default=None), graph.hints[symbol])
+    return Bound(symbol.key, max(lows, default=None), min(highs, default=None), typical)
