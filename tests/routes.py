@@ -16,6 +16,7 @@ from qcompile.lowering.cpu.backend import CpuBackend
 from qcompile.lowering.cpu.isa import instruction_set_for
 from qcompile.lowering.cpu.isa.generic import GENERIC_X86
 from qcompile.lowering.cpu.products import routes_for
+from qcompile.lowering.cuda.backend import CudaBackend
 from qcompile.targets import CPU_TARGETS, find_target
 from tests import c_runner, programs
 from tests.software_matrices import SoftwareUnit
@@ -42,6 +43,8 @@ def in_software(kernel):
 
 def backend_of(target, *, emulates=False):
     """What this machine lacks, QEMU runs if it is Arm's, and else its instructions are emulated."""
+    if target.machine != platform.machine():
+        programs.require(*programs.ARM)
     is_native = not emulates and not target.missing_here()
     if target.is_cuda or target.machine != platform.machine() or is_native:
         return build.backend_for(target)
@@ -113,8 +116,10 @@ class Choice:
 
 
 def every_choice():
-    """Each route of each target that can run here."""
+    """Each route of each target that can run here, given the programs that it needs."""
     for target in (*CPU_TARGETS, find_target("cuda-sim")):
-        is_emulated = target.machine == "aarch64" and not programs.missing(*programs.ARM)
-        if target.machine == platform.machine() or is_emulated:
-            yield from (Choice(target, route.name) for route in backend_of(target).routes)
+        if target.machine in (platform.machine(), "aarch64"):
+            routes = (
+                CudaBackend.routes if target.is_cuda else routes_for(instruction_set_for(target))
+            )
+            yield from (Choice(target, route.name) for route in routes)
