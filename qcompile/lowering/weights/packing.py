@@ -35,17 +35,22 @@ def pack(weights: NarrowWeights, layout: Layout) -> Array:
             np.subtract(given, origin, out=filled[: len(given), : given.shape[1]])
             source = filled.view(target.dtype).reshape(len(target), -1)
             for plane, (picks, places) in zip(planes, moves, strict=True):
-                mask = (2**plane.width - 1) * (0x01010101 if run == QUAD else 1)
-                bits = (
-                    (source.take(each, 1) >> plane.low & mask) << at * plane.width
-                    for at, each in enumerate(picks)
-                )
-                for row, values in zip(target, reduce(np.bitwise_or, bits), strict=True):
+                elements = _merged([source.take(each, 1) for each in picks], plane, run)
+                for row, values in zip(target, elements, strict=True):
                     row[places] = values
     return packed.view(I32)
 
 
-def _moves(plane: Plane, length: int, run: int, size: int) -> tuple[Array, Array]:
+def _merged(numbers: list[Array], plane: Plane, run: int) -> Array:
+    """The plane's bits of each, side by side."""
+    if plane.width >= 8:
+        return numbers[0]
+    mask = (2**plane.width - 1) * (0x01010101 if run == QUAD else 1)
+    bits = ((x >> plane.low & mask) << at * plane.width for at, x in enumerate(numbers))
+    return reduce(np.bitwise_or, bits)
+
+
+def _moves(plane: Plane, length: int, run: int, size: int) -> tuple[Array, Array | slice]:
     """Which numbers of a panel share each element of `size` bytes, and where that element lies."""
     along = plane.along[::run]
     positions = (plane.across[:, None] + along).ravel()
@@ -55,7 +60,10 @@ def _moves(plane: Plane, length: int, run: int, size: int) -> tuple[Array, Array
     order = np.argsort(positions, kind="stable")
     places = positions[order] // (8 * size)
     sharing = int(np.searchsorted(places, places[0], "right"))
-    return np.ascontiguousarray(numbers[order].reshape(-1, sharing).T), places[::sharing].copy()
+    picks = np.ascontiguousarray(numbers[order].reshape(-1, sharing).T)
+    if places[-1] - places[0] + 1 == picks.shape[1]:
+        return picks, slice(places[0], places[-1] + 1)
+    return picks, places[::sharing].copy()
 
 
 def _read(packed: Node, plane: Plane, count: int) -> Node:
