@@ -1,6 +1,7 @@
 """Counts the ops that compile: `./run -m tests.count_ops onnx` or `torch`.
 
 Each case is compiled and run. It prints those that are refused or wrong, and fails if any is wrong.
+`--record` adds those that compile to the list in `must_compile`, which the tests then hold them to.
 """
 
 import argparse
@@ -11,6 +12,8 @@ from collections import Counter, defaultdict
 from functools import partial
 
 import onnx
+
+from tests import must_compile
 
 
 def onnx_cases(target):
@@ -32,11 +35,10 @@ def onnx_cases(target):
 
 def torch_cases(target):
     """One sample of each entry of `op_db` whose results are defined, in float32 or else int64."""
-    from tests.op_samples import OPS, check_sample, usual_dtype
+    from tests.op_samples import OPS, check_op
 
     for op in OPS:
-        outcome = partial(check_sample, op, usual_dtype(op), "plain", 0, target)
-        yield "op_db", op.name, op.full_name, outcome
+        yield "op_db", op.name, op.full_name, partial(check_op, op, target)
 
 
 def main():
@@ -45,10 +47,11 @@ def main():
     parser.add_argument("source", choices=sources)
     parser.add_argument("ops", nargs="*", help="only the cases of these ops")
     parser.add_argument("--target", default="cpu")
+    parser.add_argument("--record", action="store_true")
     options = parser.parse_args()
     os.environ["QCOMPILE_CACHE_DIR"] = ""
     logging.disable(logging.CRITICAL)
-    counts = defaultdict(Counter)
+    counts, compiled = defaultdict(Counter), set()
     for group, op, name, check in sources[options.source](options.target):
         if options.ops and op not in options.ops:
             continue
@@ -57,8 +60,12 @@ def main():
         except Exception as error:
             outcome, cause = "wrong", " ".join(traceback.format_exception_only(error))
         counts[group][outcome] += 1
-        if outcome != "compiled":
+        if outcome == "compiled":
+            compiled.add(name)
+        else:
             print(f"{outcome}: {name}", *cause.split(), flush=True)
+    if options.record:
+        must_compile.record(options.source, compiled)
     for group, outcomes in counts.items():
         print(f"{group}: {outcomes['compiled']} of {outcomes.total()} compile; {dict(outcomes)}")
     return any(outcomes["wrong"] for outcomes in counts.values())

@@ -28,6 +28,8 @@ _UNDEFINED_IF_NOT_FINITE = {
 # Of equal elements, eager gives the position of any. `test_selection.py` checks positions.
 _ANY_POSITION = ("mode", "kthvalue")
 OPS = [op for op in op_db if not op.name.startswith(_UNDEFINED) and op.supported_dtypes("cpu")]
+_NUMBERS = {op.full_name: at for at, op in enumerate(OPS)}
+_NEIGHBOURS = 6  # that get the same kind of extreme value
 DTYPES = [
     torch.float32,
     torch.float64,
@@ -160,6 +162,15 @@ def check_sample(op, dtype, extreme, seed, target="cpu"):
             else:
                 assert ours == theirs
     return "compiled"
+
+
+def check_op(op, target="cpu"):
+    """One sample. The ops take turns at the kinds of extreme value, where eager defines those."""
+    extreme = list(EXTREMES)[_NUMBERS[op.full_name] // _NEIGHBOURS % len(EXTREMES)]
+    outcome = check_sample(op, usual_dtype(op), extreme, 0, target)
+    return (
+        check_sample(op, usual_dtype(op), "plain", 0, target) if outcome == "skipped" else outcome
+    )
 
 
 def _type_of(x):

@@ -1,11 +1,10 @@
 """The quick forms. `tests/hunt.py` has the long ones."""
 
-from collections import Counter
-
 import pytest
 from hypothesis import settings
 
-from tests.op_samples import EXTREMES, OPS, check_sample, usual_dtype
+from tests import must_compile
+from tests.op_samples import OPS, check_op
 from tests.random_graphs import check_graph
 
 SHARDS = 6
@@ -17,15 +16,21 @@ def test_importing_the_samples_keeps_our_hypothesis_profile():
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_a_sample_of_every_op(shard):
-    outcomes, extremes = Counter(), list(EXTREMES)
-    for number, op in list(enumerate(OPS))[shard::SHARDS]:
-        extreme = extremes[number // SHARDS % len(extremes)]
+    missed = set()
+    for op in OPS[shard::SHARDS]:
         try:
-            outcomes[check_sample(op, usual_dtype(op), extreme, 0)] += 1
+            if check_op(op) != "compiled":
+                missed.add(op.full_name)
         except Exception as error:
             error.add_note(op.full_name)
             raise
-    assert outcomes["compiled"] > outcomes.total() / 2
+    assert sorted(missed & must_compile.names("torch")) == []
+
+
+def test_the_ops_that_must_compile_are_among_the_samples():
+    """Another release of PyTorch may rename a few."""
+    listed = must_compile.names("torch")
+    assert len(listed - {op.full_name for op in OPS}) < len(listed) / 50
 
 
 @pytest.mark.parametrize(
