@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 import qcompile
 from qcompile.host import compilers
-from tests import programs
+from tests.support import programs
 
 # `--hypothesis-profile=long` hunts with fresh seeds; the default is seeded and quick.
 # Each example is a compilation, so shrinking one would take minutes.

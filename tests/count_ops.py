@@ -13,12 +13,12 @@ from functools import partial
 
 import onnx
 
-from tests import must_compile
+from tests.support import must_compile
 
 
 def onnx_cases(target):
     """ONNX's node tests of one standard op, whose inputs and results are tensors of numbers."""
-    from tests.node_samples import QUANTIZED, cases_by_op, passes
+    from tests.support.node_samples import QUANTIZED, cases_by_op, passes
 
     def outcome(case):
         return "compiled" if passes(case, target) else "refused"
@@ -35,7 +35,7 @@ def onnx_cases(target):
 
 def torch_cases(target):
     """One sample of each entry of `op_db` whose results are defined, in float32 or else int64."""
-    from tests.op_samples import OPS, check_op
+    from tests.support.op_samples import OPS, check_op
 
     for op in OPS:
         yield "op_db", op.name, op.full_name, partial(check_op, op, target)

@@ -8,8 +8,8 @@ import time
 import traceback
 from collections import Counter
 
-from tests.op_samples import DTYPES, EXTREMES, OPS, check_sample
-from tests.random_graphs import check_graph
+from tests.support.op_samples import DTYPES, EXTREMES, OPS, check_sample
+from tests.support.random_graphs import check_graph
 
 refused = set()  # not worth drawing again
 

@@ -13,7 +13,7 @@ import qcompile
 from qcompile import api, cache
 from qcompile.lowering import progress
 from qcompile.targets import find_target
-from tests.graphs import assert_same, codes, dq
+from tests.support.graphs import assert_same, codes, dq
 
 X, W = codes(9, 20), codes(8, 20, dtype=torch.int8)
 

@@ -10,8 +10,8 @@ import transformers
 from torch.export import Dim
 
 import qcompile
-from tests.graphs import assert_same
-from tests.onnx_graphs import model_of
+from tests.support.graphs import assert_same
+from tests.support.onnx_graphs import model_of
 
 
 class Masked(torch.nn.Module):

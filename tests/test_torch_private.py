@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import qcompile
 from qcompile import torch_private
-from tests.graphs import assert_same, codes, dq
+from tests.support.graphs import assert_same, codes, dq
 
 PACKAGE = Path(qcompile.__file__).parent
 

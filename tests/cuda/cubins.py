@@ -7,7 +7,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests import programs
+from tests.support import programs
 
 needs_nvcc = programs.needs("nvcc")
 

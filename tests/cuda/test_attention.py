@@ -11,8 +11,8 @@ from qcompile.lowering.planning.arena import ALIGNMENT
 from tests.cuda.counts import counted
 from tests.cuda.cubins import machine_code, needs_nvcc
 from tests.cuda.devices import OnDevice, on_both
-from tests.graphs import codes, dq, schedule_of
-from tests.test_attention import SCORINGS, assert_close, distances, heads, sdpa, spelled_out
+from tests.passes.test_attention import SCORINGS, assert_close, distances, heads, sdpa, spelled_out
+from tests.support.graphs import codes, dq, schedule_of
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 

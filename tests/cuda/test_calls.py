@@ -14,8 +14,8 @@ import qcompile
 from qcompile.runtime.cuda import simulated
 from qcompile.runtime.cuda.library import Block
 from qcompile.runtime.cuda.simulated import Graph, Stream
-from tests.graphs import assert_same
-from tests.test_decoder import language_model
+from tests.exporter.decoders.test_decoder import language_model
+from tests.support.graphs import assert_same
 
 TABLE = torch.arange(40).view(8, 5) % 7
 GOOD, BAD = torch.tensor([6, 1]), torch.tensor([2, 8])

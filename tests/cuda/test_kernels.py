@@ -13,10 +13,10 @@ from torch.export import Dim
 import qcompile
 from examples.beam_cache import BeamCache
 from tests.cuda.devices import OnDevice, needs_gpu, on_both
-from tests.graphs import assert_same, codes, dq, q, schedule_of
+from tests.exporter.fx.test_bags import native as native_table
+from tests.exporter.fx.test_torchao import assert_close, quantized
 from tests.lowering.operands import data, weights
-from tests.test_bags import native as native_table
-from tests.test_torchao import assert_close, quantized
+from tests.support.graphs import assert_same, codes, dq, q, schedule_of
 
 
 @pytest.fixture(autouse=True)

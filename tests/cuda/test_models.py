@@ -9,13 +9,13 @@ from torchao import quantization as ao
 
 import qcompile
 from qcompile.lowering.cuda.products.weight_only import kernels
-from tests import chains, graphs, models
 from tests.cuda.cubins import machine_code, needs_nvcc
 from tests.cuda.devices import OnDevice, on_both
-from tests.graphs import assert_one_folded_kernel, assert_same
-from tests.test_decoder import language_model
-from tests.test_models import decibels
-from tests.test_random_chains import ALL_DTYPES, per_tensor_chain
+from tests.end_to_end.test_models import decibels
+from tests.exporter.decoders.test_decoder import language_model
+from tests.passes.test_random_chains import ALL_DTYPES, per_tensor_chain
+from tests.support import chains, graphs, models
+from tests.support.graphs import assert_one_folded_kernel, assert_same
 
 
 def check_chain(target, model, *inputs):

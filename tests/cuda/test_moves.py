@@ -9,7 +9,7 @@ from qcompile.lowering.cuda.moves import runs, schedules
 from tests.cuda.counts import counted
 from tests.cuda.cubins import machine_code, needs_nvcc
 from tests.cuda.devices import OnDevice, on_both
-from tests.graphs import assert_same, codes, dq, q
+from tests.support.graphs import assert_same, codes, dq, q
 
 
 def gather(x, i):

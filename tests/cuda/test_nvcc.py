@@ -13,9 +13,9 @@ import qcompile
 from qcompile.cli import main
 from qcompile.runtime.format import artifact
 from qcompile.runtime.model import CompiledModel
-from tests import models
 from tests.cuda.cubins import cuobjdump, needs_nvcc
-from tests.graphs import codes, dq, q
+from tests.support import models
+from tests.support.graphs import codes, dq, q
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")
 

@@ -13,7 +13,7 @@ from qcompile.lowering.cuda.products.tile_shapes import Extents, best_tile
 from tests.cuda.counts import counted
 from tests.cuda.cubins import machine_code, needs_nvcc
 from tests.cuda.devices import OnDevice, on_both
-from tests.graphs import assert_same, codes, dq, q, schedule_of
+from tests.support.graphs import assert_same, codes, dq, q, schedule_of
 
 
 def linear(w):

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from qcompile.lowering.cuda import toolchain
-from tests import programs
 from tests.cuda.counts import Traffic, counted_in
+from tests.support import programs
 
 
 @pytest.fixture(scope="module")

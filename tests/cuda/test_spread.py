@@ -8,7 +8,7 @@ import qcompile
 from tests.cuda.counts import counted
 from tests.cuda.cubins import machine_code, needs_nvcc
 from tests.cuda.devices import OnDevice, on_both
-from tests.graphs import assert_same, codes, schedule_of
+from tests.support.graphs import assert_same, codes, schedule_of
 
 
 @pytest.fixture(autouse=True)

@@ -11,9 +11,9 @@ import qcompile
 from tests.cuda.counts import counted
 from tests.cuda.cubins import machine_code, needs_nvcc
 from tests.cuda.devices import OnDevice, on_both
-from tests.graphs import codes, dq_channels, schedule_of
-from tests.test_low_bit import to_nf4
-from tests.test_torchao import assert_close as assert_near_eager
+from tests.exporter.fx.test_torchao import assert_close as assert_near_eager
+from tests.lowering.test_low_bit import to_nf4
+from tests.support.graphs import codes, dq_channels, schedule_of
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 ROWS = ({0: Dim.DYNAMIC},)

@@ -14,8 +14,8 @@ from qcompile.ir import build, ops
 from qcompile.ir.formats import E4M3, E5M2, E8M0, Floats, Integers, Part, Table, WeightFormat
 from qcompile.ir.types import BF16, F16, F32, I8, U8
 from qcompile.lowering import build as lowering
-from tests import c_runner
-from tests.routes import backend_of
+from tests.support import c_runner
+from tests.support.routes import backend_of
 
 INT4, UINT4, UINT6, INT8 = Integers(4, -8), Integers(4), Integers(6), Integers(8, -128)
 IQ4 = Table((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))

@@ -3,8 +3,8 @@
 import torch
 from hypothesis import strategies as st
 
-from tests import graphs
-from tests.graphs import codes, dq_channels
+from tests.support import graphs
+from tests.support.graphs import codes, dq_channels
 
 ROWS = st.sampled_from([1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 50])
 COLUMNS = st.sampled_from([1, 7, 8, 15, 16, 17, 31, 32, 33, 70, 272])

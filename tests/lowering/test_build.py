@@ -9,7 +9,7 @@ from qcompile.ir import ops
 from qcompile.ir.polynomial import Substitution
 from qcompile.ir.types import U8, TensorType
 from qcompile.lowering.planning.arena import plan_arena
-from tests.graphs import codes, dq, q
+from tests.support.graphs import codes, dq, q
 
 
 def test_a_missing_c_compiler_is_named(monkeypatch):

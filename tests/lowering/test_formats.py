@@ -14,8 +14,6 @@ from qcompile.ir.evaluate import known_value
 from qcompile.ir.formats import E4M3, E8M0, Floats, Integers, Part, Table, WeightFormat
 from qcompile.ir.types import BF16, F16, F32, I8, U8, GraphError
 from qcompile.targets import CPU_TARGETS, find_target
-from tests import programs
-from tests.graphs import schedule_of
 from tests.lowering.formats import (
     FORMATS,
     FP4,
@@ -29,6 +27,8 @@ from tests.lowering.formats import (
     times,
     whole_in_blocks,
 )
+from tests.support import programs
+from tests.support.graphs import schedule_of
 
 CPU, CUDA = find_target("cpu"), find_target("cuda-sim")
 TARGETS = [

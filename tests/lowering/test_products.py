@@ -9,9 +9,9 @@ from hypothesis import given
 import qcompile
 from qcompile.lowering.cpu.products.without_vnni import pairing
 from qcompile.targets import find_target
-from tests import c_runner, graphs, programs
-from tests.graphs import codes, dq, q, schedule_of
 from tests.lowering.operands import weights
+from tests.support import c_runner, graphs, programs
+from tests.support.graphs import codes, dq, q, schedule_of
 
 needs_avx2 = pytest.mark.skipif(bool(find_target("x86-avx2").missing_here()), reason="needs AVX2")
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import qcompile
-from tests.graphs import dq, q
-from tests.lowering.machine_code import assembly
-from tests.routes import NATIVE_TARGETS
+from tests.lowering.cpu.machine_code import assembly
+from tests.support.graphs import dq, q
+from tests.support.routes import NATIVE_TARGETS
 
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0, 3e38, -3e38, 1e-45, 1e-30]
 

@@ -15,10 +15,10 @@ from qcompile.ir.types import F32, I8, U8
 from qcompile.lowering.cpu.isa import INSTRUCTION_SETS
 from qcompile.lowering.products.instruction import MatrixInstruction
 from qcompile.targets import CPU_TARGETS
-from tests import programs
-from tests.graphs import codes, dq, dq_channels, schedule_of
 from tests.lowering.operands import COLUMNS, DEPTHS, ROWS, data, grouped_weights, weights
-from tests.routes import every_choice
+from tests.support import programs
+from tests.support.graphs import codes, dq, dq_channels, schedule_of
+from tests.support.routes import every_choice
 
 CHOICES = list(every_choice())
 MIDDLES = [(torch.int8, 0), (torch.uint8, 128)]

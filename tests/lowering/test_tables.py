@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 import qcompile
 from qcompile.lowering.codegen.fixed_point import find_line, results_of
 from qcompile.targets import find_target
-from tests import c_runner, programs
-from tests.graphs import IN, dq, dq_channels, matches_eager, q, schedule_of
-from tests.routes import NATIVE_TARGETS
+from tests.support import c_runner, programs
+from tests.support.graphs import IN, dq, dq_channels, matches_eager, q, schedule_of
+from tests.support.routes import NATIVE_TARGETS
 
 ALL = torch.arange(256).to(torch.uint8)
 

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from qcompile import testing
-from tests import graphs
-from tests.graphs import (
+from tests.support import graphs
+from tests.support.graphs import (
     IN,
     codes,
     computed_floats,

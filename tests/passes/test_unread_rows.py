@@ -16,7 +16,7 @@ from qcompile import api
 from qcompile.ir import ops
 from qcompile.passes.pipeline import optimize
 from qcompile.testing import snapshots
-from tests.graphs import assert_same, codes, dq, q, schedule_of
+from tests.support.graphs import assert_same, codes, dq, q, schedule_of
 
 
 def rows_of_products(source, inputs, shapes=None):

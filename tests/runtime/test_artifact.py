@@ -19,10 +19,10 @@ import torch.nn.functional as F
 import qcompile
 from qcompile.host import libraries
 from qcompile.targets import find_target
-from tests import c_runner, programs
-from tests.graphs import assert_same, codes, dq, native, q
-from tests.onnx_graphs import as_written, lookup_model
-from tests.processes import run_without_compiler
+from tests.support import c_runner, programs
+from tests.support.graphs import assert_same, codes, dq, native, q
+from tests.support.onnx_graphs import as_written, lookup_model
+from tests.support.processes import run_without_compiler
 
 ROWS = np.arange(-50, 50).repeat(9)
 Pair = collections.namedtuple("Pair", "low high")

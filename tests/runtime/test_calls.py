@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import qcompile
-from tests.graphs import assert_same, codes, dq, matches_eager, q
+from tests.support.graphs import assert_same, codes, dq, matches_eager, q
 
 INDEX = torch.randint(0, 64, (512,), generator=torch.Generator().manual_seed(0))
 

@@ -12,8 +12,8 @@ from qcompile import api
 from qcompile.runtime.format import artifact
 from qcompile.runtime.model import CompiledModel
 from qcompile.targets import find_targets
-from tests import c_runner
-from tests.graphs import assert_same, codes, dq
+from tests.support import c_runner
+from tests.support.graphs import assert_same, codes, dq
 
 WEIGHTS, X = codes(512, 1024, dtype=torch.int8), codes(4, 1024)
 

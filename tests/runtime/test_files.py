@@ -13,8 +13,8 @@ import torch
 import qcompile
 from qcompile.cli import main
 from qcompile.files import kind_of
-from tests.onnx_graphs import lookup_model
-from tests.processes import run_without_compiler
+from tests.support.onnx_graphs import lookup_model
+from tests.support.processes import run_without_compiler
 
 ROWS = np.int64([3, -1])
 

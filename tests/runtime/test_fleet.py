@@ -14,8 +14,8 @@ import qcompile
 from qcompile import targets
 from qcompile.cli import main
 from qcompile.host import processor
-from tests import programs
-from tests.onnx_graphs import model_of
+from tests.support import programs
+from tests.support.onnx_graphs import model_of
 
 pytestmark = pytest.mark.skipif(
     bool(targets.find_target("x86-avx2").missing_here()), reason="runs x86-avx2 code"

@@ -11,9 +11,9 @@ import torch
 from torch.export import Dim
 
 import qcompile
-from tests import c_runner, programs
-from tests.graphs import native
-from tests.onnx_graphs import lookup_model, model_of
+from tests.support import c_runner, programs
+from tests.support.graphs import native
+from tests.support.onnx_graphs import lookup_model, model_of
 
 STORED = Path(__file__).parents[1] / "stored"
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="holds x86-64 code")

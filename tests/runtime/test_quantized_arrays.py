@@ -6,8 +6,8 @@ import torch
 
 import qcompile
 from qcompile.cli import main
-from tests.graphs import native
-from tests.processes import run_without_compiler
+from tests.support.graphs import native
+from tests.support.processes import run_without_compiler
 
 
 def model(x):

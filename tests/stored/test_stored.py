@@ -15,7 +15,7 @@ import qcompile
 from qcompile import targets
 from qcompile.host import processor
 from qcompile.testing import snapshots
-from tests.graphs import assert_same, dq, q
+from tests.support.graphs import assert_same, dq, q
 
 HERE = Path(__file__).parent
 TABLE = (torch.arange(20 * 16).view(20, 16) * 37 % 256).to(torch.uint8)

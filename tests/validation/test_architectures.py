@@ -6,7 +6,7 @@ from torch.export import Dim
 from torchao import quantization
 
 import qcompile
-from tests import oracles
+from tests.support import oracles
 from tests.validation.architectures import IMAGES, TEXT, LastHidden, example
 
 NAMES = [*TEXT, *IMAGES]

@@ -14,7 +14,7 @@ import qcompile
 from qcompile.cli import main
 from qcompile.lowering.cpu.products.without_vnni import pairing
 from qcompile.targets import find_target
-from tests.graphs import assert_same, codes, dq, dq_channels, native, q
+from tests.support.graphs import assert_same, codes, dq, dq_channels, native, q
 
 WIDTH, FAULTY = 48, "blocks.3"
 

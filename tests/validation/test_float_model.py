@@ -12,7 +12,7 @@ from torch.ao import quantization as ao
 import qcompile
 from qcompile.cli import main
 from qcompile.testing import assert_close_to_float
-from tests.onnx_graphs import model_of
+from tests.support.onnx_graphs import model_of
 
 X = torch.randn(40, 32, generator=torch.Generator().manual_seed(0))
 

@@ -15,8 +15,8 @@ from qcompile.exporter.onnx import capture
 from qcompile.exporter.onnx import registry as onnx_registry
 from qcompile.ir import build
 from qcompile.validation.references import onnx_runtime
-from tests.graphs import codes, dq, native, q
-from tests.onnx_graphs import model_of
+from tests.support.graphs import codes, dq, native, q
+from tests.support.onnx_graphs import model_of
 
 
 def off_by(share):

@@ -11,7 +11,7 @@ from qcompile.exporter.onnx import capture, normalise, registry
 from qcompile.ir import build
 from qcompile.ir.types import F16, F32
 from qcompile.validation.references import onnx_runtime
-from tests.onnx_graphs import model_of
+from tests.support.onnx_graphs import model_of
 
 X = np.random.default_rng(0).standard_normal((4, 8), np.float32)
 BESIDE_TIES = ((np.arange(-120, 120) + 0.5) * 0.1001).astype(np.float16)

@@ -9,7 +9,7 @@ import transformers
 import qcompile
 from qcompile.exporter.fx import registry
 from qcompile.ir import build
-from tests.graphs import native
+from tests.support.graphs import native
 
 
 def validated(model, *inputs):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import qcompile
-from tests import graphs
-from tests.graphs import codes, dq, native, q
-from tests.onnx_graphs import model_of
+from tests.support import graphs
+from tests.support.graphs import codes, dq, native, q
+from tests.support.onnx_graphs import model_of
 
 
 def validated(source, reference, *inputs):

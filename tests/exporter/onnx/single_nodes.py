@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper, shape_inference
 import qcompile
 from qcompile.exporter.onnx.capture import capture
 from qcompile.ir.evaluate import evaluate_nodes
-from tests.onnx_graphs import all_as_written
+from tests.support.onnx_graphs import all_as_written
 
 RANDOM = np.random.default_rng(0)
 

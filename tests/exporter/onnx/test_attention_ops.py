@@ -15,8 +15,8 @@ from tests.exporter.onnx.single_nodes import (
     refused,
     translated,
 )
-from tests.graphs import schedule_of
-from tests.onnx_graphs import all_as_written, model_of
+from tests.support.graphs import schedule_of
+from tests.support.onnx_graphs import all_as_written, model_of
 
 GROUPS = {"num_heads": 4, "kv_num_heads": 2}
 # The numbers of queries, of new keys and of places in the past, and the sequences' lengths.

@@ -5,7 +5,7 @@ import pytest
 
 import qcompile
 from tests.exporter.onnx.single_nodes import assert_close, normal, translated
-from tests.onnx_graphs import all_as_written
+from tests.support.onnx_graphs import all_as_written
 
 X = normal(2, 3, 4)
 SOFTMAX = "y = Softmax<axis = 1>(x)"  # its meaning changed in opset 13

@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 from qcompile.cli import main
-from tests.onnx_graphs import model_of
+from tests.support.onnx_graphs import model_of
 
 GROUPED = """sum = ReduceSum<keepdims=0>(mask, axes)  less = Sub(sum, one)  last = Cast<to=6>(less)
     shape = Shape(mask)  size = Gather(shape, one)  total = Cast<to=6>(size)

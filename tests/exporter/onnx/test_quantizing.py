@@ -6,7 +6,7 @@ import pytest
 
 import qcompile
 from tests.exporter.onnx.single_nodes import agrees, codes, node_model, normal, refused, translated
-from tests.onnx_graphs import as_written, model_of
+from tests.support.onnx_graphs import as_written, model_of
 
 NEAR_TIES = ((np.arange(-120, 120) + 0.5) * 0.1001).astype(np.float16)
 HALF_SCALE, ZERO = np.float16(0.10013), np.int8(0)

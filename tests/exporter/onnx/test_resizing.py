@@ -16,7 +16,7 @@ from tests.exporter.onnx.single_nodes import (
     refused,
     translated,
 )
-from tests.onnx_graphs import as_written, model_of
+from tests.support.onnx_graphs import as_written, model_of
 
 SIZES = st.tuples(st.integers(1, 15), st.integers(1, 15))
 FACTORS = st.sampled_from([1 / 3, 0.6, 1, 1.1, 1.5, 2, 3])

@@ -1,0 +1,127 @@
+"""Each schedule is chosen for its kind of shape, and is right below, at and above its tile."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+
+import qcompile
+from tests.support.graphs import assert_same, codes, dq, matches_eager, q, schedule_of
+
+SIZES = [1, 7, 8, 15, 16, 17, 31, 32, 33, 63, 64, 65, 130]
+
+
+def picks(x, axis, *shape):
+    return torch.randint(-x.shape[axis], x.shape[axis], shape)
+
+
+KINDS = {
+    "rows": ("vector runs", lambda x, i: x[i], lambda x: [picks(x, 0, 9)]),
+    "reversed": ("vector runs", lambda x: x.flip(1), lambda x: []),
+    "every third": ("vector runs", lambda x: x[:, ::3], lambda x: []),
+    "tile": ("vector runs", lambda x: x.repeat(2, 3), lambda x: []),
+    "padding": ("vector runs", lambda x: F.pad(x, (2, 1, 0, 1)), lambda x: []),
+    "upsampling": ("interleave 3", lambda x: x.repeat_interleave(3, 1), lambda x: []),
+    "stack": ("interleave 2", lambda x: torch.stack([x, -x], -1), lambda x: []),
+    "transpose": ("transpose", lambda x: x.t().contiguous(), lambda x: []),
+    "columns": ("column gather", lambda x, i: x[:, i], lambda x: [picks(x, 1, x.shape[1] + 3)]),
+    "turned columns": (
+        "column gather",
+        lambda x, i: x[:, i].t().contiguous(),
+        lambda x: [picks(x, 1, x.shape[1])],
+    ),
+    "few columns": ("8 rows", lambda x, i: x[:, i], lambda x: [picks(x, 1, 11)]),
+    "elements": (
+        "single",
+        lambda x, i: x.gather(1, i),
+        lambda x: [picks(x, 1, x.shape[0], 21) % x.shape[1]],
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16])
+def test_static_sizes(kind, dtype):
+    schedule, move, operands = KINDS[kind]
+    x = codes(333, 1021, dtype=dtype)  # large enough for several threads
+    compiled = matches_eager(lambda x, *rest: q(move(dq(x), *rest), dtype=dtype), x, *operands(x))
+    # A 16-bit rescale is float arithmetic, which repays filling vectors lane by lane instead.
+    assert ("single" if (kind, dtype) == ("few columns", torch.int16) else schedule) in schedule_of(
+        compiled
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_symbolic_sizes_around_every_tile(kind):
+    schedule, move, operands = KINDS[kind]
+
+    def model(x, *rest):
+        return q(move(dq(x), *rest))
+
+    x = codes(40, 50)
+    shapes = [dict.fromkeys(range(each.dim()), Dim.AUTO) for each in (x, *operands(x))]
+    compiled = matches_eager(model, x, *operands(x), dynamic_shapes=shapes)
+    assert schedule in schedule_of(compiled) or kind == "few columns"
+    for shape in [*((a, b) for a in SIZES[1:] for b in SIZES[1:]), (2, 70_001), (5000, 40), (1, 5)]:
+        inputs = (x := codes(*shape), *operands(x))
+        assert_same(compiled(*inputs), model(*inputs))
+
+
+@pytest.mark.parametrize("width", [3, 8, 21])
+def test_single_elements_are_rescaled_in_vectors(width):
+    inputs = (x := codes(40, 300), picks(x, 1, 40, width) % 300)
+    compiled = matches_eager(lambda x, i: q(dq(x).gather(1, i), 0.0147, 58), *inputs)
+    assert "joined into vectors, fixed-point rescale" in schedule_of(compiled)
+
+
+@pytest.mark.parametrize(("width", "rows"), [(1000, 64), (1024, 32)])
+def test_rows_that_share_cache_sets_are_turned_in_narrower_bands(width, rows):
+    def model(x, i):
+        return q(dq(x)[:, i])
+
+    inputs = (x := codes(70, width), picks(x, 1, width))
+    wide = qcompile.compile(model, inputs, "x86-avx512vnni")
+    assert f"bands of {rows} rows" in schedule_of(wide)
+    matches_eager(model, *inputs)
+
+
+def test_pixel_shuffle_weaves_vectors():
+    compiled = matches_eager(lambda x: q(F.pixel_shuffle(dq(x), 2)), codes(2, 8, 5, 45))
+    assert schedule_of(compiled) == "interleave 2 streams, fixed-point rescale"
+
+
+def test_channels_last_moves_whole_pixels():
+    x = codes(2, 48, 9, 9).contiguous(memory_format=torch.channels_last)
+    compiled = matches_eager(lambda x: q(F.interpolate(dq(x), scale_factor=2)), x)
+    assert "vector runs of 48" in schedule_of(compiled)
+    assert compiled(x).is_contiguous(memory_format=torch.channels_last)
+
+
+def test_many_parts():
+    parts = [codes(3, 1 + at % 40) for at in range(100)]
+    compiled = matches_eager(lambda xs: q(torch.cat([dq(x) for x in xs], 1)), parts)
+    assert len(compiled.report.kernels) == 1
+
+
+def test_a_tensor_past_two_to_the_31():
+    x = torch.zeros(2**15 + 2, 2**16, dtype=torch.uint8)
+    x[-2:] = codes(2, 2**16)
+    index = torch.tensor([-1, 2**15, 0])
+    matches_eager(lambda x, i: (x[i], x.take(i * 2**16 + 5)), x, index)
+    small = x[-1:]
+    tiled = qcompile.compile(lambda x: q(dq(x).repeat(2**15 + 2, 1)), (small,))(small)
+    assert tiled.numel() > 2**31
+    assert_same(tiled[::4097], q(dq(small)).expand(8, -1))
+    assert_same(tiled[-1:], q(dq(small)))
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda-sim"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_scans_take_one_pass(target, axis):
+    def model(x):
+        return x.cumsum(axis), x.sign().cumprod(axis), x.cummax(axis), (x > 0).cumsum(axis)
+
+    x = torch.randint(-99, 99, (70, 37)).float()
+    compiled = qcompile.compile(model, (x,), target)
+    assert_same(compiled(x), model(x))
+    assert schedule_of(compiled).count("one pass") >= 4
