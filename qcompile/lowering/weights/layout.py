@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qcompile.ir.formats import Integers, WeightFormat
-from qcompile.ir.types import Array
+from qcompile.ir.types import I64, Array
 from qcompile.lowering.codegen.values import Value, unsigned_divided
 
 QUAD = 4  # the terms whose codes lie at the same place in the four bytes of a word
@@ -92,7 +92,7 @@ def divided(number: Any, divisor: int) -> tuple[Any, Any]:
         return divmod(number, divisor)
     if divisor & divisor - 1 == 0:
         return number >> divisor.bit_length() - 1, number & divisor - 1
-    quotient = unsigned_divided(number, divisor)
+    quotient = unsigned_divided(number, divisor) if number.dtype == I64 else number / divisor
     return quotient, number - quotient * divisor
 
 

@@ -11,7 +11,7 @@ from functools import partial
 from qcompile.ir.arithmetic import ceil_divide, choose
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim
-from qcompile.ir.types import BOOL, I64, TensorType
+from qcompile.ir.types import BOOL, I32, I64, TensorType
 from qcompile.ir.views import without_reshapes
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.codegen.values import Value
@@ -145,7 +145,7 @@ class _Stream(_Kernel):
         self._function.resident_blocks = 2
 
         def read(step: Value, run: Run, offset: Value, count: int) -> list[Value]:
-            start = panel * layout.panel_bytes + packing.source(run, step)
+            start = panel * layout.panel_bytes + packing.source(run, step).to(I64)
             return weights.load_words(start + offset.to(I64), count, aligned=True)
 
         def limbs(step: Value, half: int) -> list[list[Value]]:
@@ -227,11 +227,11 @@ class _Tiles(_Kernel):
         if packing.are_contiguous:
             return first * packing.bytes + place.to(I64)
         number = place / packing.bytes
-        step, within = first + number.to(I64), (place - number * packing.bytes).to(I64)
+        step, within = first.to(I32) + number, place - number * packing.bytes
         source, *later = (within - x.start + packing.source(x, step) for x in packing.runs)
         for run, own in zip(packing.runs[1:], later, strict=True):
             source = (within >= run.start).select(own, source)
-        return source
+        return source.to(I64)
 
     def _fetch_weights(self, panel: Value, step: Value, stage: Value) -> None:
         tile, code, size = self._tile, self._code, self._packing.bytes

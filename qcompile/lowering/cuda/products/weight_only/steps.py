@@ -8,13 +8,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from qcompile.ir import build
 from qcompile.ir.formats import Floats, Integers, Part, Table
-from qcompile.ir.types import BF16, F16, F32, Array, DType
+from qcompile.ir.types import BF16, F16, F32, I32, Array, DType
+from qcompile.lowering.codegen.values import Value
 from qcompile.lowering.weights.layout import WARP_COLUMNS, WARP_TERMS, Field, Layout, Order
 from qcompile.lowering.weights.narrow import NarrowWeights
 
@@ -22,6 +23,7 @@ PANEL, STEP = WARP_COLUMNS, WARP_TERMS
 HALF_STEP, LANE_TERMS = STEP // 2, 8
 # The floats whose lowest bits count in ones.
 COUNTING = {BF16: 128, F16: 1024}
+_MOST_TERMS = 1 << 25  # so that places in a panel fit 32 bits
 
 
 class Run(NamedTuple):
@@ -64,16 +66,13 @@ class Steps:
         """Whether no two steps share a field, so that a panel is simply one step after another."""
         return self.layout.block_groups == self.layout.together and not self.layout.block_start(0)
 
-    def source(self, run: Run, step: Any) -> Any:
-        """In its panel."""
+    def source(self, run: Run, step: Value) -> Value:
+        """In its panel. Where that takes more than a multiply, 32 bits halve the arithmetic."""
         if self.are_contiguous:
             return step * self.bytes + run.start
-        group = step * self.layout.together
-        return (
-            self.layout.slot_start(run.field, group)
-            if run.field
-            else self.layout.codes_start(group)
-        )
+        layout, group = self.layout, step.to(I32) * self.layout.together
+        start = layout.slot_start(run.field, group) if run.field else layout.codes_start(group)
+        return group.like(start)
 
     def subtrahend(self, zero: Array | int) -> Array:
         """What a kernel takes off a stored code once it has made a float of it."""
@@ -93,7 +92,7 @@ def _group(weights: NarrowWeights) -> int:
 
 def can_arrange(weights: NarrowWeights) -> bool:
     number = weights.form.codes
-    if _group(weights) < LANE_TERMS or number.bits > 16:
+    if _group(weights) < LANE_TERMS or number.bits > 16 or weights.terms > _MOST_TERMS:
         return False
     # An infinite weight would meet the zeros of padding.
     values = number.levels if isinstance(number, Table) else weights.parts[0]
