@@ -194,6 +194,7 @@ def test_weights_that_cannot_be_packed_keep_their_values(form, code):
     torch.testing.assert_close(run(x), expected, equal_nan=True, rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:.*scales are NaN")
 def test_every_float16_is_widened_exactly_without_an_instruction_for_it():
     scales = np.arange(1 << 16, dtype=np.uint16).view(F16)[:, None]
     ones = build.constant(np.ones((len(scales), 8), I8))
