@@ -19,7 +19,7 @@ from qcompile.validation.against_float.model import Closeness, FloatModel
 from qcompile.validation.blame import REFERENCE, blaming
 from qcompile.validation.compare import differences, has_numbers
 from qcompile.validation.end_to_end import compare_ends, sizes_moved
-from qcompile.validation.outcome import compare, compare_writes
+from qcompile.validation.outcome import Outcome, compare, compare_writes
 from qcompile.validation.overflow import first_overflow
 from qcompile.validation.probing.kernels import Kernels
 from qcompile.validation.references.eager import Eager
@@ -62,7 +62,7 @@ class Comparison:
         graph, found, actual = self._graph, self._found, self._actual
         is_sized = bool(graph and graph.graph.measured_sizes)
         ratios = float_model.outputs(self._compiled, actual.output, is_sized) if float_model else {}
-        has_data = has_numbers(actual.arrays(actual.changed).values())
+        has_data = _has_data(actual)
         if has_data and self._is_equal_to_eager():
             found.method.append("equal to eager, bit for bit")
             if graph:
@@ -221,6 +221,13 @@ class Comparison:
         captured = self._trial.as_taken(captured)
         overflow = first_overflow(Results(captured.graph), self._trial.evaluation(captured))
         self._found.notes += filter(None, [overflow])
+
+
+def _has_data(actual: Outcome) -> bool:
+    """An empty result is an answer too, unless an input was empty."""
+    results = actual.arrays(actual.changed).values()
+    is_fed = all(0 not in getattr(x, "shape", ()) for x in actual.tensors.values())
+    return has_numbers(results) or (is_fed and any(x.size == 0 for x in results))
 
 
 def _writers(captured: Captured) -> dict[str, str]:

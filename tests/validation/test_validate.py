@@ -113,11 +113,16 @@ def test_results_without_numbers_are_not_ok(x):
     assert not result.ok and str(result).startswith("UNCHECKED")
 
 
-def test_an_empty_result_is_ok_if_the_ops_before_it_had_numbers():
-    def model(x):
-        return x[x * 2 > 9]
-
+@pytest.mark.parametrize("model", [lambda x: x[x * 2 > 9], lambda x: x[:0]])
+def test_an_empty_result_is_ok_if_the_inputs_are_not_empty(model):
     assert validated(model, model, torch.ones(4)).ok
+
+
+def test_eager_is_no_reference_for_a_reshape_that_moves_the_channels():
+    scales, zeros = torch.tensor([0.1, 0.2, 0.3]).double(), torch.tensor([1, 2, 3])
+    x = torch.quantize_per_channel(torch.rand(2, 3, 4), scales, zeros, 1, torch.qint8)
+    result = validated(lambda x: x.reshape(2, 12), lambda x: x.reshape(2, 12), x)
+    assert result.ok and "stale channel axis" in result.method
 
 
 @pytest.mark.parametrize("role", ["reference", "float_model"])

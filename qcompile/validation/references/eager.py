@@ -29,6 +29,7 @@ from qcompile.validation.trial import Trial
 
 # Eager refuses these moves of native tensors, but does them on their codes.
 _MOVES_OF_CODES = {"gather", "take", "take_along_dim", "roll", "masked_select", "pad"}
+_RESHAPES = {"reshape", "reshape_as", "view", "view_as", "flatten", "unflatten"}
 
 
 class _Limits(TorchFunctionMode):
@@ -43,12 +44,21 @@ class _Limits(TorchFunctionMode):
         self.is_undefined |= "embedding" in (native_name(func) or "")  # read with another width
         try:
             result = func(*args, **kwargs or {})
+            _refuse_stale_axis(func, args, result)
         except RuntimeError as error:
             if isinstance(error, NotImplementedError) or _natives((args, kwargs)):
                 self.refusal = error
             raise
         self.is_undefined |= "empty" in getattr(func, "__name__", "") and bool(_natives(result))
         return result
+
+
+def _refuse_stale_axis(func: Callable[..., Any], args: Any, result: Any) -> None:
+    """Eager reshapes a per-channel tensor without moving its axis."""
+    if getattr(func, "__name__", "").partition(".")[0] in _RESHAPES and _natives([result]):
+        end = 0 if "tensor" in str(result.qscheme()) else result.q_per_channel_axis() + 1
+        if args and result.shape[:end] != args[0].shape[:end]:
+            raise RuntimeError("its reshape would keep a stale channel axis")
 
 
 class Eager:
