@@ -177,7 +177,8 @@ def test_the_backend_packs_the_weights_of_a_branch(monkeypatch):
     monkeypatch.setattr(api, "model_of", lambda *x: built.append(real(*x)) or built[-1])
     fast, x = torch.compile(Model(), backend="qcompile", options={"strict": True}), codes(4, 300)
     assert_same([fast(YES, x), fast(NO, x)], [layer(x), dq(x)])
-    assert len(built) == 1 and built[0].entry.program.weights.size >= WEIGHTS.numel()
+    (program,) = (model.entry.program for model in built)
+    assert sum(x.nbytes for x in (program.weights, *program.shared)) >= WEIGHTS.numel()
 
 
 def test_an_artifact_with_a_branch_runs_from_c():
