@@ -169,6 +169,7 @@ def validate(options: Namespace) -> Outcome:
     ]
     data = {
         "ok": result.ok,
+        "headline": result.headline,
         "method": result.method,
         "differences": result.differences,
         "notes": result.notes,

@@ -50,7 +50,8 @@ def test_from_onnx_to_results(cli):
     assert (
         cli("run model.qcm --inputs rows.npy --json")["outputs"][0]["values"] == expected.tolist()
     )
-    assert cli("validate model.qcm --reference model.onnx --json")["ok"]
+    verdict = cli("validate model.qcm --reference model.onnx --json")
+    assert verdict["ok"] and verdict["headline"].startswith("ok")
     text = cli("explain model.qcm")
     assert "int64[count]" in text and "zero point 100" in text and "folded" in text
     assert cli("explain model.qcm --json")["signature"]["bounds"][0]["greatest"] == 99
