@@ -15,7 +15,7 @@ from torch.export import Dim
 import qcompile
 from qcompile import api, onnx_backend
 from qcompile.cli import main
-from qcompile.exporter.layers import loops
+from qcompile.exporter.layers.control import loops
 from qcompile.ir.arithmetic import choose, floor_divide, running_totals, spelled_out
 from qcompile.ir.polynomial import Substitution, Symbol, atoms_of, terms_of, total
 from qcompile.targets import find_target

@@ -6,8 +6,8 @@ from typing import Any
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx.registry import Call, translates
-from qcompile.exporter.layers.experts import by_runs
-from qcompile.exporter.layers.loops import row_of
+from qcompile.exporter.layers.control.experts import by_runs
+from qcompile.exporter.layers.control.loops import row_of
 from qcompile.exporter.layers.precision import single
 from qcompile.exporter.layers.products import matmul_of
 from qcompile.ir import build

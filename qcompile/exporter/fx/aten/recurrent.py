@@ -8,8 +8,8 @@ from functools import partial
 from qcompile.exporter.fx.native.range_parameters import SMALLEST_SCALE
 from qcompile.exporter.fx.native.value import Native
 from qcompile.exporter.fx.registry import Call, translates
+from qcompile.exporter.layers.control.recurrent import TANH, Gru, Linear, Lstm, Plain, over_steps
 from qcompile.exporter.layers.precision import single
-from qcompile.exporter.layers.recurrent import TANH, Gru, Linear, Lstm, Plain, over_steps
 from qcompile.ir import build
 from qcompile.ir.graph import Node
 from qcompile.ir.types import F32, F64, I64, U8

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from qcompile.exporter.fx.registry import Call, translates
-from qcompile.exporter.layers.loops import row_of
+from qcompile.exporter.layers.control.loops import row_of
+from qcompile.exporter.layers.control.suppression import survivors
 from qcompile.exporter.layers.precision import widened
 from qcompile.exporter.layers.selection import top_k
-from qcompile.exporter.layers.suppression import survivors
 from qcompile.ir import build
 from qcompile.ir.graph import Node
 from qcompile.ir.types import BOOL

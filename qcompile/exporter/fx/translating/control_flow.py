@@ -13,8 +13,8 @@ from qcompile.errors import UnsupportedError
 from qcompile.exporter.fx.native.value import Native, codes_of
 from qcompile.exporter.fx.sizes import TorchSizes
 from qcompile.exporter.fx.translating.aliasing import Storage
-from qcompile.exporter.layers.control_flow import conditional
-from qcompile.exporter.layers.loops import ENDLESS, Turn, repeated, row_of
+from qcompile.exporter.layers.control.branches import conditional
+from qcompile.exporter.layers.control.loops import ENDLESS, Turn, repeated, row_of
 from qcompile.ir import build
 from qcompile.ir.arithmetic import choose
 from qcompile.ir.graph import Node

@@ -7,8 +7,8 @@ from functools import partial
 
 import onnx
 
-from qcompile.exporter.layers.control_flow import conditional
-from qcompile.exporter.layers.loops import ENDLESS, Turn, flipped, repeated, row_of
+from qcompile.exporter.layers.control.branches import conditional
+from qcompile.exporter.layers.control.loops import ENDLESS, Turn, flipped, repeated, row_of
 from qcompile.exporter.onnx.deciding import UnlikeBranchesError
 from qcompile.exporter.onnx.registry import Call, axis_of, translates
 from qcompile.exporter.onnx.values import Value, moved, node_of, typed

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from qcompile.errors import UnsupportedError
-from qcompile.exporter.layers.experts import mixed
-from qcompile.exporter.layers.loops import row_of
+from qcompile.exporter.layers.control.experts import mixed
+from qcompile.exporter.layers.control.loops import row_of
 from qcompile.exporter.layers.precision import single
 from qcompile.exporter.layers.selection import top_k
 from qcompile.exporter.layers.statistics import softmax_of

@@ -8,9 +8,16 @@ from functools import partial
 from typing import Any
 
 from qcompile.errors import UnsupportedError
-from qcompile.exporter.layers.loops import row_of
+from qcompile.exporter.layers.control.loops import row_of
+from qcompile.exporter.layers.control.recurrent import (
+    Function,
+    Gru,
+    Linear,
+    Lstm,
+    Plain,
+    over_steps,
+)
 from qcompile.exporter.layers.precision import single
-from qcompile.exporter.layers.recurrent import Function, Gru, Linear, Lstm, Plain, over_steps
 from qcompile.exporter.onnx.operators.quantization import dequantized, dynamic_quantize
 from qcompile.exporter.onnx.registry import MICROSOFT, Call, translates
 from qcompile.exporter.onnx.values import node_of

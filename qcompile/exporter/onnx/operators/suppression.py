@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
+from qcompile.exporter.layers.control.loops import row_of
+from qcompile.exporter.layers.control.suppression import survivors
 from qcompile.exporter.layers.indexing import positions
-from qcompile.exporter.layers.loops import row_of
 from qcompile.exporter.layers.selection import top_k
-from qcompile.exporter.layers.suppression import survivors
 from qcompile.exporter.onnx.registry import Call, translates
 from qcompile.ir import build
 from qcompile.ir.arithmetic import maximum, minimum

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from qcompile.exporter.layers.loops import Turn, flipped, repeated, row_of
+from qcompile.exporter.layers.control.loops import Turn, flipped, repeated, row_of
 from qcompile.exporter.layers.products import matmul_of
 from qcompile.exporter.sizes import SizeRecord
 from qcompile.ir import build

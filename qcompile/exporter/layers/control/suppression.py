@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from qcompile.exporter.layers.loops import Turn, repeated
+from qcompile.exporter.layers.control.loops import Turn, repeated
 from qcompile.exporter.sizes import SizeRecord
 from qcompile.ir import build
 from qcompile.ir.arithmetic import minimum

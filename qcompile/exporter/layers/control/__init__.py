@@ -1,0 +1,1 @@
+"""Layers that are built from ops with regions: branches, loops and experts."""
