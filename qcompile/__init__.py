@@ -11,7 +11,8 @@ from qcompile.runtime.calls import threads as _threads
 from qcompile.version import __version__
 
 if TYPE_CHECKING:
-    from qcompile.api import compile, compile_decoder
+    from qcompile.api import compile
+    from qcompile.pretrained import compile_decoder, from_pretrained
     from qcompile.runtime.calls.tensors import QuantizedArray
     from qcompile.runtime.loading import load
     from qcompile.session.session import InferenceSession
@@ -27,6 +28,7 @@ __all__ = [
     "ValidationError",
     "compile",
     "compile_decoder",
+    "from_pretrained",
     "load",
     "validate",
 ]
@@ -34,7 +36,8 @@ _LAZY = {
     "InferenceSession": "qcompile.session.session",
     "QuantizedArray": "qcompile.runtime.calls.tensors",
     "compile": "qcompile.api",
-    "compile_decoder": "qcompile.api",
+    "compile_decoder": "qcompile.pretrained",
+    "from_pretrained": "qcompile.pretrained",
     "load": "qcompile.runtime.loading",
     "validate": "qcompile.validation.check",
 }

@@ -25,7 +25,6 @@ from qcompile.ir.graph import Accuracy
 from qcompile.ir.types import GraphError
 from qcompile.passes.pipeline import optimize
 from qcompile.report import Chain, Report, printable
-from qcompile.runtime.decoder import Decoder
 from qcompile.runtime.executable import MAIN, Build, Entry, Executable
 from qcompile.runtime.model import CompiledModel, Source
 from qcompile.targets import Target, find_targets
@@ -49,7 +48,7 @@ def compile(
     `torch.export`. Weights are copied as they are now. Nothing falls back to eager: an op that
     cannot be compiled raises `UnsupportedError`.
     """
-    targets = find_targets(target)
+    targets, source = find_targets(target), with_plain_layers(source)
     if isinstance(example_inputs, Mapping) and is_traced(source):
         names = names_for(source, example_inputs)
         source, example_inputs = by_keyword(source, names), values_for(names, example_inputs)
@@ -64,19 +63,15 @@ def compile(
     return model
 
 
-def compile_decoder(
-    causal_lm: Any, max_length: int | None = None, target: str | Sequence[str] = "cpu"
-) -> Decoder:
-    """Compiles a causal language model from transformers, as it is, with a cache of its own.
+def with_plain_layers(source: Any) -> Any:
+    """If transformers loaded it from a quantized checkpoint, a copy that can be traced."""
+    torch = sys.modules.get("torch")
+    modules = source.modules() if torch and isinstance(source, torch.nn.Module) else ()
+    if not any("hf_quantizer" in vars(x) for x in modules):
+        return source
+    from qcompile.exporter.checkpoints.folders.adopting import adopted
 
-    `max_length` is the most tokens that the cache holds: 2,048, unless the model takes fewer.
-    """
-    from qcompile.exporter.decoders import capture as decoder
-
-    targets = find_targets(target)
-    step = decoder.capture(causal_lm, max_length)
-    # It keeps no graph, which would keep the source's weights alive.
-    return Decoder(CompiledModel(executable_of({MAIN: step}, targets)))
+    return adopted(source)
 
 
 def is_onnx(source: Any) -> bool:
@@ -87,6 +82,10 @@ def is_onnx(source: Any) -> bool:
     file = existing_file(source)
     if has_suffix(file, ".qcm"):
         raise InputError(f"{str(file)!r} is compiled already; open it with qcompile.load")
+    if has_suffix(file, ".gguf"):
+        raise InputError(
+            f"{str(file)!r} is a GGUF file; give it to compile_decoder or from_pretrained"
+        )
     return not has_suffix(file, ".pt2")
 
 

@@ -12,6 +12,7 @@ import json
 import os
 import re
 import shutil
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from qcompile.exporter.captured import Captured
 
 _SHARE_OF_DISK = 4  # by default, the cache takes at most a quarter of the room that it could
+_COARSEST_CLOCK_NS = 2 * 10**9
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
 
@@ -66,12 +68,36 @@ def key_of(captured: Captured, target: Target) -> str:
     return hashlib.sha256(_compiler_digest() + digest(captured.graph) + rest).hexdigest()
 
 
-def key_of_source(identity: bytes, target: Target | None) -> str:
-    """For what follows from a source's bytes, and from the target if there is one."""
+def key_of_source(identity: bytes, *targets: Target) -> str:
+    """For what follows from a source's bytes, and from any targets."""
     if not is_on():
         return ""
-    rest = repr(("source", target and (target, toolchain_of(target)))).encode()
+    rest = repr(("source", [(x, toolchain_of(x)) for x in targets])).encode()
     return hashlib.sha256(_compiler_digest() + identity + rest).hexdigest()
+
+
+def stamps(files: Sequence[Path]) -> list[tuple[int, ...]]:
+    """Any write changes a file's stamp, and no program can set it back."""
+    found = (x.stat() for x in files)
+    return [(x.st_ctime_ns, x.st_mtime_ns, x.st_size, x.st_dev, x.st_ino) for x in found]
+
+
+def digest_of_files(files: Sequence[Path]) -> bytes:
+    """Gigabytes take seconds to hash, so the answer is kept for as long as their stamps hold."""
+    if not is_on():
+        return b""
+    now, before = time.time_ns(), stamps(files)
+    key = key_of_source(repr(([str(x.resolve()) for x in files], before)).encode())
+    if known := load_note(key):
+        return bytes.fromhex(known)
+    state = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as opened:
+            state.update(hashlib.file_digest(opened, "sha256").digest())
+    # A write within one tick of a coarse clock would leave the same stamp.
+    if all(now - stamp[0] > _COARSEST_CLOCK_NS for stamp in before) and stamps(files) == before:
+        store_note(key, state.hexdigest())
+    return state.digest()
 
 
 def load(key: str, target: Target) -> Build | None:

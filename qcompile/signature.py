@@ -146,6 +146,9 @@ class Decoding:
     defaults: tuple[tuple[str, Any], ...] = ()  # arguments of `generate` that the model states
     # The graph's state: the position of each among the inputs, and its axis of tokens.
     state: tuple[tuple[int, int], ...] = ()
+    # Whether it also takes, as its third input, how many of the last tokens to give logits for.
+    takes_rows: bool = False
+    tokenizer: str = field(default="", repr=False)  # as `runtime/generation/text.py` stores it
 
 
 @dataclass(frozen=True)

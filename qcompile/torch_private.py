@@ -33,6 +33,8 @@ PATHS = {
     "is_wrapper_subclass": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
     "without_dispatch_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "without_function_modes": "torch._C:DisableTorchFunction",
+    "without_subclass_functions": "torch._C:DisableTorchFunctionSubclass",
+    "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "enable_python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "decomposition_table": "torch._decomp:decomposition_table",
     "core_decompositions": "torch._decomp:_core_aten_decompositions_post_autograd",

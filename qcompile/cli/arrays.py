@@ -19,6 +19,7 @@ from qcompile.runtime.memory import Array
 from qcompile.signature import FixedSpec, Leaf, Signature, TensorSpec
 
 Named = list[tuple[str, Array]]
+_MADE_UP_PAST = 32
 _MADE_UP_SCALE = 1 / 64
 # A header may also promise more elements than memory holds.
 _UNREADABLE = (
@@ -76,6 +77,8 @@ def _typed(spec: Leaf, array: Array) -> Array:
 
 def made_up(signature: Signature, limits: Mapping[str, tuple[int, int | None]]) -> Named:
     """Seeded. Wide integers are 0 or 1, which serve as indices and as masks."""
+    if signature.decoding:
+        return _next_token(signature)
     sizes = {bound.name: bound.typical for bound in signature.bounds}
     for name, (low, high) in limits.items():
         sizes[name] = max(sizes.get(name, low), low)
@@ -95,6 +98,20 @@ def made_up(signature: Signature, limits: Mapping[str, tuple[int, int | None]]) 
         found.append((spec.name, np.asarray(values).astype(dtype)))
         for part, value in zip(spec.parts[1:], (_MADE_UP_SCALE, 0), strict=False):
             found.append((part.name, np.full(spec.buffer_shapes(shape)[1], value, part.dtype)))
+    return found
+
+
+def _next_token(signature: Signature) -> Named:
+    """A decoder's step of one token, after a few that left zeros in its cache."""
+    assert signature.decoding is not None
+    tokens, past, *rest = signature.inputs
+    before = min(_MADE_UP_PAST, signature.decoding.max_length - 1)
+    found = [(tokens.name, np.ones(1, np.int64)), (past.name, np.array(before))]
+    for x in rest:
+        if isinstance(x, TensorSpec):
+            found.append((x.name, np.zeros(tuple(map(int, x.shape)), numpy_dtype(x.dtype))))
+        else:  # the number of rows of logits
+            found.append((x.name, np.array(1)))
     return found
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from qcompile.cli import arrays
+from qcompile.cli import arrays, checkpoints
 from qcompile.cli.summary import summarise
 from qcompile.errors import InputError
 from qcompile.files import existing_file, refuse_replacing, replacing
@@ -38,6 +38,11 @@ class Outcome(NamedTuple):
 
 def _model(options: Namespace, given: arrays.Named) -> CompiledModel:
     limits, folder = dict(options.dim), getattr(options, "dump", None)
+    if checkpoints.is_checkpoint(options.model):
+        if limits or folder is not None:
+            raise InputError("--dim and --dump are not for checkpoints")
+        return checkpoints.decoder_of(options).model
+    checkpoints.refuse_build_options(options)
     if artifact.is_artifact(options.model):
         model = CompiledModel(*artifact.read(options.model))
         if options.target or (limits and (given or options.command not in ("bench", "validate"))):
@@ -79,7 +84,7 @@ def _model_and_inputs(options: Namespace) -> tuple[CompiledModel, tuple[Any, ...
 def _refuse_overwriting(output: str, *sources: str) -> None:
     """Before any long work. A file that is read later, such as external data, is spared too."""
     for source in sources:
-        existing_file(source)
+        (checkpoints.files_of if checkpoints.is_checkpoint(source) else existing_file)(source)
     refuse_replacing(output)
     if not os.path.isdir(Path(output).parent):
         raise InputError(f"cannot write {output!r}: there is no such folder")
@@ -90,9 +95,11 @@ def _targets(model: CompiledModel) -> list[str]:
 
 
 def compile_(options: Namespace) -> Outcome:
-    if artifact.is_artifact(options.model):
+    is_checkpoint = checkpoints.is_checkpoint(options.model)
+    if not is_checkpoint and artifact.is_artifact(options.model):
         raise InputError(f"{options.model!r} is compiled already")
-    output = options.output or Path(options.model).stem + ".qcm"
+    name = checkpoints.artifact_name(options.model) if is_checkpoint else Path(options.model).stem
+    output = options.output or f"{name}.qcm"
     _refuse_overwriting(output, options.model, *options.inputs)
     model = _model(options, arrays.read_arrays(options.inputs))
     model.save(output)
@@ -137,7 +144,8 @@ def _json_numbers(array: Any) -> Any:
 def _validation(
     options: Namespace, output: str | None
 ) -> tuple[CompiledModel, tuple[Any, ...], Validation]:
-    if options.reference is None and artifact.is_artifact(options.model):
+    is_checkpoint = checkpoints.is_checkpoint(options.reference or options.model)
+    if options.reference is None and not is_checkpoint and artifact.is_artifact(options.model):
         raise InputError("a .qcm file needs --reference, the model that it was compiled from")
     if output:
         _refuse_overwriting(
@@ -146,6 +154,12 @@ def _validation(
             *filter(None, (options.reference, options.float_model)),
             *options.inputs,
         )
+    if is_checkpoint:
+        if options.command != "validate":
+            raise InputError("--html is not for checkpoints")
+        tokens = [array for _, array in arrays.read_arrays(options.inputs)]
+        decoder, result = checkpoints.validation(options, tokens)
+        return decoder.model, (), result
     model, inputs = _model_and_inputs(options)
 
     from qcompile.validation import check
@@ -209,6 +223,7 @@ def explain(options: Namespace) -> Outcome:
         str(model.report),
     ]
     described = manifest.describe(signature, Build(program, model.report))
+    described["signature"].get("decoding", {}).pop("tokenizer", None)
     data = {key: described[key] for key in ("target", "signature", "report")}
     return Outcome(
         "\n\n".join(filter(None, parts)),
@@ -270,10 +285,15 @@ def bench(options: Namespace) -> Outcome:
     return Outcome(text, data)
 
 
+def generate(options: Namespace) -> Outcome:
+    return Outcome("", checkpoints.generate(options))
+
+
 COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {
     "compile": compile_,
     "run": run,
     "validate": validate,
     "explain": explain,
     "bench": bench,
+    "generate": generate,
 }

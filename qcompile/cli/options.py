@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from qcompile.pretrained import ACTIVATIONS, CACHE_DTYPES
 from qcompile.targets import TARGET_NAMES
 from qcompile.version import __version__
 
@@ -17,6 +18,7 @@ examples:
   qcompile run model.qcm --inputs in.npz -o out.npz
   qcompile validate model.qcm --reference model.onnx --inputs in.npz
   qcompile bench model.qcm --dim sequence_length=64
+  qcompile generate model-Q4_K_M.gguf --prompt "What is the capital of France?"
 
 exit codes:
   0 success               1 validation found a mismatch   2 a wrong argument or input
@@ -28,6 +30,7 @@ _SUMMARIES = {
     "validate": "check a model against the accuracy contract",
     "explain": "show a model's inputs, outputs, folded chains and kernels",
     "bench": "time a model, and each of its kernels",
+    "generate": "answer a prompt with a language model, or chat with it",
 }
 
 
@@ -51,6 +54,59 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
+def _add_tensor_options(command: argparse.ArgumentParser, name: str) -> None:
+    purpose = {
+        "run": "",
+        "compile": "; kernels are tuned for their sizes",
+        "explain": "; kernels are tuned for their sizes",
+    }.get(name, "; made up if left out")
+    command.add_argument(
+        "--inputs",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE",
+        help=".npz or .npy files; arrays go by input name, else in order" + purpose,
+    )
+    command.add_argument(
+        "--dim",
+        type=_dimension,
+        action="append",
+        default=[],
+        metavar="NAME=SIZE|NAME=MIN:MAX",
+        help="pin or bound a symbolic dimension; `explain` lists them",
+    )
+
+
+def _add_checkpoint_options(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("for a checkpoint")
+    group.add_argument(
+        "--max-length", type=int, metavar="N", help="the most tokens in a text (default: 2048)"
+    )
+    group.add_argument(
+        "--activations", choices=ACTIVATIONS, help="default: as the format's own runtime has them"
+    )
+    group.add_argument(
+        "--cache-dtype", choices=CACHE_DTYPES, help="default: float16 for GGUF, and else float32"
+    )
+
+
+def _add_generating_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--prompt", help="what to answer (default: each line that you type)")
+    command.add_argument("--system", help="the chat's system message")
+    command.add_argument(
+        "--raw", action="store_true", help="go on from the prompt, without the chat template"
+    )
+    command.add_argument(
+        "--max-new-tokens", type=int, metavar="N", help="default: up to an end token"
+    )
+    group = command.add_argument_group("sampling", "Without these, the likeliest token is taken.")
+    for name in ("--temperature", "--top-p", "--min-p", "--repetition-penalty"):
+        group.add_argument(name, type=float, metavar="X")
+    for name in ("--top-k", "--seed"):
+        group.add_argument(name, type=int, metavar="N")
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "qcompile",
@@ -71,29 +127,14 @@ def make_parser() -> argparse.ArgumentParser:
         )
         command.add_argument(
             "model",
-            help="a .pt2, .onnx or .qcm file; a .pt2 or .qcm must be trusted, like a program",
+            help="a .pt2, .onnx or .qcm file, or a checkpoint: a .gguf file, a folder or a hub "
+            "name; a .pt2 or .qcm must be trusted, like a program",
         )
-        purpose = {
-            "run": "",
-            "compile": "; kernels are tuned for their sizes",
-            "explain": "; kernels are tuned for their sizes",
-        }.get(name, "; made up if left out")
-        command.add_argument(
-            "--inputs",
-            nargs="+",
-            action="extend",
-            default=[],
-            metavar="FILE",
-            help=".npz or .npy files; arrays go by input name, else in order" + purpose,
-        )
-        command.add_argument(
-            "--dim",
-            type=_dimension,
-            action="append",
-            default=[],
-            metavar="NAME=SIZE|NAME=MIN:MAX",
-            help="pin or bound a symbolic dimension; `explain` lists them",
-        )
+        if name == "generate":
+            _add_generating_options(command)
+        else:
+            _add_tensor_options(command, name)
+        _add_checkpoint_options(command)
         command.add_argument(
             "--target",
             choices=TARGET_NAMES,
@@ -115,7 +156,7 @@ def make_parser() -> argparse.ArgumentParser:
         commands[name].add_argument(
             "--reference",
             metavar="FILE",
-            help="the .pt2 or .onnx file that a .qcm was compiled from",
+            help="the file or the checkpoint that a .qcm was compiled from",
         )
         commands[name].add_argument(
             "--float-model",

@@ -16,7 +16,7 @@ def _goes_inside(node: Node) -> bool:
         node = node.inputs[0]
     if isinstance(node.op, ops.Math):  # it may be a dequantize that is written as arithmetic
         return not node.depends_on_input
-    return isinstance(node.op, ops.Constant | ops.Dequantize | ops.DecodeWeights)
+    return isinstance(node.op, ops.Constant | ops.Dequantize | ops.DecodeWeights | ops.Unpack)
 
 
 class _StaysOutside:

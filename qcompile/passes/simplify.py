@@ -25,7 +25,7 @@ def fold_constants(node: Node, functions: Functions) -> Node | None:
     ):
         return None
     size, stored = node.type.nbytes, total(operand.type.nbytes for operand in node.inputs)
-    is_weight = isinstance(node.op, ops.Dequantize | ops.DecodeWeights) and (
+    is_weight = isinstance(node.op, ops.Dequantize | ops.DecodeWeights | ops.Unpack) and (
         node.inputs[0].dtype != I32 or node.rank > 1
     )
     if is_weight or isinstance(node.op, ops.Broadcast) or not isinstance(size, int):

@@ -1,6 +1,6 @@
 """Leaves out the rows that nothing reads.
 
-A classifier reads its first token, and a decoder its last. So the last layer needs only that row.
+A classifier reads its first token, and a decoder its last few. So the last layer needs only those.
 """
 
 from __future__ import annotations
@@ -11,18 +11,19 @@ from dataclasses import dataclass, replace
 
 from qcompile.ir import build, ops
 from qcompile.ir.graph import Graph, Node, coming_from, topological
-from qcompile.ir.polynomial import Dim, Shape, product
+from qcompile.ir.polynomial import Dim, Shape, product, symbols_of
 from qcompile.ir.types import replaced
 
 
 @dataclass(frozen=True)
 class _Pick:
-    """An axis holds `runs` runs of `length` elements, and one element of each is read."""
+    """An axis holds `runs` runs of `length` elements, and `count` neighbours of each are read."""
 
     axis: int
     runs: Dim
     length: Dim
     position: Dim | Node
+    count: Dim = 1
 
     def taken(self, x: Node) -> Node:
         before, after = x.shape[: self.axis], x.shape[self.axis + 1 :]
@@ -30,8 +31,8 @@ class _Pick:
         if isinstance(self.position, Node):
             one = build.gather(split, self.axis + 1, [self.position])
         else:
-            one = build.take_slice(split, self.axis + 1, self.position, 1)
-        return build.reshape(one, (*before, self.runs, *after))
+            one = build.take_slice(split, self.axis + 1, self.position, self.count)
+        return build.reshape(one, (*before, self.runs * self.count, *after))
 
     def reshaped(self, shape: Shape, other: Shape) -> _Pick | None:
         """The same elements, in another shape."""
@@ -58,7 +59,7 @@ def skip_unread_rows(graph: Graph) -> Graph:
 
 
 def _picks(graph: Graph, readers: Container[Node]) -> dict[Node, _Pick]:
-    """The nodes that can be computed for just the one row that all their users read."""
+    """The nodes that can be computed for just the rows that all their users read."""
     wanted: dict[Node, set[_Pick | None]] = defaultdict(set, {x: {None} for x in graph.roots})
     picks = {}
     for node in reversed(graph.nodes):
@@ -77,14 +78,20 @@ def _picks(graph: Graph, readers: Container[Node]) -> dict[Node, _Pick]:
 def _row_read_by(node: Node) -> _Pick | None:
     op = node.op
     position: Dim | Node
-    if isinstance(op, ops.Slice) and op.count == 1:
-        position = op.start
+    count: Dim = 1
+    if isinstance(op, ops.Slice) and (op.count == 1 or (op.step == 1 and _is_free(op.count))):
+        position, count = op.start, op.count
     elif isinstance(op, ops.Gather) and [x.type.size for x in node.inputs[1:]] == [1]:
         position = node.inputs[1]
     else:
         return None
     length = node.inputs[0].shape[op.axis]
-    return None if length == 1 else _Pick(op.axis, 1, length, position)
+    return None if length in (1, count) else _Pick(op.axis, 1, length, position, count)
+
+
+def _is_free(count: Dim) -> bool:
+    """Whether it is a size of its own, and so no mere crop of the axis."""
+    return any(count == symbol.value for symbol in symbols_of(count))
 
 
 def _operand_picks(node: Node, pick: _Pick) -> _Picks | None:
@@ -126,7 +133,7 @@ def _narrowed(graph: Graph, picks: dict[Node, _Pick]) -> Graph:
                 operands = map(read, node.inputs, _operand_picks(node, pick) or ())
                 op = node.op
                 if isinstance(op, ops.Reshape | ops.Broadcast):
-                    op = replace(op, shape=replaced(node.shape, pick.axis, pick.runs))
+                    op = replace(op, shape=replaced(node.shape, pick.axis, pick.runs * pick.count))
                 done[node] = op(*operands)
             elif node.inputs and node.inputs[0] in picks:
                 done[node] = build.reshape(done[node.inputs[0]], node.shape)

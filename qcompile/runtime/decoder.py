@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -15,6 +16,7 @@ from qcompile.host.locks import ProcessLock
 from qcompile.runtime.generation.sampling import Sampler
 from qcompile.runtime.generation.sequence import Sequence, require_room
 from qcompile.runtime.generation.settings import Settings, settings_of
+from qcompile.runtime.generation.text import Tokenizer
 from qcompile.runtime.generation.tokens import checked_tokens, ids_and_mask
 from qcompile.runtime.memory import Array
 from qcompile.runtime.model import CompiledModel
@@ -41,6 +43,11 @@ class Decoder:
         """The name of the target whose code is in use."""
         return self.model.target
 
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """The checkpoint's own, if the decoder was compiled from one that has it."""
+        return Tokenizer(self.decoding.tokenizer) if self.decoding.tokenizer else None
+
     def reset(self, length: int = 0) -> None:
         """Forgets all but the first `length` tokens."""
         with self._lock():
@@ -50,11 +57,15 @@ class Decoder:
                 )
             self._own().truncate(int(length))
 
-    def __call__(self, tokens: Any) -> Any:
-        """The logits are float32: a torch tensor for a torch tensor, and else a NumPy array."""
+    def __call__(self, tokens: Any, *, all_logits: bool = False) -> Any:
+        """The logits are float32: a torch tensor for a torch tensor, and else a NumPy array.
+
+        With `all_logits`, they have a row for each token.
+        """
         torch, new = sys.modules.get("torch"), checked_tokens(tokens, self.decoding.vocabulary)
         with self._lock():
-            logits = self._own().advance(new)
+            logits = self._own().advance(new, len(new) if all_logits else 1)
+        logits = logits if all_logits else logits[0]
         is_tensor = torch and isinstance(ids_and_mask(tokens)[0], torch.Tensor)
         return torch.from_numpy(logits) if torch and is_tensor else logits
 
@@ -117,7 +128,7 @@ class Decoder:
             sequence.is_lent = True
         try:
             for _ in range(settings.max_new_tokens):
-                yield (token := sampler(sequence.advance(tokens), sequence.tokens))
+                yield (token := sampler(sequence.advance(tokens)[0], sequence.tokens))
                 if token in settings.eos_token_id:
                     break
                 tokens = np.array([token])

@@ -41,7 +41,7 @@ class Source:
             name = repr(str(self._file)) if self._file else "the model"
             raise InputError(f"{name} is over 2 GiB; save its weights as external data")
         self._own_digest = self._digest_of_model()
-        key = cache.key_of_source(self._own_digest, None)
+        key = cache.key_of_source(self._own_digest)
         if (note := cache.load_note(key)) is None:
             header, files = _building().outline(self._bytes(), self._file)
             cache.store_note(key, note := {"header": asdict(header), "files": files})
@@ -56,7 +56,7 @@ class Source:
         key = cache.key_of_source(identity, self._target)
         if (contents := cache.load_model(key)) is not None:
             return CompiledModel(*contents)
-        note_key = cache.key_of_source(identity + b"refusal", None)
+        note_key = cache.key_of_source(identity + b"refusal")
         if note := cache.load_note(note_key):
             raise VaryingInputError(note["message"], note["values"], map(tuple, note["sizes"]))
         try:

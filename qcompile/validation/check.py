@@ -38,6 +38,7 @@ def validate(
     they were.
     """
     with _within_limits():
+        reference = reference if reference is compiled else api.with_plain_layers(reference)
         compiled, given, names = positional(compiled, reference, inputs)
         if isinstance(compiled, Decoder):
             return validate_decoder(compiled, reference, given, float_model, validate)

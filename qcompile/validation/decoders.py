@@ -44,7 +44,7 @@ def validate_decoder(
             changes.enter_context(tabulated(source, decoding.max_length))
         for piece, past in (tokens[:-1], 0), (tokens[-1:], len(tokens) - 1):
             if len(piece) and all(results):
-                given = (piece, past, *cache)
+                given = (piece, past, *[1] * decoding.takes_rows, *cache)
                 results.append(validate(decoder.model, step, given, float_model=plain))
                 decoder.model(*given)
     return replace(

@@ -30,16 +30,20 @@ _PIECE, _TYPICAL_TOKENS = 256, 96
 
 
 class _TracedStep(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module, layers: Layers) -> None:
+    def __init__(self, model: torch.nn.Module, layers: Layers, cache_dtype: str | None) -> None:
         super().__init__()
         self.lm, self._layers = model, layers
+        self._cache_dtype = cache_dtype and getattr(torch, cache_dtype)
 
-    def forward(self, tokens: torch.Tensor, past: int) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor, past: int, rows: int) -> torch.Tensor:
+        def append(role: int, new: torch.Tensor) -> torch.Tensor:
+            return markers.cached(new.to(self._cache_dtype or new.dtype), past, role).to(new.dtype)
+
         self._layers.begin()
-        return last_logits(self.lm, tokens, past, lambda role, new: markers.cached(new, past, role))
+        return last_logits(self.lm, tokens, past, rows, append)
 
 
-def capture(model: Any, max_length: int | None) -> Captured:
+def capture(model: Any, max_length: int | None, cache_dtype: str | None = None) -> Captured:
     config = getattr(model, "config", None)
     if not hasattr(model, "get_input_embeddings") or getattr(config, "is_encoder_decoder", True):
         raise InputError(
@@ -48,10 +52,11 @@ def capture(model: Any, max_length: int | None) -> Captured:
         )
     length, layers = _checked_length(model, max_length), Layers(model)
     with tabulated(model, length) as switch:
-        captured = _traced(_TracedStep(model, layers), layers, length)
+        captured = _traced(_TracedStep(model, layers, cache_dtype), layers, length)
     _require_every_size(captured.graph, length)
     tokens = model.get_input_embeddings().weight.shape[0]
-    return _with_cache(captured, Decoding(length, tokens, _PIECE, switch, _defaults(model)))
+    decoding = Decoding(length, tokens, _PIECE, switch, _defaults(model), takes_rows=True)
+    return _with_cache(captured, decoding)
 
 
 def _defaults(model: Any) -> tuple[tuple[str, Any], ...]:
@@ -64,8 +69,9 @@ def _defaults(model: Any) -> tuple[tuple[str, Any], ...]:
 
 def _require_every_size(graph: Graph, length: int) -> None:
     """A step has no other trace to fall back on, so what it cannot take is refused now."""
-    for count, past in (1, 0), (1, 1), (2, 0), (1, length - 1), (length, 0):
-        sizes = Substitution(dict(zip(graph.hints, (count, past), strict=False)))
+    calls = (1, 0, 1), (1, 1, 1), (2, 0, 1), (2, 0, 2), (1, length - 1, 1), (length, 0, length)
+    for count, past, rows in calls:
+        sizes = Substitution(dict(zip(graph.hints, (count, past, rows), strict=False)))
         for condition in graph.conditions if count + past <= length else ():
             if isinstance(margin := sizes(condition.margin), int) and margin < 0:
                 raise UnsupportedError(
@@ -87,9 +93,9 @@ def _checked_length(model: Any, given: int | None) -> int:
 
 
 def _traced(step: _TracedStep, layers: Layers, length: int) -> Captured:
-    count = max(min(_TYPICAL_TOKENS, length // 2), 2)
-    examples = torch.zeros(count, dtype=torch.int64), max(count // 2, 3)
-    shapes = {0: Dim.DYNAMIC}, Dim.DYNAMIC
+    count = max(min(_TYPICAL_TOKENS, length // 2), 4)
+    examples = torch.zeros(count, dtype=torch.int64), max(count // 2, 3), 2
+    shapes = {0: Dim.DYNAMIC}, Dim.DYNAMIC, Dim.DYNAMIC
     if layers.can_repeat:
         # Whatever fails here is either a layer that cannot be repeated, or fails again below.
         with suppress(UnsupportedError), layers.traced_once():

@@ -1,4 +1,4 @@
-"""One step of a language model: new tokens and a cache in, and the last token's logits out."""
+"""One step of a language model: new tokens and a cache in, and the last tokens' logits out."""
 
 from __future__ import annotations
 
@@ -32,11 +32,14 @@ class _Cache:
         return self._append(0, keys), self._append(1, values)
 
 
-def last_logits(model: Any, tokens: torch.Tensor, past: int, append: Append) -> torch.Tensor:
+def last_logits(
+    model: Any, tokens: torch.Tensor, past: int, rows: int, append: Append
+) -> torch.Tensor:
+    """The passes leave out the work that only the other rows need."""
     known = inspect.signature(model.forward).parameters
     options = {"cache" if "cache" in known else "past_key_values": _Cache(past, append)}
-    options |= {"logits_to_keep": 1} if "logits_to_keep" in known else {}  # type: ignore[dict-item]
-    return model(tokens[None], use_cache=True, return_dict=True, **options).logits[0, -1].float()
+    logits = model(tokens[None], use_cache=True, return_dict=True, **options).logits[0]
+    return logits.narrow(0, tokens.shape[0] - rows, rows).float()
 
 
 class EagerStep(torch.nn.Module):
@@ -46,12 +49,15 @@ class EagerStep(torch.nn.Module):
         super().__init__()
         self.lm = model
 
-    def forward(self, tokens: torch.Tensor, past: int, *cache: torch.Tensor) -> torch.Tensor:
-        buffers, end = iter(cache), past + len(tokens)
+    def forward(self, tokens: torch.Tensor, past: int, *rest: Any) -> torch.Tensor:
+        """A step from before `all_logits` takes no number of rows, and gives a vector."""
+        rows = None if isinstance(rest[0], torch.Tensor) else rest[0]
+        buffers, end = iter(rest[rows is not None :]), past + len(tokens)
 
         def append(_: int, new: torch.Tensor) -> torch.Tensor:
             buffer = next(buffers)
             buffer[:, :, past:end] = new
-            return buffer[:, :, :end]
+            return buffer[:, :, :end].to(new.dtype)
 
-        return last_logits(self.lm, tokens, past, append)
+        logits = last_logits(self.lm, tokens, past, rows or 1, append)
+        return logits[0] if rows is None else logits

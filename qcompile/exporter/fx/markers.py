@@ -34,7 +34,7 @@ def quantized_dtype(codes: torch.dtype) -> torch.dtype:
     return dtype
 
 
-def _define(schema: str, fake: Callable[..., Any], eager: Callable[..., Any] | None = None) -> Any:
+def define(schema: str, fake: Callable[..., Any], eager: Callable[..., Any] | None = None) -> Any:
     name = _library.define(schema)
     _library.impl(name, fake, "Meta")
     if eager is not None:
@@ -55,33 +55,31 @@ def _nearest(x: torch.Tensor, size: Any, factors: Any, exact: bool) -> torch.Ten
     return F.interpolate(x, size, factors, "nearest-exact" if exact else "nearest")
 
 
-native = _define("native(Tensor codes, Tensor scale, Tensor zero, int? axis) -> Tensor", _stand_in)
-quantize = _define(
+native = define("native(Tensor codes, Tensor scale, Tensor zero, int? axis) -> Tensor", _stand_in)
+quantize = define(
     "quantize(Tensor x, Tensor scale, Tensor zero, int? axis, ScalarType codes) -> Tensor",
     _stand_in,
 )
-dequantize = _define("dequantize(Tensor x) -> Tensor", _stand_in, torch.dequantize)
-codes = _define(
+dequantize = define("dequantize(Tensor x) -> Tensor", _stand_in, torch.dequantize)
+codes = define(
     "codes(Tensor x, ScalarType dtype) -> Tensor", lambda x, dtype: torch.empty_like(x, dtype=dtype)
 )
-parameters = _define(
-    "parameters(Tensor x, int? axis, bool floats) -> (Tensor, Tensor)", _parameters
-)
-fma = _define("fma(Tensor a, Tensor b, Tensor c) -> Tensor", _stand_in)
+parameters = define("parameters(Tensor x, int? axis, bool floats) -> (Tensor, Tensor)", _parameters)
+fma = define("fma(Tensor a, Tensor b, Tensor c) -> Tensor", _stand_in)
 # Torch's own decomposition of nearest upsampling picks other pixels than its kernels do.
-nearest = _define(
+nearest = define(
     "nearest(Tensor x, SymInt[]? size, float[]? factors, bool exact) -> Tensor", _nearest, _nearest
 )
 # Unlike `min` and `max`, it takes an empty tensor, whose extremes are infinite.
-extreme = _define("extreme(Tensor x, str function) -> Tensor", lambda x, _: x.new_empty(()))
-scaled_codes = _define(
+extreme = define("extreme(Tensor x, str function) -> Tensor", lambda x, _: x.new_empty(()))
+scaled_codes = define(
     "scaled_codes(Tensor codes, Tensor scale, Tensor bias, bool misread) -> Tensor", _stand_in
 )
-sum_bags = _define(
+sum_bags = define(
     "sum_bags(Tensor rows, Tensor offsets, bool has_end) -> Tensor",
     lambda rows, offsets, has_end: rows.new_empty(offsets.shape[0] - has_end, rows.shape[1]),
 )
-recurrent = _define(
+recurrent = define(
     "recurrent(Tensor x, Tensor[] first, Tensor for_input, Tensor for_state, Tensor? input_bias, "
     "Tensor? state_bias, Tensor? projection, Tensor? lengths, str kind, bool reverse, int top) "
     "-> Tensor[]",
@@ -91,15 +89,15 @@ recurrent = _define(
     ],
 )
 # Torch's own rule for sizes takes only bfloat16, though its kernels take more.
-grouped = _define(
+grouped = define(
     "grouped(Tensor rows, Tensor weights, Tensor ends) -> Tensor",
     lambda rows, weights, _: rows.new_empty(rows.shape[0], weights.shape[2]),
 )
-cached = _define(
+cached = define(
     "cached(Tensor new, SymInt past, int role) -> Tensor",
     lambda new, past, _: new.new_empty(*new.shape[:2], past + new.shape[2], new.shape[3]),
 )
-layer_edge = _define(
+layer_edge = define(
     "layer_edge(Tensor hidden, int layer, str kind) -> Tensor", lambda x, *_: x.new_empty(x.shape)
 )
 _library.define("suppress(Tensor boxes, Tensor scores, Tensor classes, float overlap) -> Tensor")
@@ -113,5 +111,5 @@ torch.library.register_fake(
 suppress = torch.ops.qcompile.suppress.default
 
 # For validation: marks the operands of a numbered call, and then its results.
-record = _define("record(Tensor[] tensors, int number) -> ()", lambda *_: None, lambda *_: None)
+record = define("record(Tensor[] tensors, int number) -> ()", lambda *_: None, lambda *_: None)
 torch.fx.has_side_effect(record)

@@ -45,3 +45,4 @@ from qcompile.ir.ops.quantization import (
 from qcompile.ir.ops.reduction import Reduce, Running, SumSegments
 from qcompile.ir.ops.selection import Bisect, TopK
 from qcompile.ir.ops.sources import Constant, Input, Iota, Size
+from qcompile.ir.ops.unpacking import Bits, Unpack

@@ -14,7 +14,7 @@ from qcompile.host.processor import usable_cpus
 from qcompile.lowering.backend import Linker
 from qcompile.lowering.codegen.llvm import LlvmCode, Processor, write_object
 from qcompile.lowering.planning.kernel import Launch, Routine
-from qcompile.lowering.progress import with_progress
+from qcompile.progress import with_progress
 from qcompile.runtime import frame
 
 KERNEL_PREFIX = "qcompile_kernel_"

@@ -29,7 +29,7 @@ from qcompile.lowering.planning.plan import (
 )
 from qcompile.lowering.planning.weights import plan_weights
 from qcompile.lowering.planning.writes import fuse, in_place_outputs
-from qcompile.lowering.progress import with_progress
+from qcompile.progress import with_progress
 
 # Takes a stored node, the nodes that hold its results, and all the nodes that are stored.
 Lower = Callable[[Node, Sequence[Node], Container[Node]], LoweredKernel]

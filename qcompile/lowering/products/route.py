@@ -89,7 +89,7 @@ def prepare_products(model: Graph, routes: Sequence[Route]) -> tuple[Graph, set[
             """For the weights that no route has taken."""
             if old in lookups:
                 node = lookups[old](node.inputs[1])
-            elif isinstance(node.op, ops.DecodeWeights):
+            elif isinstance(node.op, ops.DecodeWeights | ops.Unpack):
                 node = spelled_out(node)
             shared.stored.update([node] * (old in shared.stored))
             return node

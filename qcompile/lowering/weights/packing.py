@@ -20,18 +20,19 @@ def pack(weights: NarrowWeights, layout: Layout) -> Array:
     panels = -(-weights.columns // layout.columns)
     packed = np.zeros((panels, layout.panel_bytes), U8)
     for part, held in enumerate(weights.parts):
-        numbers = held.view(f"u{held.itemsize}")
-        origin = numbers.dtype.type(layout.origin(part) % 256)
+        word = np.dtype(f"u{held.itemsize}")
+        origin = word.type(layout.origin(part) % 256)
         # The four codes of a quad move as one word.
         run = QUAD if part == 0 and layout.order is Order.QUADS else 1
         planes = list(layout.planes(part))
         length = max(len(plane.along) for plane in planes)
-        moves = [_moves(plane, length, run, run * numbers.itemsize) for plane in planes]
+        moves = [_moves(plane, length, run, run * word.itemsize) for plane in planes]
         together = max(_NUMBERS_TOGETHER // (length * layout.columns), 1)
         for first in range(0, panels, together):
-            target = packed[first : first + together].view(f"u{run * numbers.itemsize}")
-            given = numbers[first * layout.columns : (first + together) * layout.columns]
-            filled = np.zeros((len(target) * layout.columns, length), numbers.dtype)
+            target = packed[first : first + together].view(f"u{run * word.itemsize}")
+            start, stop = first * layout.columns, (first + together) * layout.columns
+            given = weights.rows(part, start, stop).view(word)
+            filled = np.zeros((len(target) * layout.columns, length), word)
             np.subtract(given, origin, out=filled[: len(given), : given.shape[1]])
             source = filled.view(target.dtype).reshape(len(target), -1)
             for plane, (picks, places) in zip(planes, moves, strict=True):

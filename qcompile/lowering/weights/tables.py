@@ -45,6 +45,8 @@ def narrow_lookups(graph: Graph, packed: Sequence[Packed]) -> dict[Node, Callabl
 def _is_same(matrix: Node, table: Node) -> bool:
     if matrix is table or matrix.type != table.type:
         return matrix is table
+    if isinstance(matrix.op, ops.Unpack):
+        return matrix.op == table.op and _is_same(*matrix.inputs, *table.inputs)
     a, b = known_value(matrix), known_value(table)
     return a is not None and b is not None and is_same_array(a, b)
 

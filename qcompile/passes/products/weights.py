@@ -86,7 +86,11 @@ def move_rows_first(node: Node) -> Node | None:
     while isinstance(real.op, ops.Cast):
         casts.append(real.op)
         real = real.inputs[0]
-    if not isinstance(real.op, ops.DecodeWeights) or node.shape[-1:] != real.shape[-1:]:
+    # A lookup stays after `Unpack`, where lowering can tell that a product has the same table.
+    is_packed = isinstance(real.op, ops.Unpack) and not indices
+    if not (isinstance(real.op, ops.DecodeWeights) or is_packed):
+        return None
+    if node.shape[-1:] != real.shape[-1:]:
         return None
     if isinstance(op, ops.Reshape):
         parts = [build.reshape(x, (*node.shape[:-1], x.shape[-1])) for x in real.inputs]

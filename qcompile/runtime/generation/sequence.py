@@ -49,23 +49,28 @@ class Sequence:
                     other._cache[at][used] = self._cache[at][used]
         return other
 
-    def advance(self, new: Array) -> Array:
-        """Gives the logits after the last token. A call that fails adds none."""
+    def advance(self, new: Array, rows: int = 1) -> Array:
+        """Gives the logits after each of the last `rows` tokens. A call that fails adds none."""
         with self._lock():
-            return self._advanced(new)
+            return self._advanced(new, rows)
 
-    def _advanced(self, new: Array) -> Array:
+    def _advanced(self, new: Array, rows: int) -> Array:
         decoding, length = self._decoding, len(self.tokens)
         require_room(decoding.max_length, length, len(new))
         switch = math.inf if decoding.switch is None else decoding.switch
         if (length + len(new) > switch) != self._is_long:
             self._cached, self._is_long = 0, not self._is_long
-        past, logits = self._cached, np.empty(self._logit_count, np.float32)
+        past, logits = self._cached, np.empty((rows, self._logit_count), np.float32)
         rest = new if past == length else np.concatenate([self.tokens[past:], new])
         # A step takes the long factors only if it ends past the switch.
         first = max(int(switch) + 1 - past, 0) if self._is_long else 0
-        for piece in _pieces(rest, first, decoding.piece):
-            self._run(piece, past, logits)
+        most = decoding.piece if decoding.takes_rows or rows == 1 else 1
+        for piece in _pieces(rest, first, most):
+            # A piece before the wanted rows still gives one, which a later piece writes over.
+            stop = max(past + len(piece) - (length + len(new) - rows), 1)
+            count = min(stop, len(piece)) if decoding.takes_rows else 1
+            sizes = (len(piece), past, count)[: 2 + decoding.takes_rows]
+            self._run(piece, sizes, logits[stop - count : stop])
             past += len(piece)
         self.tokens += new.tolist()
         self._cached = past
@@ -73,25 +78,23 @@ class Sequence:
 
     @cached_property
     def _logit_count(self) -> int:
-        return self._step.entry.program.layout.output_shapes[0][0] or 0
+        return self._step.entry.program.layout.output_shapes[0][-1] or 0
 
     @cached_property
-    def _run(self) -> Callable[[Array, int, Array], object]:
+    def _run(self) -> Callable[[Array, tuple[int, ...], Array], object]:
         """A token leaves Python's own data out of cache, so the call is laid out ahead."""
         runner, cache, address = self._step.runner, self._cache, NumpyTensors.address
         if isinstance(runner, CpuRunner) and self._step.entry.program.layout.stages == 1:
             step = runner.stepping(list(map(address, cache)))
-            return lambda tokens, past, logits: step(
-                (len(tokens), past), address(tokens), address(logits)
-            )
+            return lambda tokens, sizes, logits: step(sizes, address(tokens), address(logits))
         held: Callable[[], list[Any]] = (
             runner.kept(cache) if isinstance(runner, DeviceRunner) else lambda: cache
         )
         if isinstance(runner, DeviceRunner) and self._step.entry.program.layout.stages == 1:
             on_gpu = runner.stepping(held)
-            return lambda tokens, past, logits: on_gpu((len(tokens), past), tokens, logits)
-        return lambda tokens, past, logits: runner.execute(
-            runner.sizes([len(tokens), past]),
+            return lambda tokens, sizes, logits: on_gpu(sizes, tokens, logits)
+        return lambda tokens, sizes, logits: runner.execute(
+            runner.sizes(sizes),
             [tokens, *held()],
             lambda _: [logits, *held()],
             NumpyTensors,

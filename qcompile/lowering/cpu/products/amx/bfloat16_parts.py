@@ -40,7 +40,8 @@ def _values(weights: NarrowWeights) -> Array:
     """All that a code may stand for, before its zero point and scale."""
     number, codes = weights.form.codes, weights.parts[0]
     if isinstance(number, Integers):
-        return np.arange(int(codes.min()), int(codes.max()) + 1, dtype=F32)
+        low, high = weights.code_limits()
+        return np.arange(low, high + 1, dtype=F32)
     return np.array(number.levels, F32) if isinstance(number, Table) else number.values(codes)
 
 

@@ -50,7 +50,7 @@ class MatrixGroupedRoute(GroupedRoute):
         assert whole is not None
         if whole.table is not None:  # its levels are int8
             return found
-        most = int(weights.parts[0].max()) - weights.zeros.min()
+        most = weights.code_limits()[1] - weights.zeros.min()
         return found if most <= 127 and weights.zeros.max() - whole.origin <= 128 else None
 
     def shared_zero(self, data: Data, layout: Layout) -> int | None:

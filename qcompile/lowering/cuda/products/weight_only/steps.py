@@ -141,7 +141,7 @@ def arranged(weights: NarrowWeights, operands: DType) -> Arranged:
     given = {id(held): node for held, node in zip(weights.parts, weights.nodes, strict=True)}
     nodes = [given.get(id(held)) or build.constant(held) for held in parts]
     steps = replace(steps, layout=replace(layout, form=form))
-    return Arranged(steps, NarrowWeights(form, parts, nodes), column_scales)
+    return Arranged(steps, NarrowWeights(form, parts, nodes, weights.unpack), column_scales)
 
 
 def _aligned(part: Part, held: Array, terms: int) -> tuple[Part, Array]:

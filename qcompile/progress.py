@@ -1,4 +1,4 @@
-"""A progress bar for long builds. It shows only on a terminal."""
+"""A progress bar for long work. It shows only on a terminal."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ Item = TypeVar("Item")
 _QUIET_SECONDS = 0.5
 
 
-def with_progress(items: Iterable[Item], count: int, doing: str) -> Iterable[Item]:
+def with_progress(
+    items: Iterable[Item], count: int, doing: str, unit: str = "kernel"
+) -> Iterable[Item]:
     if count < 8:
         return items
     return tqdm(
@@ -21,5 +23,5 @@ def with_progress(items: Iterable[Item], count: int, doing: str) -> Iterable[Ite
         leave=False,
         disable=None,
         delay=_QUIET_SECONDS,
-        unit="kernel",
+        unit=unit,
     )

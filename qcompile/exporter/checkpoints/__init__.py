@@ -1,0 +1,1 @@
+"""Reads quantized checkpoints into transformers models. It knows nothing of kernels."""

@@ -1,0 +1,1 @@
+"""Checkpoints in transformers' own form: a config, and safetensors files."""

@@ -1,0 +1,129 @@
+"""Gives a GGUF file's tensors the names and the order that transformers' model has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import gguf
+import torch
+import transformers
+
+from qcompile.errors import InputError
+from qcompile.exporter.checkpoints import assembly
+from qcompile.exporter.checkpoints.blame import reading
+from qcompile.exporter.checkpoints.gguf_files import configs
+from qcompile.exporter.checkpoints.gguf_files.files import Stored, contents
+from qcompile.exporter.checkpoints.sources import Checkpoint
+from qcompile.exporter.checkpoints.weights.tensor import PackedWeight
+from qcompile.progress import with_progress
+
+_ARCHITECTURES = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
+_END_KEYS = ("eos", "eot", "eom")
+# A chat's turn ends in one of these, which files often leave out of their keys.
+_END_WORDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>")
+_END_WORDS += ("<|end_of_text|>", "<eos>")  # type: ignore[assignment]
+# These vocabularies take digits one at a time, which transformers does not know.
+_SINGLE_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
+
+
+def _with_rows(x: torch.Tensor, pick: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    return (
+        x.with_rows(lambda rows: pick(rows).contiguous())
+        if isinstance(x, PackedWeight)
+        else pick(x)
+    )
+
+
+class _Tensors:
+    def __init__(self, header: configs.Header, config: Any) -> None:
+        self._architecture, self._config = header.architecture, config
+        self._stored = header.tensors
+        self.unused = set(header.tensors) - {*configs.ROTARY_FACTORS.values()}
+        self._names = gguf.get_tensor_name_map(
+            _ARCHITECTURES[header.architecture], config.num_hidden_layers
+        )
+
+    def read(self, name: str, *shape: int) -> torch.Tensor:
+        if name not in self._stored:
+            raise InputError(f"it lacks the tensor {name!r}")
+        stored: Stored = self._stored[name]
+        if [n for n in stored.shape if n != 1] != [n for n in shape if n != 1]:
+            with reading(stored.file, name):
+                raise InputError(f"it is {list(stored.shape)}, but the keys call for {list(shape)}")
+        self.unused.discard(name)
+        return stored._replace(shape=shape).read()
+
+    def parameter(self, key: str, shape: torch.Size) -> torch.Tensor:
+        layer, _, role = (
+            key.rpartition(".") if key.endswith((".weight", ".bias")) else (key, 0, "weight")
+        )
+        name = f"{self._names.get_name(layer) or layer}.{role}"
+        block, _, kind = name.removesuffix(f".{role}").rpartition(".")
+        if name in self._stored:
+            x = self.read(name, *shape)
+        elif kind == "ffn_gate_up_exps":
+            half = shape[0], shape[1] // 2, shape[2]
+            x = torch.cat(
+                [self.read(f"{block}.ffn_{x}_exps.{role}", *half) for x in ("gate", "up")], 1
+            )
+        elif kind in ("attn_q", "attn_k", "attn_v") and f"{block}.attn_qkv.{role}" in self._stored:
+            x = self._of_three(f"{block}.attn_qkv.{role}", "qkv".index(kind[-1]), shape)
+        else:
+            x = torch.zeros(shape) if role == "bias" else self.read(name, *shape)
+        if self._architecture == "llama" and kind in ("attn_q", "attn_k"):
+            # llama.cpp rotates neighbouring pairs, and transformers the two halves of a head.
+            pairs = -1, self._config.head_dim // 2, 2
+            return _with_rows(
+                x, lambda rows: rows.unflatten(0, pairs).transpose(1, 2).flatten(0, 2)
+            )
+        is_raised = self._architecture.startswith("gemma") and kind.endswith("norm")
+        return x.float() - 1 if is_raised else x
+
+    def _of_three(self, name: str, which: int, shape: torch.Size) -> torch.Tensor:
+        config = self._config
+        heads = config.num_attention_heads, *[config.num_key_value_heads] * 2
+        sizes = [count * config.head_dim for count in heads]
+        whole = self.read(name, sum(sizes), *shape[1:])
+        return _with_rows(whole, lambda rows: rows.split(sizes)[which].clone())
+
+
+def load(checkpoint: Checkpoint, activations: str | None) -> assembly.Loaded:
+    keys, stored = contents(checkpoint.files)
+    header = configs.Header(keys, stored)
+    config = transformers.AutoConfig.for_model(**configs.settings_of(header))
+    outline = assembly.outline(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config)
+    tensors, wanted = _Tensors(header, config), list(outline.named_parameters())
+    values = {
+        key: tensors.parameter(key, x.shape)
+        for key, x in with_progress(wanted, len(wanted), "reading", "tensor")
+    }
+    divisors = None
+    if configs.ROTARY_DIVISORS in stored:
+        divisors = tensors.read(configs.ROTARY_DIVISORS, len(outline.model.rotary_emb.inv_freq))
+    if tensors.unused:
+        name = min(tensors.unused)
+        raise InputError(f"its tensor {name!r} has no place in a {header.architecture} model")
+    model = assembly.filled(outline, values, activations or "int8")
+    for frequencies in model.model.rotary_emb.buffers() if divisors is not None else ():
+        frequencies /= divisors
+    tokenizer = _tokenizer(checkpoint, keys)
+    ends = [keys.get(f"tokenizer.ggml.{x}_token_id") for x in _END_KEYS]
+    ends += map(tokenizer.get_added_vocab().get, _END_WORDS) if tokenizer else []
+    model.generation_config.eos_token_id = [x for x in dict.fromkeys(ends) if x is not None] or None
+    model.generation_config.bos_token_id = keys.get("tokenizer.ggml.bos_token_id")
+    return assembly.Loaded(model, lambda: tokenizer)
+
+
+def _tokenizer(checkpoint: Checkpoint, keys: dict[str, Any]) -> Any:
+    from tokenizers import pre_tokenizers
+
+    if keys.get("tokenizer.ggml.model") not in ("gpt2", "llama"):
+        return None
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(
+        checkpoint.path.parent, gguf_file=checkpoint.path.name
+    )
+    if keys.get("tokenizer.ggml.pre") in _SINGLE_DIGITS:
+        backend, digits = tokenizer.backend_tokenizer, pre_tokenizers.Digits(True)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
+    return tokenizer
