@@ -38,7 +38,7 @@ def test_embedding_lookup_offline(tmp_path):
 
 def test_native_tensors():
     output = output_of("native_tensors.py")
-    assert output.count("ok: ") == 2 and "per_channel_affine [1, 4, 32, 32] by slice+tile" in output
+    assert output.count("\nok") == 2 and "per_channel_affine [1, 4, 32, 32] by slice+tile" in output
 
 
 def test_classify_photos():

@@ -228,5 +228,5 @@ def test_the_two_distributions_have_one_version_and_agree_on_dependencies():
         tomllib.loads((x / "pyproject.toml").read_text())["project"]
         for x in (root, root / "runtime")
     )
-    assert full["version"] == small["version"]
+    assert full["dynamic"] == small["dynamic"] == ["version"]
     assert set(small["dependencies"]) < set(full["dependencies"])

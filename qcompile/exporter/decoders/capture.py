@@ -45,7 +45,8 @@ class _TracedStep(torch.nn.Module):
 
 def capture(model: Any, max_length: int | None, cache_dtype: str | None = None) -> Captured:
     config = getattr(model, "config", None)
-    if not hasattr(model, "get_input_embeddings") or getattr(config, "is_encoder_decoder", True):
+    generates = hasattr(model, "can_generate") and model.can_generate()
+    if not generates or getattr(config, "is_encoder_decoder", True):
         raise InputError(
             "compile_decoder takes a causal language model from transformers, not a "
             + type(model).__name__

@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from qcompile.ir import build, ops
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Shape, product
-from qcompile.ir.types import I64
+from qcompile.ir.types import F32, I64
+
+_FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
+# The normal quantiles of QLoRA (Dettmers and others, 2023).
+_NF4 = (
+    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+)
+LEVELS = {"fp4": np.concatenate([_FP4, -_FP4]).astype(F32), "nf4": np.array(_NF4, F32)}
 
 
 def looked_up(levels: Node, codes: Node) -> Node:

@@ -21,7 +21,7 @@ from qcompile.ir.formats import (
     WeightFormat,
 )
 from qcompile.ir.graph import Node
-from qcompile.ir.polynomial import coefficient
+from qcompile.ir.polynomial import Shape, coefficient
 from qcompile.ir.types import BF16, F16, F32, I8, U8, Array, is_float, is_integer, limits
 from qcompile.ir.views import origin_of, repeats, unrounded
 
@@ -158,8 +158,10 @@ def _spelled(node: Node) -> _Spelled | None:
         may_wrap = node.op.difference.itemsize < 4 and zero.values.any()
         return None if may_wrap else _Spelled(codes, None, scale, zero)
     if node.op in (ops.Math("mul"), ops.Math("add")):
-        inner = _spelled(node.inputs[0])
-        if inner is None or inner.offset or not (other := _parameter(node.inputs[1])):
+        # GPTQ's layers write the scale first, and 16-bit scales could be taken for weights.
+        real, factor = node.inputs[:: -1 if _is_widened(node.inputs[1], node.shape) else 1]
+        inner = _spelled(real)
+        if inner is None or inner.offset or not (other := _parameter(factor)):
             return None
         if node.op == ops.Math("add"):
             is_code = is_integer(inner.codes.dtype) and not isinstance(inner.number, Floats)
@@ -170,6 +172,14 @@ def _spelled(node: Node) -> _Spelled | None:
     if node.op == _TURN and isinstance((rows := unrounded(node.inputs[0])).op, ops.Elementwise):
         return _spelled(rows.with_inputs(*(_TURN(x) if x.rank else x for x in rows.inputs)))
     return _looked_up(node)
+
+
+def _is_widened(node: Node, shape: Shape) -> bool:
+    """Whether it is a code for each weight, as a float."""
+    node = unrounded(node)
+    return (
+        node.shape == shape and isinstance(node.op, ops.Cast) and node.inputs[0].dtype in (U8, I8)
+    )
 
 
 def _looked_up(node: Node) -> _Spelled | None:

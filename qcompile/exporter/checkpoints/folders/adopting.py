@@ -22,7 +22,7 @@ def adopted(model: torch.nn.Module) -> torch.nn.Module:
     for owner in (x for x in model.modules() if "hf_quantizer" in vars(x)):
         given = owner.config.quantization_config  # type: ignore[union-attr]
         settings = given if isinstance(given, dict) else given.to_dict()  # type: ignore[union-attr, operator]
-        name = getattr(kind := settings.get("quant_method"), "value", kind)
+        name = str(getattr(kind := settings.get("quant_method"), "value", kind))
         for path, module in owner.named_modules() if name in METHODS else ():
             with reading(owner.name_or_path or "the model", path):  # type: ignore[arg-type]
                 if layer := _plain(path, module, METHODS[name], settings, owner.dtype):
@@ -36,6 +36,10 @@ def adopted(model: torch.nn.Module) -> torch.nn.Module:
         vars(module).pop("hf_quantizer", None)
         if hook := vars(module).pop("ct_decompress_hook", None):
             hook.remove()
+        if "_original_forward_func" in vars(module):
+            from compressed_tensors.offload.module import remove_module_offload
+
+            remove_module_offload(module, onload_tensors=True)
     return other
 
 
@@ -54,7 +58,7 @@ def _plain(
         vars(layer).update(_parameters={}, _buffers=dict(module.named_buffers()))
         vars(layer).pop("forward", None)
     else:
-        layer = torch.nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+        layer = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
         if (bias := tensors.get(f"{path}.bias")) is not None:
             layer.bias = torch.nn.Parameter(bias.to(device, dtype), False)
     layer.weight = torch.nn.Parameter(weight, False)

@@ -33,14 +33,14 @@ def as_packed(x: Any) -> Any:
         return x
     if getattr(x, "act_pre_scale", None) is not None:
         raise UnsupportedError("a layer scales its activations, so they must be left as stated")
-    block = x.block_size or (0, 0)
+    block: Any = x.block_size or (0, 0)
     if x.qdata.is_floating_point():
         number = building.FLOATS[x.qdata.dtype]
-        return building.scaled(building.held(x.qdata), number, None, x.scale, block=tuple(block))
+        return building.scaled(building.held(x.qdata), number, None, x.scale, block=block)
     bits = int(str(getattr(x, "target_dtype", torch.int8)).removeprefix("torch.int"))
     zeros = None if x.zero_point is None else (x.zero_point.to(torch.int8), Integers(8, -128))
     scales = x.scale.reshape(-(-x.shape[0] // block[0]), -1)
     weight: PackedWeight = building.scaled(
-        x.qdata, Integers(bits, -(1 << bits - 1)), None, scales, zeros, tuple(block)
+        x.qdata, Integers(bits, -(1 << bits - 1)), None, scales, zeros, block
     )
     return weight

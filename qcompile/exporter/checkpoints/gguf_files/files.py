@@ -69,7 +69,7 @@ class _Reader(gguf.GGUFReader):
         found = []
         for field in fields:
             with reading(self._file, field.name):
-                _require_known(*field.parts[3:5], len(self.data))
+                _require_known(field.parts[3], field.parts[4], len(self.data))
                 super()._build_tensors(int(start_offs), [field])
             found += self.tensors
         self.tensors = found

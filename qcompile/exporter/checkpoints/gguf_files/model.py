@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,19 +13,13 @@ import transformers
 from qcompile.errors import InputError
 from qcompile.exporter.checkpoints import assembly
 from qcompile.exporter.checkpoints.blame import reading
-from qcompile.exporter.checkpoints.gguf_files import configs
+from qcompile.exporter.checkpoints.gguf_files import configs, vocabulary
 from qcompile.exporter.checkpoints.gguf_files.files import Stored, contents
 from qcompile.exporter.checkpoints.sources import Checkpoint
 from qcompile.exporter.checkpoints.weights.tensor import PackedWeight
 from qcompile.progress import with_progress
 
 _ARCHITECTURES = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
-_END_KEYS = ("eos", "eot", "eom")
-# A chat's turn ends in one of these, which files often leave out of their keys.
-_END_WORDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>")
-_END_WORDS += ("<|end_of_text|>", "<eos>")  # type: ignore[assignment]
-# These vocabularies take digits one at a time, which transformers does not know.
-_SINGLE_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
 
 
 def _with_rows(x: torch.Tensor, pick: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
@@ -58,6 +53,8 @@ class _Tensors:
         layer, _, role = (
             key.rpartition(".") if key.endswith((".weight", ".bias")) else (key, 0, "weight")
         )
+        if found := re.fullmatch(r".*\.(\d+)\.mlp\.experts\.gate_up_proj", layer):
+            layer = f"blk.{found[1]}.ffn_gate_up_exps"  # gguf knows it only for later architectures
         name = f"{self._names.get_name(layer) or layer}.{role}"
         block, _, kind = name.removesuffix(f".{role}").rpartition(".")
         if name in self._stored:
@@ -107,23 +104,7 @@ def load(checkpoint: Checkpoint, activations: str | None) -> assembly.Loaded:
     model = assembly.filled(outline, values, activations or "int8")
     for frequencies in model.model.rotary_emb.buffers() if divisors is not None else ():
         frequencies /= divisors
-    tokenizer = _tokenizer(checkpoint, keys)
-    ends = [keys.get(f"tokenizer.ggml.{x}_token_id") for x in _END_KEYS]
-    ends += map(tokenizer.get_added_vocab().get, _END_WORDS) if tokenizer else []
-    model.generation_config.eos_token_id = [x for x in dict.fromkeys(ends) if x is not None] or None
+    tokenizer = vocabulary.tokenizer_of(checkpoint.path, keys)
+    model.generation_config.eos_token_id = vocabulary.end_tokens(keys, tokenizer) or None
     model.generation_config.bos_token_id = keys.get("tokenizer.ggml.bos_token_id")
     return assembly.Loaded(model, lambda: tokenizer)
-
-
-def _tokenizer(checkpoint: Checkpoint, keys: dict[str, Any]) -> Any:
-    from tokenizers import pre_tokenizers
-
-    if keys.get("tokenizer.ggml.model") not in ("gpt2", "llama"):
-        return None
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(
-        checkpoint.path.parent, gguf_file=checkpoint.path.name
-    )
-    if keys.get("tokenizer.ggml.pre") in _SINGLE_DIGITS:
-        backend, digits = tokenizer.backend_tokenizer, pre_tokenizers.Digits(True)
-        backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
-    return tokenizer

@@ -44,7 +44,7 @@ class PackedWeight(torch.Tensor):
     part_names: tuple[str, ...]
 
     @staticmethod
-    def __new__(cls: type, parts: Mapping[str, torch.Tensor], recipe: Recipe) -> Any:  # type: ignore[misc]
+    def __new__(cls: type, parts: Mapping[str, torch.Tensor], recipe: Recipe) -> Any:
         *outer, rows, _ = (first := parts["stored0"]).shape
         last = (recipe.coding.terms, rows) if recipe.is_turned else (rows, recipe.coding.terms)
         return make_wrapper_subclass(cls, (*outer, *last), dtype=recipe.dtype, device=first.device)

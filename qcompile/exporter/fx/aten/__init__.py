@@ -3,6 +3,7 @@
 from qcompile.exporter.fx.aten import (
     bags,
     bits,
+    bitsandbytes,
     contractions,
     counting,
     creation,

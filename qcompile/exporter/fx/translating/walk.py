@@ -149,8 +149,11 @@ class Translation:
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
         result = node.meta.get("val")
         if node.target is markers.record:
-            # Validation cannot give eager a complex operand.
+            # Validation cannot give eager a complex operand, or a view of a subclass.
             is_complex = has_complex([x.meta.get("val") for x in node.all_input_nodes])
+            if any(isinstance(x, Wrapper) for x in args[0]):
+                self._recorded[args[1]] = (), -1
+                return None
             if is_complex and args[1] not in self._recorded:
                 self._recorded[args[1]] = (), -1
             return self._record(*args)

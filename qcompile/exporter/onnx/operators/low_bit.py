@@ -8,7 +8,7 @@ import numpy as np
 
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.layers.precision import single
-from qcompile.exporter.layers.tables import blockwise, looked_up, nibbles
+from qcompile.exporter.layers.tables import LEVELS, blockwise, looked_up, nibbles
 from qcompile.exporter.onnx import values
 from qcompile.exporter.onnx.operators.products import matrix_product, transposed, with_bias
 from qcompile.exporter.onnx.operators.quantization import dequantized, spread
@@ -23,13 +23,6 @@ from qcompile.ir.polynomial import Dim, product
 from qcompile.ir.types import F32, I64, U8, expect, is_float
 
 _EIGHT_BIT_LEVEL = 4  # the `accuracy_level` that asks for 8-bit activations
-_FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
-# The normal quantiles of QLoRA (Dettmers and others, 2023).
-_NF4 = (
-    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
-    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
-)
-_LEVELS = {0: np.concatenate([_FP4, -_FP4]).astype(F32), 1: np.array(_NF4, F32)}
 
 
 def _unpacked(packed: Node, bits: int, count: Dim) -> Node:
@@ -128,7 +121,7 @@ def table_matmul(
     training_mode: int = 0,
     transB: Literal[1] = 1,  # ONNX Runtime's kernel and its schema disagree on the other
 ) -> Node:
-    codes, levels = nibbles(packed, (N, K)), _LEVELS[quant_type]
+    codes, levels = nibbles(packed, (N, K)), LEVELS["nf4" if quant_type else "fp4"]
     if K % block_size:  # then blocks run on from one row into the next
         real = looked_up(build.constant(levels), codes)
         weights = build.math("mul", real, blockwise(single(scales), block_size, (N, K)))
