@@ -2,20 +2,22 @@
 
 import time
 from functools import partial
+from itertools import count
 
 import torch
+import transformers
 from torchao import quantization as ao
 
 import qcompile
-from benchmarks.decoders import FORMATS, LENGTH, smollm
 from benchmarks.timing import chosen_rows, print_row, side_by_side
+from examples.generate_text import MODEL
 
-PROMPT, NEW = 32, 64
+PROMPT, NEW, LENGTH = 32, 64, 2048
 
 
 def measure(name: str) -> None:
-    model, (_, config) = smollm(), FORMATS[name]
-    ao.quantize_(model, config)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    ao.quantize_(model, ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32)))
     decoder, prompt = qcompile.compile_decoder(model, LENGTH), torch.arange(100, 100 + PROMPT)
     options = {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}
     model.forward = torch.compile(model.forward, backend="qcompile", options=options)
@@ -24,7 +26,11 @@ def measure(name: str) -> None:
     start = time.perf_counter()
     generate()
     seconds = time.perf_counter() - start
-    calls = {"generate": generate, "decoder": lambda: list(decoder.generate(prompt, NEW, []))}
+    prompts = (prompt + at for at in count())  # or the decoder would reuse their keys and values
+    calls = {
+        "generate": generate,
+        "decoder": lambda: list(decoder.generate(next(prompts), NEW, [])),
+    }
     ours, direct = (1e3 * NEW / ms for ms in side_by_side(calls).values())
     print_row([name, round(ours), round(direct), ours / direct, round(seconds)])
 

@@ -1,52 +1,143 @@
-"""Language models beside llama.cpp: prints a table in docs/benchmarks.md."""
+"""qcompile and llama.cpp on the same GGUF files: prints tables in docs/benchmarks.md."""
 
-import time
-from functools import partial
-from typing import Any
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from functools import cache, lru_cache, partial
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
 
-from torchao import quantization as ao
+import numpy as np
+import torch
+import transformers
 
 import qcompile
 from benchmarks import llama
-from benchmarks.decoders import FORMATS, LENGTH, smollm, wide
 from benchmarks.timing import chosen_rows, print_row, side_by_side
+from examples.generate_text import MODEL
 
-# The tokens in the cache, and the new ones.
-WORK = {"token after 32": (32, 1), "token after 1,900": (1900, 1), "prompt of 512": (0, 512)}
-ROWS = {
-    f"{make.__name__}, {name}": (make, *form)
-    for make in (smollm, wide)
-    for name, form in FORMATS.items()
+LENGTH, PIECE = 8192, 512
+TOKENS = np.random.default_rng(0).integers(100, 40000, 2 * LENGTH).tolist()
+FOLDER = tempfile.TemporaryDirectory()
+
+
+class Work(NamedTuple):
+    past: int
+    new: int
+    sequences: int = 1
+    cache_dtype: str | None = None
+
+
+def smollm() -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+
+
+def billion() -> Any:
+    """Llama 3.2 1B's layers and SmolLM2's vocabulary, with random weights."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    rest = {"vocab_size": 49152, "tie_word_embeddings": True, "max_position_embeddings": LENGTH}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **heads, **rest))
+
+
+MODELS = {"135M": smollm, "1.1B": billion}
+SINGLE = {"token": Work(32, 1), "prompt of 512": Work(0, 512)}
+MANY = {f"{count} sequences": Work(32, 1, count) for count in (4, 16)}
+LONG = {
+    "token after 7,000": Work(7000, 1),
+    "the same, int8 cache": Work(7000, 1, cache_dtype="int8"),
+    "256 after 7,000": Work(7000, 256),
 }
+SPEEDS = {
+    f"{file} | {label}": work
+    for file, works in {
+        "135M, Q4_0": SINGLE | MANY | LONG,
+        "135M, Q4_K_M": SINGLE,
+        "135M, Q8_0": SINGLE,
+        "1.1B, Q4_0": SINGLE,
+        "1.1B, Q4_K_M": SINGLE | MANY,
+    }.items()
+    for label, work in works.items()
+}
+ACCURACIES = [f"135M, {kind} | accuracy" for kind in ("Q4_0", "Q4_K_M", "Q8_0")]
 
 
-def run(decoder: Any, past: int, tokens: list[int]) -> None:
-    decoder.reset(past)
-    decoder(tokens)
+@cache
+def file_of(model: str, kind: str = "F32") -> Path:
+    path = Path(FOLDER.name, f"{model}-{kind}.gguf")
+    if kind == "F32":
+        llama.write_floats(MODELS[model]().requires_grad_(False), path)
+    else:
+        llama.quantize(file_of(model), path, kind)
+    return path
 
 
-def measure(name: str) -> None:
-    make, bits, config = ROWS[name]
-    model, tokens = make().eval(), list(range(100, 100 + LENGTH))
-    with llama.contexts(model, bits, LENGTH) as peers:
-        ao.quantize_(model, config)
-        start = time.perf_counter()
-        decoders = {"qcompile": qcompile.compile_decoder(model, LENGTH), **peers}
-        seconds = time.perf_counter() - start
-        for label, (past, count) in WORK.items():
-            for decoder in decoders.values() if past else ():
-                run(decoder, 0, tokens[:past])
-            calls = {who: partial(run, x, past, tokens[:count]) for who, x in decoders.items()}
-            rates = {who: 1e3 * count / ms for who, ms in side_by_side(calls).items()}
-            ours, best = rates.pop("qcompile"), max(rates.values())
-            print_row([name, label, round(ours), round(best), ours / best, round(seconds)])
+def file_in(row: str) -> Path:
+    return file_of(*row.partition(" |")[0].split(", "))
+
+
+@lru_cache(6)
+def decoder_of(path: Path, cache_dtype: str | None) -> Any:
+    return qcompile.compile_decoder(path, LENGTH, cache_dtype=cache_dtype)
+
+
+class Ours:
+    def __init__(self, decoder: Any, count: int) -> None:
+        self._decoder, self._sequences = decoder, [decoder.sequence() for _ in range(count)]
+
+    def step(self, past: int, texts: Sequence[Sequence[int]]) -> None:
+        for sequence in self._sequences:
+            sequence.reset(past)
+        self._decoder.step(dict(zip(self._sequences, texts, strict=True)))
+
+
+def measure_speed(row: str) -> None:
+    path, (past, new, count, cache_dtype) = file_in(row), SPEEDS[row]
+
+    def texts(start: int, length: int) -> list[list[int]]:
+        return [TOKENS[start + at :][:length] for at in range(count)]
+
+    with ExitStack() as stack:
+        runners: dict[str, Any] = {"qcompile": Ours(decoder_of(path, cache_dtype), count)}
+        for name in "plain", "flash":
+            peer = llama.Context(path, count, past + new, flash=name == "flash")
+            runners[name] = stack.enter_context(closing(peer))
+        for runner in runners.values():
+            for start in range(0, past, PIECE):
+                runner.step(start, texts(start, min(PIECE, past - start)))
+        calls = {who: partial(x.step, past, texts(past, new)) for who, x in runners.items()}
+        times = side_by_side(calls, *(7, 0.3, 5) if new == 1 else (3, 0.0, 3))
+    rates = {who: 1e3 * new * count / ms for who, ms in times.items()}
+    ours, best = rates.pop("qcompile"), max(rates.values())
+    print_row([row, round(ours), round(best), ours / best])
+
+
+def measure_accuracy(row: str) -> None:
+    """The mean KL divergence from the file's weights in float arithmetic."""
+    path = file_in(row)
+    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(topics["objects"])["input_ids"][
+        :PIECE
+    ]
+    exact = (
+        qcompile.from_pretrained(path, "float")(torch.tensor([tokens])).logits[0].log_softmax(-1)
+    )
+    results = [decoder_of(path, x).sequence()(tokens, all_logits=True) for x in (None, "int8")]
+    with closing(llama.Context(path, 1, PIECE, flash=True)) as peer:
+        results.append(peer.logits(tokens, exact.shape[1]))
+    gaps = (exact - torch.from_numpy(x).log_softmax(-1) for x in results)
+    print_row([row.partition(" |")[0], *(float((exact.exp() * x).sum(-1).mean()) for x in gaps)])
 
 
 def main() -> None:
-    names = chosen_rows(__doc__, ROWS)
-    print_row(["Model", "Work", "qcompile", "llama.cpp", "Ratio", "Cold compile, s"], header=True)
-    for name in names:
-        measure(name)
+    rows = chosen_rows(__doc__, [*SPEEDS, *ACCURACIES])
+    for known, measure, titles in (
+        (ACCURACIES, measure_accuracy, ["File", "qcompile", "With an int8 cache", "llama.cpp"]),
+        (SPEEDS, measure_speed, ["File", "Work", "qcompile", "llama.cpp", "Ratio"]),
+    ):
+        print_row(titles, header=True)
+        for row in (x for x in rows if x in known):
+            measure(row)
 
 
 if __name__ == "__main__":

@@ -1,80 +1,74 @@
-"""llama.cpp as a peer, on weights of the same shapes. Its logits are not comparable."""
+"""llama.cpp: it quantizes the benchmarks' GGUF files, and is the peer on them."""
 
 import ctypes
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import gguf
 import llama_cpp
+import numpy as np
 import torch
 
-KINDS = {4: llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0, 8: llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0}
+from tests.exporter.checkpoints import writing
+
 _QUIET = llama_cpp.llama_log_callback(lambda *_: None)
+llama_cpp.llama_log_set(_QUIET, None)
+llama_cpp.llama_backend_init()
 
 
-def _write(model: Any, path: Path) -> None:
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    for setting, value in {
-        writer.add_block_count: config.num_hidden_layers,
-        writer.add_context_length: config.max_position_embeddings,
-        writer.add_embedding_length: config.hidden_size,
-        writer.add_feed_forward_length: config.intermediate_size,
-        writer.add_head_count: config.num_attention_heads,
-        writer.add_head_count_kv: config.num_key_value_heads,
-        writer.add_layer_norm_rms_eps: config.rms_norm_eps,
-        writer.add_vocab_size: config.vocab_size,
-        writer.add_tokenizer_model: "none",
-    }.items():
-        setting(value)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, tensor in model.named_parameters():
-        writer.add_tensor(names.get_name(name, [".weight"]), tensor.detach().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+def write_floats(model: Any, path: Path) -> None:
+    file = writing.gguf.GGUFWriter(path, "llama")
+    for key, value in writing.keys_of(model.config).items():
+        (file.add_uint32 if isinstance(value, int) else file.add_float32)(f"llama.{key}", value)
+    file.add_vocab_size(model.config.vocab_size)
+    file.add_tokenizer_model("none")
+    for name, (data, _) in writing.tensors_of(model, "llama", quantizes=False).items():
+        file.add_tensor(name, data)
+    file.write_header_to_file()
+    file.write_kv_data_to_file()
+    file.write_tensors_to_file()
+    file.close()
+
+
+def quantize(source: Path, path: Path, kind: str) -> None:
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options)):
+        raise RuntimeError("llama.cpp could not quantize the model")
 
 
 class Context:
-    """Has the calls of a qcompile decoder."""
+    """Sequences of equal length, which share each step."""
 
-    def __init__(self, weights: Any, length: int, *, flash: bool) -> None:
+    def __init__(self, path: Path, sequences: int, length: int, *, flash: bool) -> None:
+        defaults = llama_cpp.llama_model_default_params()
+        self._weights = llama_cpp.llama_model_load_from_file(bytes(path), defaults)
         options = llama_cpp.llama_context_default_params()
         options.n_threads = options.n_threads_batch = torch.get_num_threads()
-        options.n_ctx, options.flash_attn_type = length, flash
-        self.handle = llama_cpp.llama_init_from_model(weights, options)
+        options.n_ctx, options.n_seq_max = sequences * (length + 256), sequences
+        options.flash_attn_type = flash
+        self._handle = llama_cpp.llama_init_from_model(self._weights, options)
+        self._batch = llama_cpp.llama_batch_init(options.n_batch, 0, 1)
 
-    def reset(self, length: int = 0) -> None:
-        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.handle), 0, length, -1)
-
-    def __call__(self, tokens: Sequence[int]) -> None:
-        given = (ctypes.c_int32 * len(tokens))(*tokens)
-        if llama_cpp.llama_decode(self.handle, llama_cpp.llama_batch_get_one(given, len(given))):
+    def step(self, past: int, texts: Sequence[Sequence[int]], *, all_logits: bool = False) -> None:
+        """Each sequence keeps `past` tokens, and adds its text."""
+        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._handle), -1, past, -1)
+        batch, count = self._batch, len(texts[0])
+        batch.n_tokens = len(texts) * count
+        for row, (which, at) in enumerate(np.ndindex(len(texts), count)):
+            batch.token[row], batch.pos[row] = texts[which][at], past + at
+            batch.n_seq_id[row], batch.seq_id[row][0] = 1, which
+            batch.logits[row] = all_logits or at == count - 1
+        if llama_cpp.llama_decode(self._handle, batch):
             raise RuntimeError("llama.cpp could not decode")
-        llama_cpp.llama_synchronize(self.handle)
+        llama_cpp.llama_synchronize(self._handle)
 
+    def logits(self, tokens: Sequence[int], vocabulary: int) -> np.ndarray:
+        self.step(0, [tokens], all_logits=True)
+        found = llama_cpp.llama_get_logits(self._handle)
+        return np.ctypeslib.as_array(found, (len(tokens), vocabulary)).copy()
 
-@contextmanager
-def contexts(float_model: Any, bits: int, length: int) -> Iterator[dict[str, Context]]:
-    """With and without its flash attention."""
-    llama_cpp.llama_log_set(_QUIET, None)
-    llama_cpp.llama_backend_init()
-    with tempfile.TemporaryDirectory() as folder:
-        plain, narrow = Path(folder, "float.gguf"), Path(folder, "narrow.gguf")
-        _write(float_model, plain)
-        options = llama_cpp.llama_model_quantize_default_params()
-        options.ftype, options.pure = KINDS[bits], True
-        if llama_cpp.llama_model_quantize(bytes(plain), bytes(narrow), ctypes.byref(options)):
-            raise RuntimeError("llama.cpp could not quantize the model")
-        defaults = llama_cpp.llama_model_default_params()
-        weights = llama_cpp.llama_model_load_from_file(bytes(narrow), defaults)
-        made = {
-            name: Context(weights, length, flash=name == "flash") for name in ("plain", "flash")
-        }
-        yield made
-        for context in made.values():
-            llama_cpp.llama_free(context.handle)
-        llama_cpp.llama_model_free(weights)
+    def close(self) -> None:
+        llama_cpp.llama_batch_free(self._batch)
+        llama_cpp.llama_free(self._handle)
+        llama_cpp.llama_model_free(self._weights)

@@ -18,7 +18,7 @@ _COOL_DOWN = 0.1
 
 
 def side_by_side(
-    calls: Mapping[str, Call], rounds: int = 7, seconds: float = 0.1
+    calls: Mapping[str, Call], rounds: int = 7, seconds: float = 0.1, fewest_stamps: int = 5
 ) -> dict[str, float]:
     """Milliseconds per call: the median of each contender's rounds, run in shuffled order."""
     medians = defaultdict(list)
@@ -27,7 +27,7 @@ def side_by_side(
         for name in order.sample(list(calls), len(calls)):
             time.sleep(_COOL_DOWN)
             stamps = [time.perf_counter()]
-            while len(stamps) < 5 or stamps[-1] - stamps[0] < seconds:
+            while len(stamps) < fewest_stamps or stamps[-1] - stamps[0] < seconds:
                 calls[name]()
                 stamps.append(time.perf_counter())
             medians[name].append(statistics.median(b - a for a, b in pairwise(stamps[1:])))
