@@ -115,6 +115,28 @@ def capture(
     return fx.capture(source, None if isinstance(examples, Mapping) else examples, dynamic_shapes)
 
 
+def capture_step(
+    model: Any, max_length: int | None, target: Target, cache_dtype: str | None
+) -> Captured:
+    """A decoder's step. Sequences share it, unless its target or its attention rules that out."""
+    from qcompile.exporter.decoders import caches, capture
+    from qcompile.passes.sequences.paging import shared_step
+
+    has_codes = cache_dtype == "int8"
+    step = capture.capture(model, max_length, None if has_codes else cache_dtype)
+    decoding, why = step.signature.decoding, "the target is a GPU"
+    assert decoding is not None
+    if not target.is_cuda:
+        options = decoding.max_length, decoding.switch is not None, has_codes
+        try:
+            return caches.with_pools(step, *shared_step(step.graph, step.functions, *options))
+        except UnsupportedError as error:
+            why = str(error)
+    if has_codes:
+        raise UnsupportedError(f"this decoder cannot have an int8 cache: {why}")
+    return caches.with_own_cache(step)
+
+
 def compile_captured(
     captured: Captured, targets: Sequence[Target], dump: Dump | None = None
 ) -> CompiledModel:

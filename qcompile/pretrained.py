@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from qcompile.exporter.checkpoints.sources import Checkpoint
 
 ACTIVATIONS = ("float", "int8")
-CACHE_DTYPES = ("float32", "bfloat16", "float16")
+CACHE_DTYPES = ("float32", "bfloat16", "float16", "int8")
 _READERS = (
     "gguf",
     "huggingface_hub",
@@ -105,9 +105,8 @@ def _step(
 ) -> CompiledModel:
     """With a `tokenizer`, even an empty one, the caller keeps the result in the disk cache."""
     from qcompile import api
-    from qcompile.exporter.decoders import capture
 
-    step = capture.capture(api.with_plain_layers(model), max_length, cache_dtype)
+    step = api.capture_step(api.with_plain_layers(model), max_length, targets[0], cache_dtype)
     assert step.signature.decoding is not None
     decoding = replace(step.signature.decoding, tokenizer=tokenizer or "")
     step = replace(step, signature=replace(step.signature, decoding=decoding))

@@ -12,9 +12,9 @@ _QUIET_SECONDS = 0.5
 
 
 def with_progress(
-    items: Iterable[Item], count: int, doing: str, unit: str = "kernel"
+    items: Iterable[Item], count: int, doing: str, unit: str = "kernel", fewest: int = 8
 ) -> Iterable[Item]:
-    if count < 8:
+    if count < fewest:
         return items
     return tqdm(
         items,

@@ -137,7 +137,7 @@ class Parameters:
 
 @dataclass(frozen=True)
 class Decoding:
-    """Marks a decoder's step. It takes tokens, the number before them, and its state."""
+    """Marks a decoder's step. `docs/artifacts.md` lists its inputs."""
 
     max_length: int
     vocabulary: int
@@ -146,8 +146,8 @@ class Decoding:
     defaults: tuple[tuple[str, Any], ...] = ()  # arguments of `generate` that the model states
     # The graph's state: the position of each among the inputs, and its axis of tokens.
     state: tuple[tuple[int, int], ...] = ()
-    # Whether it also takes, as its third input, how many of the last tokens to give logits for.
-    takes_rows: bool = False
+    # If set, sequences share the step, and its state is pools of blocks of this many tokens.
+    block: int = 0
     tokenizer: str = field(default="", repr=False)  # as `runtime/generation/text.py` stores it
 
 

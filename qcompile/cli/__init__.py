@@ -22,7 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(argv)
     try:
         outcome = _outcome(options)
-        print(json.dumps(outcome.data) if options.json else outcome.text, flush=True)
+        if shown := json.dumps(outcome.data) if options.json else outcome.text:
+            print(shown, flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

@@ -104,14 +104,14 @@ def made_up(signature: Signature, limits: Mapping[str, tuple[int, int | None]]) 
 def _next_token(signature: Signature) -> Named:
     """A decoder's step of one token, after a few that left zeros in its cache."""
     assert signature.decoding is not None
-    tokens, past, *rest = signature.inputs
-    before = min(_MADE_UP_PAST, signature.decoding.max_length - 1)
-    found = [(tokens.name, np.ones(1, np.int64)), (past.name, np.array(before))]
-    for x in rest:
+    before, found = min(_MADE_UP_PAST, signature.decoding.max_length - 1), Named()
+    for x in signature.inputs:
         if isinstance(x, TensorSpec):
-            found.append((x.name, np.zeros(tuple(map(int, x.shape)), numpy_dtype(x.dtype))))
-        else:  # the number of rows of logits
-            found.append((x.name, np.array(1)))
+            shape = [n if isinstance(n, int) else 1 for n in x.shape]
+            value = before if x.name == "positions" else 0
+            found.append((x.name, np.full(shape, value, numpy_dtype(x.dtype))))
+        else:
+            found.append((x.name, np.array(before)))
     return found
 
 

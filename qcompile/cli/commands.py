@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from qcompile.cli import arrays, checkpoints
+from qcompile.cli import arrays, checkpoints, generating
 from qcompile.cli.summary import summarise
 from qcompile.errors import InputError
 from qcompile.files import existing_file, refuse_replacing, replacing
@@ -286,7 +286,7 @@ def bench(options: Namespace) -> Outcome:
 
 
 def generate(options: Namespace) -> Outcome:
-    return Outcome("", checkpoints.generate(options))
+    return Outcome("", generating.generate(options))
 
 
 COMMANDS: dict[str, Callable[[Namespace], Outcome]] = {

@@ -92,7 +92,13 @@ def _add_checkpoint_options(command: argparse.ArgumentParser) -> None:
 
 
 def _add_generating_options(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--prompt", help="what to answer (default: each line that you type)")
+    asked = command.add_mutually_exclusive_group()
+    asked.add_argument("--prompt", help="what to answer (default: each line that you type)")
+    asked.add_argument(
+        "--prompts",
+        metavar="FILE",
+        help='answer each line of a text file, or each "prompt" of a .jsonl file, as JSON lines',
+    )
     command.add_argument("--system", help="the chat's system message")
     command.add_argument(
         "--raw", action="store_true", help="go on from the prompt, without the chat template"

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import os
 from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO
 
 
@@ -17,6 +19,37 @@ def mapped(file: BinaryIO) -> memoryview:
 def untouched_zeros(size: int) -> memoryview:
     """They take memory only once they are written, and a fork does not share them."""
     return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+
+
+class Pages:
+    """Zeros that take memory only once they are written, and that grow without a copy."""
+
+    def __init__(self) -> None:
+        self._map = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
+        self.address = 0
+
+    def grow(self, size: int) -> None:
+        """The address may change."""
+        self._map.resize(max(size, len(self._map)))
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        self._map.move(target, source, size)
+
+    def release(self, start: int, size: int) -> None:
+        """Gives the whole pages of this range back to the system."""
+        first, stop = start + -start % mmap.PAGESIZE, (start + size) & -mmap.PAGESIZE
+        if first < stop:
+            self._map.madvise(mmap.MADV_DONTNEED, first, stop - first)
+
+
+def usable_bytes() -> int:
+    """The machine's memory, or less if a container limits it."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
+    for name in "memory.max", "memory/memory.limit_in_bytes":
+        with suppress(OSError, ValueError):  # no limit reads "max"
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
 
 
 def return_freed_memory() -> None:

@@ -44,6 +44,16 @@ static inline void qcm_free(qcm_model* model);
 // Why this thread's last call failed.
 static inline const char* qcm_error(void);
 
+// A text of a decoder, with its cache. One thread may use it at a time, and the model must outlive it.
+typedef struct qcm_sequence qcm_sequence;
+static inline qcm_sequence* qcm_sequence_new(qcm_model* decoder);
+// Adds the tokens. Gives 0 and fills `logits` with the floats after the last, whose `data` the caller
+// must free(); or gives -1 and changes nothing.
+static inline int qcm_step(qcm_sequence* sequence, const int64_t* tokens, int64_t count, qcm_tensor* logits);
+// Forgets all but the first `length` tokens.
+static inline int qcm_sequence_reset(qcm_sequence* sequence, int64_t length);
+static inline void qcm_sequence_free(qcm_sequence* sequence);
+
 static inline size_t qcm_bytes(const qcm_tensor* tensor) {
   size_t size = (size_t)tensor->element_bytes;
   for (int axis = 0; axis < tensor->rank; axis++) size *= (size_t)tensor->shape[axis];
@@ -252,8 +262,8 @@ static inline int qcm_read_(qcm_model* m, const char* path, int file, int shares
   if (pread(file, head, sizeof head, 0) != (ssize_t)sizeof head || memcmp(head, "\x89QCM\r\n\x1a\n", 8))
     return qcm_fail_("%s is not a qcompile artifact", path);
   memcpy(&version, head + 1, sizeof version);
-  if (version > 2) return qcm_fail_("%s has format version %u; upgrade qcompile.h", path, version);
-  const size_t size = version == 2 ? head[3] : head[12] + head[13];
+  if (version > 3) return qcm_fail_("%s has format version %u; upgrade qcompile.h", path, version);
+  const size_t size = version > 1 ? head[3] : head[12] + head[13];
   if (lseek(file, 0, SEEK_END) != (off_t)size) return qcm_fail_("%s is damaged or truncated", path);
   void* block = shares ? mmap(NULL, size, PROT_READ, MAP_PRIVATE, file, 0)
                        : mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -279,8 +289,8 @@ static inline int qcm_open_(qcm_model* m, const char* path, int shares) {
   const void* whole = m->file;
   const uint32_t version = ((const uint32_t*)whole)[2];
   if (((const uint32_t*)whole)[3] != qcm_checksum_((const uint8_t*)whole, m->file_bytes)) return qcm_fail_("%s is damaged", path);
-  const uint64_t* table = (const uint64_t*)whole + (version == 2 ? 4 : 2);
-  for (uint64_t left = version == 2 ? table[-2] : 1; qcm_check_cpu_(m->file + table[CPU]); table += TABLE)
+  const uint64_t* table = (const uint64_t*)whole + (version > 1 ? 4 : 2);
+  for (uint64_t left = version > 1 ? table[-2] : 1; qcm_check_cpu_(m->file + table[CPU]); table += TABLE)
     if (!--left) return -1;
   m->weights = m->file + table[WEIGHTS];
   if (!(m->manifest = strndup(m->file + table[MANIFEST], table[MANIFEST + 1])) ||
@@ -499,5 +509,90 @@ static inline int qcm_run(qcm_model* m, const qcm_tensor* inputs, qcm_tensor* ou
     else if (at >= buffers && addresses[at]) free(__atomic_exchange_n(&m->spare_arena, (void*)((char*)addresses[at] - 64), __ATOMIC_ACQ_REL));
   free(call), free(addresses);
   return failed;
+}
+
+struct qcm_sequence {
+  qcm_model* model;
+  qcm_tensor* inputs;
+  int64_t max_length, vocabulary, piece, block, rotary_switch;  // as the manifest has them
+  int64_t length, cached, is_long, first_state;
+  int64_t *tokens, *counting, *zeros;  // in one allocation. `counting` is 0, 1, 2, ...
+};
+
+static inline void qcm_sequence_free(qcm_sequence* s) {
+  if (!s) return;
+  for (int64_t at = s->first_state; s->inputs && at < s->model->description.input_count; at++)
+    if (s->inputs[at].data) munmap(s->inputs[at].data, qcm_bytes(&s->inputs[at]));
+  free(s->inputs), free(s->tokens), free(s);
+}
+
+static inline qcm_sequence* qcm_sequence_new(qcm_model* m) {
+  const char* stated = qcm_get_(qcm_get_(m->manifest, "signature"), "decoding");
+  if (!*stated) return qcm_fail_("the model is not a decoder"), (qcm_sequence*)NULL;
+  qcm_sequence* s = (qcm_sequence*)calloc(1, sizeof *s);
+  if (!s) return qcm_fail_("out of memory"), s;
+  s->model = m, s->max_length = atoll(qcm_get_(stated, "max_length")), s->vocabulary = atoll(qcm_get_(stated, "vocabulary"));
+  s->piece = atoll(qcm_get_(stated, "piece")), s->block = atoll(qcm_get_(stated, "block"));
+  s->rotary_switch = atoll(qcm_get_(stated, "switch")), s->first_state = s->block ? 5 : 2;
+  s->tokens = (int64_t*)calloc(4 * s->max_length, 8);
+  s->inputs = (qcm_tensor*)calloc(m->description.input_count, sizeof *s->inputs);
+  int failed = !s->tokens || !s->inputs;
+  for (int at = 0; !failed && at < m->description.input_count; at++) {
+    qcm_tensor* x = &s->inputs[at];
+    *x = m->tensors[at];
+    if (at < s->first_state) continue;
+    if (s->block) x->shape[0] = (s->max_length + s->block - 1) / s->block;
+    // Its pages take memory only once they are written.
+    x->data = mmap(NULL, qcm_bytes(x), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (x->data == MAP_FAILED) x->data = NULL, failed = 1;
+  }
+  if (failed) return qcm_sequence_free(s), qcm_fail_("out of memory"), (qcm_sequence*)NULL;
+  s->counting = s->tokens + s->max_length, s->zeros = s->counting + 2 * s->max_length;
+  for (int64_t at = 0; at < (s->rotary_switch ? 2 : 1) * s->max_length; at++) s->counting[at] = at;
+  return s;
+}
+
+static inline int qcm_sequence_reset(qcm_sequence* s, int64_t length) {
+  if (length < 0 || length > s->length)
+    return qcm_fail_("the cache has %lld tokens, so it cannot keep %lld", (long long)s->length, (long long)length);
+  s->length = length, s->cached = s->cached < length ? s->cached : length;
+  return 0;
+}
+
+// Runs the next `count` tokens that are not cached.
+static inline int qcm_piece_(qcm_sequence* s, int64_t count, qcm_tensor* logits) {
+  qcm_tensor* x = s->inputs;
+  x[0].shape[0] = count, x[0].data = s->tokens + s->cached;
+  x[1].data = &s->cached;
+  if (s->block) {  // the positions, their one owner, its blocks in order, and the last row
+    x[1].shape[0] = count, x[1].data = s->counting + s->is_long * s->max_length + s->cached;
+    x[2].shape[0] = count, x[2].data = s->zeros;
+    x[3].shape[0] = 1, x[3].shape[1] = (s->cached + count + s->block - 1) / s->block, x[3].data = s->counting;
+    x[4].shape[0] = 1, x[4].data = s->counting + count - 1;
+  }
+  return qcm_run(s->model, x, logits) ? -1 : (s->cached += count, 0);
+}
+
+static inline int qcm_step(qcm_sequence* s, const int64_t* tokens, int64_t count, qcm_tensor* logits) {
+  if (count < 1 || !tokens) return qcm_fail_("a step takes one or more tokens");
+  if (count > s->max_length - s->length)
+    return qcm_fail_("%lld tokens and %lld more would pass max_length, which is %lld", (long long)s->length, (long long)count, (long long)s->max_length);
+  for (int64_t at = 0; at < count; at++)
+    if (tokens[at] < 0 || tokens[at] >= s->vocabulary)
+      return qcm_fail_("token %lld is out of range for a vocabulary of %lld", (long long)tokens[at], (long long)s->vocabulary);
+  memcpy(s->tokens + s->length, tokens, 8 * count);
+  const int64_t end = s->length + count, is_long = s->rotary_switch && end > s->rotary_switch;
+  if (is_long != s->is_long) s->cached = 0, s->is_long = is_long;  // every token takes the other factors
+  qcm_tensor last;
+  for (last.data = NULL; s->cached < end;) {
+    int64_t size = end - s->cached < s->piece ? end - s->cached : s->piece;
+    // A step without blocks takes the long factors only if it ends past the switch.
+    if (is_long && !s->block && s->cached + size <= s->rotary_switch) size = s->rotary_switch + 1 - s->cached;
+    free(last.data), last.data = NULL;
+    if (qcm_piece_(s, size, &last)) return qcm_sequence_reset(s, s->length), -1;
+  }
+  last.shape[0] = last.shape[last.rank - 1], last.rank = 1;
+  *logits = last, s->length = end;
+  return 0;
 }
 #endif

@@ -216,7 +216,8 @@ class State:
     """An input that a sequence owns from call to call, and that `Graph.updates` writes.
 
     It starts as zeros. Position n along `token_axis` belongs to token n, so a sequence copies only
-    the part in use, and forgets tokens by writing over them.
+    the part in use, and forgets tokens by writing over them. In a graph with `block_tokens`, it is
+    a block instead, of a pool that all sequences share.
     """
 
     input: int
@@ -244,6 +245,8 @@ class Graph:
     # The position of each output that is the new value of an input, and of that input.
     updates: tuple[tuple[int, int], ...] = ()
     state: tuple[State, ...] = ()
+    # If set, rows of many sequences share a call, and none may get other bits for its company.
+    block_tokens: int = 0
 
     @property
     def roots(self) -> tuple[Node, ...]:

@@ -1,23 +1,27 @@
 """Leaves out the rows that nothing reads.
 
-A classifier reads its first token, and a decoder its last few. So the last layer needs only those.
+A classifier reads its first token, and a decoder its last. So the last layer needs only that row.
+Where sequences share a step, it needs a row of each.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from qcompile.ir import build, ops
 from qcompile.ir.graph import Graph, Node, coming_from, topological
-from qcompile.ir.polynomial import Dim, Shape, product, symbols_of
+from qcompile.ir.polynomial import Dim, Shape, Substitution, product
 from qcompile.ir.types import replaced
+
+_FEW = 2  # rows are picked early only if, at the typical sizes, at most one in this many is read
 
 
 @dataclass(frozen=True)
 class _Pick:
-    """An axis holds `runs` runs of `length` elements, and `count` neighbours of each are read."""
+    """An axis holds `runs` runs of `length` elements, and `count` elements of each are read."""
 
     axis: int
     runs: Dim
@@ -31,7 +35,7 @@ class _Pick:
         if isinstance(self.position, Node):
             one = build.gather(split, self.axis + 1, [self.position])
         else:
-            one = build.take_slice(split, self.axis + 1, self.position, self.count)
+            one = build.take_slice(split, self.axis + 1, self.position, 1)
         return build.reshape(one, (*before, self.runs * self.count, *after))
 
     def reshaped(self, shape: Shape, other: Shape) -> _Pick | None:
@@ -48,7 +52,8 @@ _Picks = list[_Pick | None]  # for each operand; None where all of it is read
 
 
 def skip_unread_rows(graph: Graph) -> Graph:
-    picks = _picks(graph, graph.users)
+    typical = Substitution(graph.hints)
+    picks = _picks(graph, {x for x in graph.nodes if _reads_few(x, typical)})
     spared: set[Node] = set()
     for node in graph.nodes:
         is_product = node in picks and isinstance(node.op, ops.Contraction)
@@ -56,6 +61,41 @@ def skip_unread_rows(graph: Graph) -> Graph:
             spared.add(node)
     # Without a product to spare, the kernels already compute only what is read.
     return _narrowed(graph, _picks(graph, spared)) if spared else graph
+
+
+def new_rows(steps: Sequence[Node], axis: int, positions: Node) -> Node | None:
+    """What the last step holds for the new tokens, if it comes from histories row by row."""
+    x, remembering = steps[-1], set[Node]()
+    for node in steps:
+        if isinstance(node.op, ops.History) or not remembering.isdisjoint(node.inputs):
+            remembering.add(node)
+
+    @cache
+    def rows(node: Node, pick: _Pick | None) -> Node | None:
+        if node not in remembering:
+            return pick.taken(node) if pick else node
+        if isinstance(node.op, ops.History):
+            return node.inputs[0] if pick and (pick.axis, pick.runs) == (2, 1) else None
+        if not pick or not (picks := _operand_picks(node, pick)):
+            return None
+        operands = [x for x in map(rows, node.inputs, picks) if x is not None]
+        return _for_rows(node, pick, operands) if len(operands) == len(picks) else None
+
+    return rows(x, _Pick(axis, 1, x.shape[axis], positions, positions.type.size))
+
+
+def _for_rows(node: Node, pick: _Pick, operands: Iterable[Node]) -> Node:
+    op = node.op
+    if isinstance(op, ops.Reshape | ops.Broadcast):
+        op = replace(op, shape=replaced(node.shape, pick.axis, pick.runs * pick.count))
+    with coming_from(node.origin):
+        return op(*operands)
+
+
+def _reads_few(node: Node, typical: Substitution) -> bool:
+    if (pick := _row_read_by(node)) is None:
+        return False
+    return pick.count == 1 or _FEW * typical.integer(pick.count) <= typical.integer(pick.length)
 
 
 def _picks(graph: Graph, readers: Container[Node]) -> dict[Node, _Pick]:
@@ -78,20 +118,15 @@ def _picks(graph: Graph, readers: Container[Node]) -> dict[Node, _Pick]:
 def _row_read_by(node: Node) -> _Pick | None:
     op = node.op
     position: Dim | Node
-    count: Dim = 1
-    if isinstance(op, ops.Slice) and (op.count == 1 or (op.step == 1 and _is_free(op.count))):
-        position, count = op.start, op.count
-    elif isinstance(op, ops.Gather) and [x.type.size for x in node.inputs[1:]] == [1]:
+    if isinstance(op, ops.Slice) and op.count == 1:
+        position = op.start
+    elif isinstance(op, ops.Gather) and len(node.inputs) == 2:
         position = node.inputs[1]
     else:
         return None
     length = node.inputs[0].shape[op.axis]
-    return None if length in (1, count) else _Pick(op.axis, 1, length, position, count)
-
-
-def _is_free(count: Dim) -> bool:
-    """Whether it is a size of its own, and so no mere crop of the axis."""
-    return any(count == symbol.value for symbol in symbols_of(count))
+    count = position.type.size if isinstance(position, Node) else 1
+    return None if length == 1 else _Pick(op.axis, 1, length, position, count)
 
 
 def _operand_picks(node: Node, pick: _Pick) -> _Picks | None:
@@ -123,7 +158,8 @@ def _narrowed(graph: Graph, picks: dict[Node, _Pick]) -> Graph:
         if pick is None or operand in picks:
             return done[operand]
         if isinstance(pick.position, Node):
-            pick = replace(pick, position=build.reshape(done[pick.position], ()))
+            shape = () if pick.count == 1 else (pick.count,)
+            pick = replace(pick, position=build.reshape(done[pick.position], shape))
         return pick.taken(done[operand])
 
     indices = {x: [pick.position] for x, pick in picks.items() if isinstance(pick.position, Node)}
@@ -131,10 +167,7 @@ def _narrowed(graph: Graph, picks: dict[Node, _Pick]) -> Graph:
         with coming_from(node.origin):
             if pick := picks.get(node):
                 operands = map(read, node.inputs, _operand_picks(node, pick) or ())
-                op = node.op
-                if isinstance(op, ops.Reshape | ops.Broadcast):
-                    op = replace(op, shape=replaced(node.shape, pick.axis, pick.runs * pick.count))
-                done[node] = op(*operands)
+                done[node] = _for_rows(node, pick, operands)
             elif node.inputs and node.inputs[0] in picks:
                 done[node] = build.reshape(done[node.inputs[0]], node.shape)
             else:

@@ -3,40 +3,45 @@
 from __future__ import annotations
 
 import os
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from numbers import Integral
 from typing import Any
 
-import numpy as np
-
 from qcompile.errors import InputError
-from qcompile.host.locks import ProcessLock
-from qcompile.runtime.generation.sampling import Sampler
-from qcompile.runtime.generation.sequence import Sequence, require_room
+from qcompile.runtime.generation.answers import Answer, in_batch
+from qcompile.runtime.generation.caches import Text, require_room
+from qcompile.runtime.generation.dense import DenseCache
+from qcompile.runtime.generation.paged import PagedCache
+from qcompile.runtime.generation.scheduler import Scheduler
+from qcompile.runtime.generation.sequence import Sequence, advanced
 from qcompile.runtime.generation.settings import Settings, settings_of
 from qcompile.runtime.generation.text import Tokenizer
-from qcompile.runtime.generation.tokens import checked_tokens, ids_and_mask
-from qcompile.runtime.memory import Array
+from qcompile.runtime.generation.tokens import checked_tokens
 from qcompile.runtime.model import CompiledModel
+
+_BY_POSITION = ("max_new_tokens", "eos_token_id", "temperature", "top_k", "top_p", "seed")
 
 
 class Decoder:
     """Call it with new tokens, for the logits after the last.
 
-    Any number of threads and iterators may generate at once, each on a cache of its own.
+    Any number of threads and iterators may generate at once. Those that wait share their steps.
     """
 
     def __init__(self, step: CompiledModel) -> None:
         assert step.entry.signature.decoding is not None
         self.model, self.decoding, self.report = step, step.entry.signature.decoding, step.report
-        self._held, self._lock = Sequence(step), ProcessLock()
+        self._cache = PagedCache(step) if self.decoding.block else DenseCache(step)
+        self._scheduler = Scheduler(self._cache)
+        # Its own text. That of a `generate` is forked before it is changed.
+        self._held: Sequence | Text = self.sequence()
 
     @property
     def length(self) -> int:
-        """The number of tokens in the cache."""
-        return len(self._held.tokens)
+        """The number of tokens in its own text."""
+        held = self._held
+        return len(held.tokens) if isinstance(held, Text) else held.length
 
     @property
     def target(self) -> str:
@@ -48,26 +53,41 @@ class Decoder:
         """The checkpoint's own, if the decoder was compiled from one that has it."""
         return Tokenizer(self.decoding.tokenizer) if self.decoding.tokenizer else None
 
+    @property
+    def cache_bytes(self) -> int:
+        """The keys and values of all its texts."""
+        return self._cache.used_bytes
+
+    @property
+    def cache_budget(self) -> float:
+        """The most that `cache_bytes` may grow to. You may set it."""
+        return self._cache.budget
+
+    @cache_budget.setter
+    def cache_budget(self, size: int) -> None:
+        if not isinstance(size, Integral) or size <= 0:
+            raise InputError(f"cache_budget must be a number of bytes, not {size!r}")
+        if not self.decoding.block:
+            raise InputError("this decoder's sequences have caches of their own, and so no budget")
+        self._cache.budget = int(size)
+
     def reset(self, length: int = 0) -> None:
         """Forgets all but the first `length` tokens."""
-        with self._lock():
-            if not isinstance(length, Integral) or not 0 <= length <= self.length:
-                raise InputError(
-                    f"the cache has {self.length} tokens, so it cannot keep {length!r}"
-                )
-            self._own().truncate(int(length))
+        with self._cache.lock():
+            self._own().reset(length)
 
     def __call__(self, tokens: Any, *, all_logits: bool = False) -> Any:
-        """The logits are float32: a torch tensor for a torch tensor, and else a NumPy array.
+        """As a sequence's call, on the decoder's own text."""
+        with self._cache.lock():
+            return self._own()(tokens, all_logits=all_logits)
 
-        With `all_logits`, they have a row for each token.
-        """
-        torch, new = sys.modules.get("torch"), checked_tokens(tokens, self.decoding.vocabulary)
-        with self._lock():
-            logits = self._own().advance(new, len(new) if all_logits else 1)
-        logits = logits if all_logits else logits[0]
-        is_tensor = torch and isinstance(ids_and_mask(tokens)[0], torch.Tensor)
-        return torch.from_numpy(logits) if torch and is_tensor else logits
+    def sequence(self) -> Sequence:
+        """A new, empty text."""
+        return Sequence(self._cache)
+
+    def step(self, additions: Mapping[Sequence, Any]) -> Any:
+        """Adds each sequence's new tokens, in one pass over the weights. Gives a row for each."""
+        return advanced(self._cache, additions)
 
     def generate(
         self,
@@ -89,12 +109,36 @@ class Decoder:
             raise InputError("generate takes one prompt: as its first argument, or as input_ids")
         options.pop("token_type_ids", None)
         mask = options.pop("attention_mask", None)
-        tokens = checked_tokens(given[0], self.decoding.vocabulary, mask)
-        require_room(self.decoding.max_length, 0, len(tokens))
-        options |= {"max_new_tokens": max_new_tokens, "eos_token_id": eos_token_id, "seed": seed}
-        options |= {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-        settings = settings_of(options, dict(self.decoding.defaults), len(tokens))
-        return self._answer(tokens, settings)
+        values = max_new_tokens, eos_token_id, temperature, top_k, top_p, seed
+        options |= dict(zip(_BY_POSITION, values, strict=True))
+        return self._answer(*self._request(given[0], mask, options))
+
+    def generate_batch(
+        self, prompts: Any, max_new_tokens: int | None = None, **options: Any
+    ) -> list[list[int]]:
+        """For each prompt, the tokens that `generate` gives, up to where its text is full."""
+        answers = dict(self.generate_each(prompts, max_new_tokens, **options))
+        return [answers[at] for at in range(len(answers))]
+
+    def generate_each(
+        self, prompts: Any, max_new_tokens: int | None = None, **options: Any
+    ) -> Iterator[tuple[int, list[int]]]:
+        """The same answers, each as soon as it is whole, with the number of its prompt."""
+        masks = options.pop("attention_mask", None)
+        if isinstance(prompts, Mapping):  # from a tokenizer
+            prompts, masks = prompts.get("input_ids"), prompts.get("attention_mask")
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise InputError("prompts must be a list that has the tokens of each prompt")
+        prompts, options["max_new_tokens"] = list(prompts), max_new_tokens
+        if len(masks := [None] * len(prompts) if masks is None else masks) != len(prompts):
+            raise InputError(f"attention_mask has {len(masks)} rows, for {len(prompts)} prompts")
+        requests = []
+        for at, pair in enumerate(zip(prompts, masks, strict=True)):
+            try:
+                requests.append(self._request(*pair, options))
+            except (InputError, IndexError) as error:
+                raise type(error)(f"prompt {at}: {error}") from None
+        return in_batch(self._scheduler, requests, self.decoding.max_length)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one `.qcm` file, without the cache's contents. `qcompile.load` opens it."""
@@ -104,35 +148,41 @@ class Decoder:
         return Decoder, (self.model,)
 
     def __copy__(self) -> Decoder:
-        """It shares the code and the weights, and goes on from the same text."""
-        other = Decoder(self.model)
-        with self._lock():
-            other._held = self._held.copy()
+        """It shares the code, the weights and the cache, and goes on from the same text."""
+        other = Decoder.__new__(Decoder)
+        with self._cache.lock():
+            vars(other).update(vars(self), _held=self._own().fork())
         return other
 
     def __deepcopy__(self, _: object) -> Decoder:
         return self.__copy__()
 
     def _own(self) -> Sequence:
-        """The held text, apart from any iterator that is still extending it."""
-        if self._held.is_lent:
-            self._held = self._held.copy()
-        return self._held
+        if isinstance(held := self._held, Text):
+            self._held = held = Sequence(self._cache, self._cache.fork(held))
+        return held
 
-    def _answer(self, tokens: Array, settings: Settings) -> Iterator[int]:
-        sampler = Sampler(settings, len(tokens))
-        with self._lock():
-            # Pages that are already in use cost no faults.
-            self._held = sequence = Sequence(self.model) if self._held.is_lent else self._held
-            sequence.truncate(0)
-            sequence.is_lent = True
+    def _request(
+        self, prompt: Any, mask: Any, options: Mapping[str, Any]
+    ) -> tuple[list[int], Settings]:
+        tokens = checked_tokens(prompt, self.decoding.vocabulary, mask).tolist()
+        require_room(self.decoding.max_length, 0, len(tokens))
+        return tokens, settings_of(options, dict(self.decoding.defaults), len(tokens))
+
+    def _answer(self, prompt: list[int], settings: Settings) -> Iterator[int]:
+        with self._cache.lock():
+            held = self._held
+            own = held if isinstance(held, Text) else held._text  # noqa: SLF001
+            answer = Answer(self._scheduler, prompt, settings, [own])
+            self._held = answer.job.text
+            del held, own  # or they would keep their blocks
         try:
-            for _ in range(settings.max_new_tokens):
-                yield (token := sampler(sequence.advance(tokens)[0], sequence.tokens))
-                if token in settings.eos_token_id:
-                    break
-                tokens = np.array([token])
-            with self._lock():
-                self._held = sequence
+            while not answer.is_over:
+                if answer.tokens:
+                    answer.go_on(self.decoding.max_length)
+                self._scheduler.serve([answer.job])
+                yield answer.choose()
+            with self._cache.lock():
+                self._held = answer.job.text
         finally:
-            sequence.is_lent = False
+            self._scheduler.finish(answer.job)

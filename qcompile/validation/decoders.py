@@ -1,21 +1,61 @@
-"""Validates a decoder's step: on a prompt, and then on one more token."""
+"""Validates a decoder: on a prompt, and on its last token as a step of its own."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from qcompile.errors import InputError
 from qcompile.exporter.decoders.rotary import tabulated
-from qcompile.exporter.decoders.step import EagerStep
+from qcompile.exporter.decoders.step import logits_of
+from qcompile.passes.sequences.paging import turning_matrix
 from qcompile.runtime.decoder import Decoder
-from qcompile.runtime.generation.sequence import require_room
+from qcompile.runtime.generation.caches import require_room
 from qcompile.runtime.generation.tokens import checked_tokens
 from qcompile.validation.verdict import Validation
+
+
+class _Eager(torch.nn.Module):
+    """The model on a whole text, with its keys and values rounded as the cache rounds them."""
+
+    def __init__(self, model: torch.nn.Module, cache_dtype: torch.dtype | None) -> None:
+        super().__init__()
+        self.lm, self._cache_dtype = model, cache_dtype
+
+    def _stored(self, role: int, new: torch.Tensor) -> torch.Tensor:
+        if self._cache_dtype != torch.int8:
+            return new.to(self._cache_dtype or new.dtype).to(new.dtype)
+        turn = torch.tensor(turning_matrix(new.shape[-1]).tolist())
+
+        def turned(x: torch.Tensor) -> torch.Tensor:
+            return x if role else (x.unflatten(-1, (-1, len(turn))) @ turn).flatten(-2)
+
+        real = turned(new.float())
+        reach = real.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny * 128)
+        codes = torch.ops.quantized_decomposed.quantize_per_tensor(
+            real / reach * 127, 1.0, 0, -127, 127, torch.int8
+        )
+        return turned(codes.float() * (reach / 127)).to(new.dtype)
+
+    def forward(self, tokens: torch.Tensor) -> dict[str, torch.Tensor]:
+        last = logits_of(self.lm, tokens, 0, self._stored)[-1]
+        return {"after the prompt": last, "after the next token": last.clone()}
+
+
+class _Compiled:
+    """Its sequences are its own, so the decoder's text stays as it was."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder, self.target, self.report = decoder, decoder.target, decoder.report
+
+    def __call__(self, tokens: torch.Tensor) -> dict[str, torch.Tensor]:
+        sequence = self._decoder.sequence()
+        whole = sequence(tokens)
+        sequence.reset(len(tokens) - 1)
+        return {"after the prompt": whole, "after the next token": sequence(tokens[-1:])}
 
 
 def validate_decoder(
@@ -25,7 +65,6 @@ def validate_decoder(
     float_model: Any,
     validate: Callable[..., Validation],
 ) -> Validation:
-    """The steps get a cache of their own, so the decoder's stays as it was."""
     if len(inputs) != 1 or not all(
         hasattr(x, "get_input_embeddings") for x in (model, float_model or model)
     ):
@@ -33,22 +72,9 @@ def validate_decoder(
     decoding = decoder.decoding
     tokens = torch.from_numpy(checked_tokens(inputs[0], decoding.vocabulary))
     require_room(decoding.max_length, 0, len(tokens))
-    cache = [
-        torch.zeros(tuple(map(int, spec.shape)), dtype=getattr(torch, spec.dtype))
-        for spec in (decoder.model.inputs[at] for at, _ in decoding.state)
-    ]
-    step, plain = EagerStep(model), None if float_model is None else EagerStep(float_model)
-    results: list[Validation] = []
+    dtype = getattr(torch, decoder.model.inputs[decoding.state[0][0]].dtype)
+    plain = None if float_model is None else _Eager(float_model, None)
     with ExitStack() as changes:
         for source in filter(None, (model, float_model)):
             changes.enter_context(tabulated(source, decoding.max_length))
-        for piece, past in (tokens[:-1], 0), (tokens[-1:], len(tokens) - 1):
-            if len(piece) and all(results):
-                given = (piece, past, *[1] * decoding.takes_rows, *cache)
-                results.append(validate(decoder.model, step, given, float_model=plain))
-                decoder.model(*given)
-    return replace(
-        results[-1],
-        method="; then for the next token, ".join(x.method for x in results),
-        notes=tuple(dict.fromkeys(note for x in results for note in x.notes)),
-    )
+        return validate(_Compiled(decoder), _Eager(model, dtype), (tokens,), float_model=plain)

@@ -70,6 +70,40 @@ def test_a_chat_remembers_its_turns(cli, monkeypatch):
     assert second["tokens"] == list(decoder.generate(prompt, 3))
 
 
+def test_a_file_of_prompts(cli, tmp_path):
+    prompts, short = ["a b", "é", *"cdefghij"], ("--max-new-tokens", "4")
+    expected = [cli("generate", "m.gguf", "--prompt", x, *short, "--json")["text"] for x in prompts]
+    records = [{"id": at, "prompt": x} for at, x in enumerate(prompts)]
+    for name, text in {
+        "plain.txt": "\n".join(prompts),
+        "windows.txt": "\ufeff" + " \r\n\r\n".join(prompts) + "\r\n",
+        "records.jsonl": "\n".join(map(json.dumps, records)),
+    }.items():
+        (file := tmp_path / name).write_bytes(text.encode())
+        lines = cli("generate", "m.gguf", "--prompts", str(file), *short).splitlines()
+        answers = list(map(json.loads, lines))
+        assert [(x["prompt"], x["answer"]) for x in answers] == list(
+            zip(prompts, expected, strict=True)
+        )
+    assert [x["id"] for x in answers] == list(range(10))
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("a.txt", "a".encode("utf-16"), "UTF-8"),
+        ("a.txt", b" \n", "no prompts"),
+        ("a.txt", b"a\n\n" + b"x" * 99, "line 3 has"),
+        ("a.jsonl", b'{"prompt": "a"}\n{', "line 2 of"),
+        ("a.jsonl", b'{"text": "a"}', '"prompt"'),
+        ("a.json", b'["a"]', ".jsonl"),
+    ],
+)
+def test_a_bad_file_of_prompts(cli, tmp_path, name, data, cause):
+    (tmp_path / name).write_bytes(data)
+    assert cause in cli("generate", "m.gguf", "--prompts", str(tmp_path / name), status=2)
+
+
 def test_the_other_commands_take_a_checkpoint(cli):
     assert "grouped integers" in cli("explain", "m.gguf")
     assert "tokenizer" not in cli("explain", "m.gguf", "--json")["signature"]["decoding"]

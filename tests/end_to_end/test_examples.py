@@ -4,10 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+import torch
 import transformers
 from scipy import signal
 from scipy.io import wavfile
 
+from tests.exporter.checkpoints import writing
 from tests.support import programs
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -56,6 +59,15 @@ def test_generate_text():
     assert "Paris" in output_of(
         "generate_text.py", "What is the capital of France?", "--tokens", "12"
     )
+
+
+def test_perplexity(tmp_path):
+    (path, model), text = writing.llama_file(tmp_path / "m.gguf"), "The_ferry_is_late."
+    (tmp_path / "text").write_text(text)
+    tokens = torch.tensor([list(map(writing.WORDS.index, text))])
+    output = output_of("perplexity.py", tmp_path / "text", "--model", path)
+    expected = model(tokens, labels=tokens).loss.exp().item()
+    assert float(output.split()[1].strip(",")) == pytest.approx(expected, rel=0.03)
 
 
 def test_calibrate_and_convert():

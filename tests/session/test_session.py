@@ -75,8 +75,8 @@ def test_names_types_shapes_and_metadata_are_onnx_runtimes(described, tmp_path):
     model, (ours, theirs) = described
     qcompile.compile(model).save(tmp_path / "m.qcm")
     stored = [
-        qcompile.InferenceSession(x)
-        for x in (tmp_path / "m.qcm", (tmp_path / "m.qcm").read_bytes())
+        qcompile.InferenceSession(tmp_path / "m.qcm"),
+        qcompile.InferenceSession((tmp_path / "m.qcm").read_bytes(), native_code=True),
     ]
     for session in ours, *stored:
         assert description(session) == description(theirs)
@@ -222,7 +222,7 @@ def test_a_model_that_cannot_run_is_refused_at_once(tmp_path):
     with pytest.raises(qcompile.UnsupportedError, match="Odd"):
         qcompile.InferenceSession(odd.SerializeToString())
     for source in b"", b"junk" * 9, tmp_path / "absent.onnx":
-        with pytest.raises(qcompile.InputError, match=r"not an ONNX model|no file"):
+        with pytest.raises(qcompile.InputError, match=r"is empty|not an ONNX model|no file"):
             qcompile.InferenceSession(source)
 
 

@@ -5,22 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from qcompile.exporter.fx.registry import Call, translates
+from qcompile.ir import ops
 from qcompile.ir.graph import Node, Op
 from qcompile.ir.polynomial import Dim
-from qcompile.ir.types import TensorType, expect, replaced
-
-
-@dataclass(frozen=True)
-class Cached(Op):
-    """All the keys (role 0) or values (role 1) of a layer, given the new ones."""
-
-    past: Dim
-    role: int
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        (new,) = operands
-        expect(new.rank == 4 and new.shape[0] == 1, f"a cache cannot hold {new}")
-        return TensorType(new.dtype, replaced(new.shape, 2, self.past + new.shape[2]))
+from qcompile.ir.types import TensorType
 
 
 @dataclass(frozen=True)
@@ -48,7 +36,12 @@ class Weight(Op):
 
 @translates("qcompile::cached")
 def cached(call: Call, new: Node, past: Dim, role: int) -> Node:
-    return Cached(past, role)(new)
+    return ops.History(past, role)(new)
+
+
+@translates("qcompile::is_long")
+def is_long(call: Call, positions: Node, switch: int) -> Node:
+    return ops.IsLong(switch)(positions)
 
 
 @translates("qcompile::layer_edge")

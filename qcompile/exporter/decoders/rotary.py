@@ -7,7 +7,7 @@ position, and the step reads its answers from a table.
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -18,9 +18,15 @@ from qcompile.errors import InputError, UnsupportedError
 from qcompile.exporter.decoders.layers import with_attribute
 from qcompile.torch_private import pytree
 
+IsLong = Callable[[torch.Tensor, int], torch.Tensor]  # takes the positions and the switch
+
+
+def _ends_past(positions: torch.Tensor, switch: int) -> torch.Tensor:
+    return positions.max() >= switch
+
 
 @contextmanager
-def tabulated(model: Any, length: int) -> Iterator[int | None]:
+def tabulated(model: Any, length: int, is_long: IsLong = _ends_past) -> Iterator[int | None]:
     """Gives the switch, if any: the length past which every token takes the long factors."""
     dtype, switches = model.get_input_embeddings().weight.dtype, set[int]()
     with ExitStack() as changes:
@@ -34,7 +40,7 @@ def tabulated(model: Any, length: int) -> Iterator[int | None]:
                     tables[layers] = switch, _table(module, layers, dtype, switch, length)
                     switches.update(filter(None, [switch]))
             if tables:
-                forward = partial(_look_up, module.forward, tables)
+                forward = partial(_look_up, module.forward, tables, is_long)
                 changes.enter_context(with_attribute(module, "forward", forward))
         if len(switches) > 1:
             raise UnsupportedError(
@@ -71,6 +77,7 @@ def _table(module: Any, layers: str | None, dtype: torch.dtype, switch: int, len
 def _look_up(
     forward: Any,
     tables: dict[str | None, tuple[int, Any]],
+    is_long: IsLong,
     x: torch.Tensor,
     position_ids: torch.Tensor,
     layer_type: str | None = None,
@@ -78,5 +85,5 @@ def _look_up(
     if layer_type not in tables:
         return forward(x, position_ids, layer_type)
     switch, table = tables[layer_type]
-    rows = position_ids + (position_ids.max() >= switch) * switch if switch else position_ids
+    rows = position_ids + is_long(position_ids, switch) * switch if switch else position_ids
     return pytree.tree_map(lambda part: part.to(x.device)[rows].to(x.dtype), table)

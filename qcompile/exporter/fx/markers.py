@@ -97,6 +97,10 @@ cached = define(
     "cached(Tensor new, SymInt past, int role) -> Tensor",
     lambda new, past, _: new.new_empty(*new.shape[:2], past + new.shape[2], new.shape[3]),
 )
+is_long = define(
+    "is_long(Tensor positions, int switch) -> Tensor",
+    lambda x, _: torch.empty_like(x, dtype=torch.bool),
+)
 layer_edge = define(
     "layer_edge(Tensor hidden, int layer, str kind) -> Tensor", lambda x, *_: x.new_empty(x.shape)
 )

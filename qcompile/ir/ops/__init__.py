@@ -1,6 +1,6 @@
 """Every op, with its type rule and its NumPy evaluator."""
 
-from qcompile.ir.ops.attention import Attention
+from qcompile.ir.ops.attention import Attention, History, IsLong, PagedAttention
 from qcompile.ir.ops.contraction import Contraction, Convolution, MatMul
 from qcompile.ir.ops.control import Control, Experts, If, Loop, Result
 from qcompile.ir.ops.elementwise import (

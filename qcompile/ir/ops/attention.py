@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from qcompile.ir.graph import Accuracy, Condition, Fusion, Op, at_most
 from qcompile.ir.ops.quantization import Rescale
-from qcompile.ir.polynomial import Substitution
-from qcompile.ir.types import F32, F64, Array, TensorType, expect
+from qcompile.ir.polynomial import Dim, Substitution, product
+from qcompile.ir.types import BOOL, F32, F64, Array, TensorType, expect, replaced
 
 MOST_KEYS = 2**31 - 1
+
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,10 @@ class Attention(Op):
     def conditions(self, *operands: TensorType) -> Iterable[Condition]:
         return (at_most(operands[1].shape[2], MOST_KEYS),)
 
+    def multiplies(self, *operands: TensorType) -> Dim:
+        queries, keys, values = (x.shape for x in operands[:3])
+        return product(queries[:4]) * keys[2] * (keys[3] + values[3])
+
     def evaluate(self, sizes: Substitution, *operands: Array) -> Array:
         queries, keys, values, _, _, *others = operands
         products = (queries.astype(F64) @ keys[:, :, None].swapaxes(3, 4)).astype(F32)
@@ -55,3 +62,83 @@ class Attention(Op):
         sums = np.where(sums == 0, 1, sums) if self.safe or not keys.shape[2] else sums
         mixed = np.where(self.clears_nan & ~(sums > 0), 0, powers @ values[:, :, None] / sums)
         return mixed.astype(F32).transpose(0, 3, 1, 2, 4)
+
+
+@dataclass(frozen=True)
+class PagedAttention(Attention):
+    """Each row belongs to a sequence, whose keys and values lie in blocks of a pool.
+
+    The operands are as for `Attention`, with a batch of one. But keys are [block, group, term,
+    key], values are [block, group, key, term], and a row sees no key outside [first, stop).
+    Then come each row's sequence, and each sequence's blocks. If the pools hold codes, last come
+    the scales of the keys and of the values, as [block, group, key].
+    """
+
+    lowering = "paged_attention"
+
+    length: int  # of the keys' axis, in the operands of `scoring`
+    has_scales: bool
+
+    @property
+    def name(self) -> str:
+        return "attention"
+
+    def split(self, operands: Sequence[_Item]) -> tuple[Sequence[_Item], Sequence[_Item]]:
+        """The other operands of `scoring`, and all that comes after those."""
+        cut = len(operands) - 2 - 2 * self.has_scales
+        return operands[5:cut], operands[cut:]
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (batch, groups, heads, rows, terms), keys, values = (x.shape for x in operands[:3])
+        fits = batch == 1 and keys == (values[0], groups, terms, values[2])
+        expect(fits and operands[0].dtype == F32, f"{operands[0]} cannot attend to {operands[1]}")
+        return TensorType(F32, (batch, rows, groups, heads, values[3]))
+
+    def conditions(self, *operands: TensorType) -> Iterable[Condition]:
+        return ()
+
+    def multiplies(self, *operands: TensorType) -> Dim:
+        queries, keys, values, table = *operands[:3], self.split(operands)[1][1]
+        length = table.shape[1] * keys.shape[3]
+        return product(queries.shape[:4]) * length * (keys.shape[2] + values.shape[3])
+
+    def evaluate(self, sizes: Substitution, *operands: Array) -> Array:
+        queries, keys, values, first, stop = operands[:5]
+        others, (owners, table, *scales) = self.split(operands)
+        pools = [keys.swapaxes(2, 3).astype(F32), values.astype(F32)]
+        pools = [x * y[..., None] for x, y in zip(pools, scales, strict=False)] or pools
+        shape, rows = (*queries.shape[:4], self.length), []
+        for row, owner in enumerate(owners):
+            low, high = (np.broadcast_to(x, shape)[:, :, :, row] for x in (first, stop))
+            seen = slice(int(low.min()), int(high.max()))
+            held = (np.concatenate(list(x[table[owner]]), 1)[None, :, seen] for x in pools)
+            own = (np.broadcast_to(x, shape)[:, :, :, row : row + 1, seen] for x in others)
+            query = queries[:, :, :, row : row + 1]
+            rows.append(super().evaluate(sizes, query, *held, low, high, *own))
+        return np.concatenate(rows, 1)
+
+
+@dataclass(frozen=True)
+class History(Op):
+    """All the keys (role 0) or values (role 1) of a decoder's layer, given the new ones.
+
+    It stands in a traced step until that gets a cache.
+    """
+
+    past: Dim
+    role: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (new,) = operands
+        expect(new.rank == 4 and new.shape[0] == 1, f"a cache cannot hold {new}")
+        return TensorType(new.dtype, replaced(new.shape, 2, self.past + new.shape[2]))
+
+
+@dataclass(frozen=True)
+class IsLong(Op):
+    """For each of a step's positions, whether its text has passed the switch of rotary factors."""
+
+    switch: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(BOOL, operands[0].shape)

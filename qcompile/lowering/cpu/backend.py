@@ -17,10 +17,11 @@ from qcompile.lowering.codegen.memory import BufferWords
 from qcompile.lowering.codegen.values import Value
 from qcompile.lowering.cpu import toolchain
 from qcompile.lowering.cpu.attention import lower_attention, prepare_attention, stored_operands
+from qcompile.lowering.cpu.attention.paged import lower_paged_attention
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa import instruction_set_for
 from qcompile.lowering.cpu.pieces import PIECE_BYTES, SCALAR_COST, piece_count
-from qcompile.lowering.cpu.products import routes_for
+from qcompile.lowering.cpu.products import routes_for, steady_routes
 from qcompile.lowering.cpu.schedules import SCHEDULES
 from qcompile.lowering.cpu.schedules.writer import CpuNestWriter
 from qcompile.lowering.kernels import LOWERINGS
@@ -36,12 +37,17 @@ class CpuBackend(Backend):
         super().__init__(target)
         self.isa = instruction_set_for(target)
         self.routes = routes_for(self.isa)
-        self.lowerings = {**LOWERINGS, "attention": partial(lower_attention, self.isa)}
+        self.lowerings = {
+            **LOWERINGS,
+            "attention": partial(lower_attention, self.isa),
+            "paged_attention": partial(lower_paged_attention, self.isa),
+        }
 
     def prepare(self, graph: Graph) -> tuple[Graph, set[Node]]:
         typical = Substitution(graph.hints)
         graph = graph.map_graphs(lambda x: x.map_nodes(lambda _, node: with_lines(node, typical)))
-        graph, stored = prepare_products(prepare_attention(graph, self.isa), self.routes)
+        routes = steady_routes(self.isa, self.routes) if graph.block_tokens else self.routes
+        graph, stored = prepare_products(prepare_attention(graph, self.isa), routes)
         return graph, stored | stored_operands(graph)
 
     def emitter(self) -> CpuEmitter:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from qcompile.ir import ops
 from qcompile.ir.graph import Fusion, Graph, Node
-from qcompile.ir.polynomial import Substitution, product
+from qcompile.ir.polynomial import Substitution
 from qcompile.ir.types import F32, is_float
 from qcompile.lowering.planning.kernel import LoweredKernel
 from qcompile.lowering.planning.plan import (
@@ -32,8 +32,7 @@ def multiplies_by_source(graph: Graph) -> Counter[str]:
         if isinstance(node.op, ops.Contraction):
             count = node.type.size * node.op.terms(node.inputs[1].type)
         elif isinstance(node.op, ops.Attention):
-            queries, keys, values = (x.shape for x in node.inputs[:3])
-            count = product(queries[:4]) * keys[2] * (keys[3] + values[3])
+            count = node.op.multiplies(*(x.type for x in node.inputs))
         else:
             continue
         counts[node.origin.name] += typical.integer(count)

@@ -32,16 +32,28 @@ def reach(scoring: ops.Rescale, others: Sequence[Node], length: Dim) -> tuple[No
     return _by_positions(scoring, others, length) or _by_search(*bounds, length)
 
 
+def within_reach(scoring: ops.Rescale, others: Sequence[Node], length: Dim) -> list[Node]:
+    """The scoring's operands, less any masks that hide no key from `first` to `stop`."""
+    if _by_positions(scoring, others, length) is None:
+        return list(others)
+    passing = _passing(scoring, len(others))
+    return [build.scalar(passing[at], BOOL) if at in passing else x for at, x in enumerate(others)]
+
+
+def _passing(scoring: ops.Rescale, count: int) -> dict[int, bool]:
+    """For each mask among the operands, the value with which it lets a score through."""
+    return {
+        places[0] - 1: not 0 < places[1] <= count
+        for op, places in scoring.steps
+        if isinstance(op, ops.Where)
+    }
+
+
 def _by_positions(
     scoring: ops.Rescale, others: Sequence[Node], length: Dim
 ) -> tuple[Node, Node] | None:
     """Without a search, if the scoring has only constants and masks that compare positions."""
-    # For each mask among the operands, the value with which it lets a score through.
-    passing = {
-        places[0] - 1: not 0 < places[1] <= len(others)
-        for op, places in scoring.steps
-        if isinstance(op, ops.Where)
-    }
+    passing = _passing(scoring, len(others))
     runs = [x for at, wanted in passing.items() if (x := run_of(others[at], wanted, length))]
     if not 0 < len(runs) == len(passing) <= _MOST_MASKS:
         return None

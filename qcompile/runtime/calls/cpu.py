@@ -77,17 +77,17 @@ class CpuRunner(Runner):
 
         return call
 
-    def stepping(self, state: Sequence[int]) -> Callable[[Sequence[int], int, int], None]:
-        """For a program of one stage, which takes one buffer and state that it writes in place.
+    def stepping(self, state: Sequence[int]) -> Callable[[Sequence[int], Sequence[int], int], None]:
+        """For a program of one stage, whose last inputs are state that it writes in place.
 
-        The function takes the given sizes, and the addresses of that buffer and of the one result.
+        The function takes the given sizes, and the addresses of the other inputs and of the result.
         """
         layout, table = self._layout, array("q", bytes(8 * self._layout.size_words))
-        words = self._frame(
-            table, [0, *state, 0, *state], threads.pool(self.threads), self._weights
-        )
+        others = layout.inputs - len(state)
+        addresses = [*[0] * others, *state, 0, *state]
+        words = self._frame(table, addresses, threads.pool(self.threads), self._weights)
 
-        def step(given: Sequence[int], operand: int, result: int) -> None:
+        def step(given: Sequence[int], operands: Sequence[int], result: int) -> None:
             table[: layout.symbols_slot] = array("q", [0] * frame.GIVEN_SIZES + [*given])
             self._derive(table.buffer_info()[0], 0)
             if table[frame.STATUS]:
@@ -95,7 +95,8 @@ class CpuRunner(Runner):
             arena = self._scratch.take(table[layout.arena_bytes_slot])
             words[frame.PARALLEL : frame.THREADS + 1] = threads.pool(self.threads)
             words[frame.STATUS], words[-1] = 0, arena.address
-            words[frame.INPUTS], words[layout.outputs_slot] = operand, result
+            words[frame.INPUTS : frame.INPUTS + others] = array("q", operands)
+            words[layout.outputs_slot] = result
             self._run(words.buffer_info()[0], 0)
             self._scratch.give_back(arena)
             if words[frame.STATUS]:

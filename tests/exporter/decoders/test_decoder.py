@@ -55,8 +55,9 @@ def language_model(family="llama", config=None, dtype=torch.float32, **settings)
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(family, **settings), dtype=dtype
     )
-    ao.quantize_(model.eval(), config or ao.Int8WeightOnlyConfig())
-    return model.requires_grad_(False)
+    if config is not False:
+        ao.quantize_(model, config or ao.Int8WeightOnlyConfig())
+    return model.eval().requires_grad_(False)
 
 
 def follows_eager(model, tolerance=2e-3):
@@ -65,7 +66,13 @@ def follows_eager(model, tolerance=2e-3):
         decoder.reset(start)
         actual, expected = decoder(tokens[start:end]), model(tokens[None, :end]).logits[0, -1]
         torch.testing.assert_close(actual, expected.float(), rtol=0, atol=tolerance)
-    qcompile.testing.assert_kernels(decoder, {"attention in": model.config.num_hidden_layers})
+    layers = model.config.num_hidden_layers
+    qcompile.testing.assert_kernels(decoder, {"attention in spans of blocks": layers})
+    a, b, c = decoder.sequence(), decoder.sequence(), decoder.sequence()
+    a(tokens[:30]), b(tokens[:2])
+    together = decoder.step({b: tokens[2:9], c: tokens[:1], a: tokens[30:31]})
+    for actual, end in zip(together, (9, 1, 31), strict=True):
+        assert torch.equal(actual, decoder.sequence()(tokens[:end]))
     return decoder
 
 
@@ -81,16 +88,19 @@ def test_pieces_of_any_length_follow_eager(family):
     follows_eager(language_model(family))
 
 
-@pytest.mark.parametrize("family", ["phi3", "phimoe"])
-def test_long_rotary_factors_apply_to_the_whole_text_past_the_switch(family, monkeypatch):
-    monkeypatch.setattr(capture, "_PIECE", 8)
+def long_rotary_model(family):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 21}
     rope |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
     rope |= {"short_mscale": 1.1, "long_mscale": 1.3} if family == "phimoe" else {}
     lengths = {"max_position_embeddings": 64, "original_max_position_embeddings": 21}
     sizes = {"num_hidden_layers": 2, "num_local_experts": 2}
-    model = language_model(family, rope_parameters=rope, **lengths, **sizes)
-    decoder = follows_eager(model)
+    return language_model(family, rope_parameters=rope, **lengths, **sizes)
+
+
+@pytest.mark.parametrize("family", ["phi3", "phimoe"])
+def test_long_rotary_factors_apply_to_the_whole_text_past_the_switch(family, monkeypatch):
+    monkeypatch.setattr(capture, "_PIECE", 8)
+    decoder = follows_eager(model := long_rotary_model(family))
     if family == "phi3":
         prompt = torch.randint(3, 200, (1, 18))
         expected = model.generate(prompt, max_new_tokens=8)[0, 18:].tolist()

@@ -140,7 +140,7 @@ def test_a_child_is_not_held_up_by_its_parents_threads(llama):
     decoder = llama[1]
     expected = list(answer(decoder, [5]))
     with ThreadPoolExecutor(1) as pool:
-        lock = decoder._lock()
+        lock = decoder._cache.lock()
         pool.submit(lock.acquire).result()
         if not (child := os.fork()):
             os._exit(list(answer(decoder, [5])) != expected)

@@ -14,6 +14,7 @@ from qcompile.lowering.cpu.attention.operands import (
     SplitAttention,
     whole_vectors,
 )
+from qcompile.lowering.cpu.attention.paged import SplitPagedAttention
 from qcompile.lowering.cpu.attention.splits import Splits, merge
 from qcompile.lowering.cpu.attention.tiles import Tiles
 from qcompile.lowering.cpu.attention.unit_tiles import UnitTiles, suits_unit
@@ -27,6 +28,12 @@ def prepare_attention(model: Graph, isa: InstructionSet) -> Graph:
     lanes = max(isa.floats.n, FEWEST_LANES)
 
     def restated(_: Node, node: Node) -> Node:
+        if type(node.op) is ops.PagedAttention:
+            others, rest = node.op.split(node.inputs)
+            length = whole_vectors(node.op.length, lanes)
+            others = [padded(x, 4, length) if x.shape[4:] > (1,) else x for x in others]
+            op = SplitPagedAttention(**vars(node.op))
+            return build.results(op(*node.inputs[:5], *others, *rest))[0]
         if type(node.op) is not ops.Attention:
             return node
         queries = padded(node.inputs[0], 4, whole_vectors(node.inputs[0].shape[4], lanes))
@@ -39,9 +46,18 @@ def prepare_attention(model: Graph, isa: InstructionSet) -> Graph:
 
 
 def stored_operands(model: Graph) -> set[Node]:
-    nodes = (node for node in model.all_nodes() if isinstance(node.op, ops.Attention))
+    nodes = [node for node in model.all_nodes() if isinstance(node.op, ops.Attention)]
     found = {without_reshapes(read_through(x)[-1]) for node in nodes for x in node.inputs[:3]}
+    # New keys are scattered one element at a time, so they are first computed in vectors.
+    keys = (x.inputs[1].inputs[1] for x in nodes if isinstance(x.op, ops.PagedAttention))
+    found |= set(map(_before_moves, keys))
     return {x for x in found if not is_given(x)}
+
+
+def _before_moves(x: Node) -> Node:
+    while isinstance(x.op, ops.Reindex):
+        x = x.inputs[0]
+    return x
 
 
 def lower_attention(isa: InstructionSet, builder: KernelBuilder, node: Node) -> None:

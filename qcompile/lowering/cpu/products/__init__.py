@@ -10,7 +10,7 @@ from qcompile.lowering.cpu.products.centred import CentredRoute
 from qcompile.lowering.cpu.products.convolutions.depthwise import DepthwiseTilesRoute
 from qcompile.lowering.cpu.products.convolutions.winograd import WinogradRoute
 from qcompile.lowering.cpu.products.low_bit.grouped import GroupedRoute
-from qcompile.lowering.cpu.products.low_bit.weight_only import WeightOnlyRoute
+from qcompile.lowering.cpu.products.low_bit.weight_only import SteadyRoute, WeightOnlyRoute
 from qcompile.lowering.cpu.products.register_tiles import TiledRoute
 from qcompile.lowering.cpu.products.unpacked import UnpackedRoute
 from qcompile.lowering.cpu.products.without_vnni.clipped import ClippedRoute
@@ -43,3 +43,9 @@ def routes_for(isa: InstructionSet) -> list[Route]:
     if isa.byte_pairs:
         routes += [ClippedRoute(isa, isa.byte_pairs), PairedRoute(isa, isa.byte_pairs)]
     return routes
+
+
+def steady_routes(isa: InstructionSet, routes: list[Route]) -> list[Route]:
+    """Each gives a row the same bits, however many rows there are."""
+    kept = (x for x in routes if not isinstance(x, WeightOnlyRoute | MatrixFloatRoute))
+    return [*kept, SteadyRoute(isa)]

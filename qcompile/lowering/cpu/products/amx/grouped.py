@@ -32,7 +32,7 @@ from qcompile.lowering.products.instruction import WORD
 from qcompile.lowering.products.problem import Problem
 from qcompile.lowering.weights.layout import Layout
 
-_FEW = GroupedLoop.most_single_rows
+_FEW = 2
 
 
 class MatrixGroupedRoute(GroupedRoute):
@@ -76,10 +76,13 @@ class MatrixGroupedRoute(GroupedRoute):
 
 
 class _Loop(GroupedLoop):
+    direct_tiles = ((1, _FEW),)
+
     def __init__(self, emitter: CpuEmitter, node: Node, route: GroupedRoute, *variant: Any) -> None:
         super().__init__(emitter, node, route, *variant)
         self.row_zeros = self.tables.pop() if self.tables else None
         self._matrices = _Tiles(self)
+        self.piece_groups = self._matrices.together  # so that a few rows add in the same order
 
     def counted_rows(self, block: Block) -> Value:
         """A short last block of many rows has no words for its groups."""

@@ -39,7 +39,7 @@ from qcompile.lowering.products.problem import Problem
 from qcompile.lowering.weights.layout import QUAD, Layout
 from qcompile.lowering.weights.narrow import NarrowWeights
 
-_FEW = WeightOnlyLoop.most_single_rows
+_FEW = int(WeightOnlyLoop.direct_tiles[0][1])
 _STEP_TERMS = MatrixUnit.ROW_BYTES // BF16.itemsize
 _FEWEST_TERMS = _FEWEST_COLUMNS = 64
 _FEWEST_FLOAT_ROWS = 96  # for which splitting float32 weights into parts pays
@@ -111,7 +111,7 @@ class _Loop(WeightOnlyLoop):
             self._matrices.multiply(block)
             is_done.set(self._is_ordinary(block))
         with code.when(~is_done.get()):
-            self.one_by_one(block)
+            self.direct(block, 1)
 
     def _is_ordinary(self, block: Block) -> Value:
         """Infinity has no parts, and subnormal numbers are lost. Vectors redo such a block."""

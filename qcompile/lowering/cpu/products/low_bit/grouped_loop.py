@@ -8,7 +8,6 @@ from operator import add
 from qcompile.ir.graph import Node
 from qcompile.ir.types import F32, I8, I16, I32, U8, DType
 from qcompile.lowering.codegen.memory import Memory, Variable
-from qcompile.lowering.codegen.summation import PRODUCT_BLOCK, BlockedSums
 from qcompile.lowering.codegen.values import Index, Value, unsigned_divided
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.products.low_bit.decoding import Group, whole_codes
@@ -20,7 +19,8 @@ from qcompile.lowering.weights.layout import QUAD, Layout
 
 
 class GroupedLoop(StreamingLoop):
-    most_single_rows, piece_terms = 2, 768
+    direct_tiles: tuple[tuple[int, float], ...] = ((1, 1), (4, 8))
+    piece_terms = 768
 
     def __init__(
         self,
@@ -92,28 +92,48 @@ class GroupedLoop(StreamingLoop):
         """In the tables of the data, for the row at this offset."""
         return unsigned_divided(start, self.layout.group) * WORD
 
-    def single_row(self, block: Block, row: Value) -> None:
-        code, first = self.code, block.start_of(row)
-        first_entry = self._entry(first)
-        with code.loop(code.opaque(block.panels)) as panel:
-            totals = self.variables(self.kernel.vectors)
-            blocked = BlockedSums(code, totals, self.groups, PRODUCT_BLOCK)
-            with blocked.loop(code.opaque(self.groups)) as number:
-                group, entry = self.group_at(block, panel, number), first_entry + number * WORD
+    def direct(self, block: Block, height: int) -> None:
+        """It adds in the pieces that many rows do, so a row has the same bits either way."""
+        code, together = self.code, self.piece_groups
+        with (
+            code.loop(code.opaque(block.panels)) as panel,
+            self.tiles_of(block, height) as (row, starts),
+            code.loop(code.opaque(-(-self.groups // together)), step=together) as first,
+        ):
+            tile = [self.variables(self.kernel.vectors) for _ in starts]
+            entries = list(map(self._entry, starts))
+            with code.loop(code.opaque((self.groups - first).at_most(together)), first) as number:
+                group = self.group_at(block, panel, number)
                 self.fetch_ahead(self.progress(group), self.group_bytes)
-                terms = first + number * self.layout.group
-                data = [self._data(terms + at * QUAD) for at in range(self._quads)]
-                for vector, total in enumerate(totals):
-                    codes = self.codes(group, vector)
-                    sums = self.word(self._words, entry)
-                    if not self._is_symmetric:
-                        column_word = self._column_word(group, vector, codes)
-                        sums = self.kernel.step(self._zero(), sums, column_word)
-                    sums = sums.bits_as(I32)
-                    sums = self._sum(sums, list(zip(codes, data, strict=True)), self._largest)
-                    self.add(total, sums, self.factors(group, vector), entry)
-            blocked.finish()
-            self.keep([totals], block, row, panel)
+                terms = [start + number * self.layout.group for start in starts]
+                self._add_group(tile, group, terms, [x + number * WORD for x in entries])
+            self.keep_piece(tile, block, row, panel, first)
+
+    def _add_group(
+        self, tile: Tile, group: Group, terms: list[Value], entries: list[Value]
+    ) -> None:
+        dot, unit = self._dot(self._largest), self.layout.unit // QUAD
+        words = [self.word(self._words, entry) for entry in entries]
+        sums = [[word.bits_as(I32) for _ in self._vectors] for word in words]
+        if not self._is_symmetric:
+            columns = [self._column_word(group, at, self.codes(group, at)) for at in self._vectors]
+            sums = [[self.kernel.step(self._zero(), word, x) for x in columns] for word in words]
+        for first in range(0, self._quads, run := dot.most_steps or self._quads):
+            partial = [[self._zero() if dot.widen else x for x in line] for line in sums]
+            for quad in range(first, min(first + run, self._quads)):
+                codes = [
+                    self.decoding.bytes(group, *divmod(quad, unit), at) for at in self._vectors
+                ]
+                for line, start in zip(partial, terms, strict=True):
+                    data = self._data(start + quad * QUAD)
+                    line[:] = (dot.step(x, w, data) for x, w in zip(line, codes, strict=True))
+            if widen := dot.widen:
+                partial = [list(map(widen, *pair)) for pair in zip(sums, partial, strict=True)]
+            sums = partial
+        for at in self._vectors:
+            factors = self.factors(group, at)
+            for totals, line, entry in zip(tile, sums, entries, strict=True):
+                self.add(totals[at], line[at], factors, entry)
 
     @property
     def decoded_bytes(self) -> int:

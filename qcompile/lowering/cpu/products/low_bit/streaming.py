@@ -1,17 +1,21 @@
 """What the routes for narrow weights share.
 
-A few rows decode each weight as it comes from memory. More rows share a piece of decoded weights
-that stays in the first-level cache. Each call chooses by its own number of rows.
+A few rows decode each weight in registers, as it comes from memory. More rows share a piece of
+decoded weights that stays in the first-level cache. Each call chooses by its own number of rows.
 """
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 from qcompile.ir.graph import Node
 from qcompile.ir.types import DType
 from qcompile.lowering.codegen.memory import Memory, Variable
-from qcompile.lowering.codegen.values import Value
+from qcompile.lowering.codegen.values import Index, Value
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa.record import Microkernel
 from qcompile.lowering.cpu.products.fetching import fetch_in_streams
@@ -26,7 +30,8 @@ _LINE = 64
 
 class StreamingLoop(TileLoop, ABC):
     streams_weights = True
-    most_single_rows: int
+    # The heights of the tiles that decode in registers, each with the most rows that take it.
+    direct_tiles: tuple[tuple[int, float], ...]
     piece_terms: int  # how many terms of a panel are decoded together
 
     def __init__(
@@ -39,7 +44,7 @@ class StreamingLoop(TileLoop, ABC):
     ) -> None:
         super().__init__(emitter, node, kernel)
         self.layout, self.form, self.groups = layout, layout.form, layout.groups
-        self.name = layout.form.title
+        self.name, self.piece_groups = layout.form.title, self.piece_terms // layout.group
         # A group's share of its panel, headers included.
         self.group_bytes = -(-layout.panel_bytes // layout.groups)
         self.share_decoding(self.tile_rows, _MOST_TILES)
@@ -51,7 +56,8 @@ class StreamingLoop(TileLoop, ABC):
         self.tile_rows, self.rows = tile_rows, tile_rows * -(-tiles // -(-tiles // most_tiles))
 
     @abstractmethod
-    def single_row(self, block: Block, row: Value) -> None: ...
+    def direct(self, block: Block, height: int) -> None:
+        """All the rows, in tiles of this height."""
 
     @property
     @abstractmethod
@@ -68,23 +74,30 @@ class StreamingLoop(TileLoop, ABC):
     ) -> None:
         """`count` groups, from the `first` on, by the rows of data at `starts`."""
 
-    def one_by_one(self, block: Block) -> None:
-        with self.code.loop(block.rows) as row:
-            self.single_row(block, row)
+    @contextmanager
+    def tiles_of(self, block: Block, height: int) -> Iterator[tuple[Value, list[Value]]]:
+        """Gives each one's first row, and where each of its rows lies in the data."""
+        with self.code.loop((block.rows + (height - 1)) / height, step=height) as row:
+            yield row, [block.start_of(row + at) for at in range(height)]
 
     def counted_rows(self, block: Block) -> Value:
-        """Those that decide whether to go one by one."""
+        """Those that decide the kind of tile."""
         return block.rows
 
     def multiply(self, block: Block) -> None:
-        rows = self.geometry.row_count
-        if not isinstance(rows, int):
-            is_few = self.counted_rows(block) <= self.most_single_rows
-            self.code.either(is_few, lambda: self.one_by_one(block), lambda: self.many_rows(block))
-        elif rows <= self.most_single_rows:
-            self.one_by_one(block)
-        else:
-            self.many_rows(block)
+        self._by_rows(block, self.direct_tiles)
+
+    def _by_rows(self, block: Block, tiles: Sequence[tuple[int, float]]) -> None:
+        if not tiles:
+            return self.many_rows(block)
+        (height, most), rows = tiles[0], self.geometry.row_count
+        otherwise = partial(self._by_rows, block, tiles[1:])
+        if isinstance(rows, int):  # then the sums have no room for rows that are not there
+            height = next(n for n in range(height, 0, -1) if self.rows % n == 0)
+        own = partial(self.direct, block, height)
+        if isinstance(rows, int) or most == math.inf:
+            return own() if most == math.inf or rows <= most else otherwise()  # type: ignore[operator]
+        return self.code.either(self.counted_rows(block) <= int(most), own, otherwise)
 
     def group_at(self, block: Block, panel: Value, number: Value) -> Group:
         return self.decoding.group(block.first_panel + panel, number)
@@ -103,7 +116,7 @@ class StreamingLoop(TileLoop, ABC):
         return [Variable(self.code, zero) for _ in range(count)]
 
     def many_rows(self, block: Block) -> None:
-        code, together = self.code, self.piece_terms // self.layout.group
+        code, together = self.code, self.piece_groups
         decoded = self.emitter.function.scratch(together * self.decoded_bytes)
         tiles = (block.rows + (self.tile_rows - 1)) / self.tile_rows
         with (
@@ -121,11 +134,15 @@ class StreamingLoop(TileLoop, ABC):
                 starts = [block.start_of(row + at) for at in range(self.tile_rows)]
                 tile = [self.variables(self.kernel.vectors) for _ in starts]
                 self.multiply_decoded(tile, starts, decoded, first, count)
-                # Added last, so that no running total is longer than one piece of weights.
-                with code.when(first > 0):
-                    for at, variables in enumerate(tile):
-                        for vector, variable in enumerate(variables):
-                            place = self.place(block, row + at, panel, vector)
-                            earlier = block.sums.load(place, variable.dtype, variable.lanes)
-                            variable.set(variable.get() + earlier)
-                self.keep(tile, block, row, panel)
+                self.keep_piece(tile, block, row, panel, first)
+
+    def keep_piece(self, tile: Tile, block: Block, row: Index, panel: Value, first: Value) -> None:
+        """Earlier pieces are added last, so that no running total is longer than one."""
+        with self.code.when(first > 0):
+            for at, variables in enumerate(tile):
+                for vector, variable in enumerate(variables):
+                    place = self.place(block, row + at, panel, vector)
+                    variable.set(
+                        variable.get() + block.sums.load(place, variable.dtype, variable.lanes)
+                    )
+        self.keep(tile, block, row, panel)

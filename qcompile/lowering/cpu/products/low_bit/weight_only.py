@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import Any
 
 import numpy as np
 
+from qcompile.ir import build
 from qcompile.ir.graph import Node
 from qcompile.ir.types import F32
 from qcompile.lowering.codegen.memory import Memory, Variable
 from qcompile.lowering.codegen.summation import PRODUCT_BLOCK, BlockedSums
-from qcompile.lowering.codegen.values import Value, folded
+from qcompile.lowering.codegen.values import Value, folded, unsigned_divided
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa.record import InstructionSet
 from qcompile.lowering.cpu.products.low_bit.decoding import Group
@@ -25,6 +27,8 @@ from qcompile.lowering.products.instruction import WORD
 from qcompile.lowering.products.problem import Problem
 from qcompile.lowering.weights.layout import LARGEST_GROUP, SMALLEST_GROUP, Layout, Order
 from qcompile.lowering.weights.narrow import NarrowWeights
+
+_TALLEST_TILE, _TILES_IN_A_BAND = 6, 22
 
 
 class WeightOnlyRoute(TiledRoute):
@@ -59,8 +63,30 @@ class WeightOnlyRoute(TiledRoute):
         return WeightOnlyLoop(emitter, node, self.isa, variant)
 
 
+class SteadyRoute(WeightOnlyRoute):
+    """Any number of rows take the steps that one does, and so each gets the same bits."""
+
+    def pack(self, problem: Problem) -> Node:
+        weights = problem.narrow
+        layout = weights and self.layout(weights)
+        assert weights and layout
+        data, geometry = self.laid_out(problem, layout)
+        operands = [data, problem.packed(weights, layout)]
+        if layout.form.zero != layout.origin() or layout.form.offsets:
+            groups = build.reshape(data, (data.shape[0], layout.groups, layout.group))
+            sums = build.reduce("add", groups, [2])
+            operands.append(
+                problem.shared.conversions.setdefault((problem.data, groups.shape), sums)
+            )
+        return self.product(problem, geometry, layout, *operands)
+
+    def loop(self, emitter: CpuEmitter, node: Node, variant: Any) -> TileLoop:
+        return _SteadyLoop(emitter, node, self.isa, variant)
+
+
 class WeightOnlyLoop(StreamingLoop):
-    most_single_rows, piece_terms = 3, LARGEST_GROUP
+    direct_tiles: tuple[tuple[int, float], ...] = ((1, 3),)
+    piece_terms = LARGEST_GROUP
 
     def __init__(
         self, emitter: CpuEmitter, node: Node, isa: InstructionSet, layout: Layout
@@ -85,38 +111,71 @@ class WeightOnlyLoop(StreamingLoop):
             sums.store(group * WORD, folded(add, total.get()))
         return scaled, code.constant(0), sums
 
-    def single_row(self, block: Block, row: Value) -> None:
+    @property
+    def chains(self) -> int:
+        """How many sums take turns within a group, so that no multiply waits for another."""
+        return max((8 if self.layout.group > 64 else 4) // self.kernel.vectors, 1)
+
+    def group_sums(self, start: Value, own: Memory | None) -> Callable[[Value], Value]:
+        """Of the row at this offset, by the group's number."""
+        assert own is not None
+        return lambda number: own.load(number * WORD, F32)
+
+    def direct(self, block: Block, height: int) -> None:
+        panels = partial(self.code.loop, self.code.opaque(block.panels))
+        if height > 1:
+            with panels() as panel, self.tiles_of(block, height) as (row, starts):
+                sums = [self.group_sums(start, None) for start in starts]
+                self.keep(self._tile(block, panel, self.data, starts, sums), block, row, panel)
+            return
+        with self.tiles_of(block, 1) as (row, (start,)):
+            data, first, own = self._scaled_row(start)
+            with panels() as panel:
+                tile = self._tile(block, panel, data, [first], [self.group_sums(start, own)])
+                self.keep(tile, block, row, panel)
+
+    def _tile(
+        self,
+        block: Block,
+        panel: Value,
+        data: Memory,
+        starts: list[Value],
+        group_sums: list[Callable[[Value], Value]],
+    ) -> Tile:
+        """A lone row is scaled, so that its codes need no shift. Powers of two change no bit."""
         code, layout, kernel, decoding = self.code, self.layout, self.kernel, self.decoding
-        data, first, group_sums = self._scaled_row(block.start_of(row))
-        chains = max((8 if layout.group > 64 else 4) // kernel.vectors, 1)
-        header_bytes = self.group_bytes - layout.code_bytes
-        with code.loop(code.opaque(block.panels)) as panel:
-            totals = self.variables(kernel.vectors)
-            blocked = BlockedSums(code, totals, self.groups, PRODUCT_BLOCK)
-            with blocked.loop(code.opaque(self.groups)) as number:
-                group = self.group_at(block, panel, number)
-                start = self.progress(group)
-                self.fetch_ahead(start, header_bytes)
-                partial = [self.variables(chains) for _ in totals]
-                with code.loop(layout.group // layout.unit) as unit:
-                    size = decoding.unit_bytes
-                    self.fetch_ahead(start + (unit * size + header_bytes), size)
-                    terms = first + (number * layout.group + unit * layout.unit) * WORD
-                    for term in range(layout.unit):
-                        x = data.load(terms + term * WORD, F32)
-                        for at, chain in enumerate(each[term % chains] for each in partial):
-                            weights = decoding.values(group, unit, term, at, in_place=True)
-                            chain.set(kernel.step(chain.get(), x, weights))
-                for at, (total, each) in enumerate(zip(totals, partial, strict=True)):
-                    sums = reduce(add, (chain.get() for chain in each))
+        header_bytes, vectors = self.group_bytes - layout.code_bytes, range(kernel.vectors)
+        tile = [self.variables(kernel.vectors) for _ in starts]
+        blocked = BlockedSums(code, [x for line in tile for x in line], self.groups, PRODUCT_BLOCK)
+        with blocked.loop(code.opaque(self.groups)) as number:
+            group = self.group_at(block, panel, number)
+            start = self.progress(group)
+            self.fetch_ahead(start, header_bytes)
+            chains = [[self.variables(self.chains) for _ in vectors] for _ in starts]
+            units = layout.group // layout.unit
+            with code.loop(units if len(starts) == 1 else code.opaque(units)) as unit:
+                size = decoding.unit_bytes
+                self.fetch_ahead(start + (unit * size + header_bytes), size)
+                terms = (number * layout.group + unit * layout.unit) * WORD
+                for term in range(layout.unit):
+                    read = partial(decoding.values, group, unit, term, in_place=len(starts) == 1)
+                    weights = list(map(read, vectors))
+                    for first, line in zip(starts, chains, strict=True):
+                        x = data.load(first + terms + term * WORD, F32)
+                        for each, vector in zip(line, weights, strict=True):
+                            chain = each[term % self.chains]
+                            chain.set(kernel.step(chain.get(), x, vector))
+            for at in vectors:
+                for totals, line, data_sum in zip(tile, chains, group_sums, strict=True):
+                    sums = reduce(add, (chain.get() for chain in line[at]))
                     if decoding.zero != 0:
-                        sums -= decoding.zeros(group, at) * group_sums.load(number * WORD, F32)
-                    total.set(kernel.step(total.get(), sums, decoding.scales(group, at)))
+                        sums = kernel.step(sums, data_sum(number), 0.0 - decoding.zeros(group, at))
+                    total = kernel.step(totals[at].get(), sums, decoding.scales(group, at))
                     if self.form.offsets:
-                        data_sum = group_sums.load(number * WORD, F32)
-                        total.set(kernel.step(total.get(), data_sum, decoding.offsets(group, at)))
-            blocked.finish()
-            self.keep([totals], block, row, panel)
+                        total = kernel.step(total, data_sum(number), decoding.offsets(group, at))
+                    totals[at].set(total)
+        blocked.finish()
+        return tile
 
     @property
     def decoded_bytes(self) -> int:
@@ -152,3 +211,21 @@ class WeightOnlyLoop(StreamingLoop):
             for term in (pair, pair + 1):
                 vectors = self.vectors(decoded, term * self.step_bytes)
                 self.step(tile, self.data, [start + term * WORD for start in starts], vectors)
+
+
+class _SteadyLoop(WeightOnlyLoop):
+    def __init__(
+        self, emitter: CpuEmitter, node: Node, isa: InstructionSet, layout: Layout
+    ) -> None:
+        super().__init__(emitter, node, isa, layout)
+        height = min((isa.registers - 4) // (self.chains * self.kernel.vectors), _TALLEST_TILE)
+        self.direct_tiles = (1, 1), (height, math.inf)
+        self.share_decoding(height, _TILES_IN_A_BAND)
+
+    @property
+    def chains(self) -> int:
+        return max(4 // self.kernel.vectors, 1)
+
+    def group_sums(self, start: Value, own: Memory | None) -> Callable[[Value], Value]:
+        first = unsigned_divided(start, self.layout.group)
+        return lambda number: self.tables[0].load(first + number * WORD, F32)

@@ -1,0 +1,80 @@
+"""Lets each row of a step have a position of its own.
+
+A traced step has `count` rows after `past` tokens, and works out masks and rotations from those two
+sizes. Whatever it works out for a row is what it would for that position of one whole text. So the
+first tensor of each such chain becomes a lookup in its whole form, and the keys' axis gets the
+greatest length. No model's own way of counting has to be known.
+"""
+
+from __future__ import annotations
+
+from dataclasses import fields, replace
+from typing import Any
+
+from qcompile.errors import UnsupportedError
+from qcompile.ir import build, ops
+from qcompile.ir.graph import Graph, Node, coming_from, topological
+from qcompile.ir.polynomial import Dim, Expr, Substitution, Symbol, symbols_of
+
+_SIZES_OF_AXES = ("shape", "length", "count")
+
+
+def _resized(node: Node, sizes: Substitution, inputs: list[Node]) -> Node:
+    def renewed(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(renewed, value))
+        return sizes(value) if isinstance(value, Expr) else value
+
+    if isinstance(node.op, ops.Constant | ops.Input):
+        return node
+    return replace(node.op, **{x.name: renewed(getattr(node.op, x.name)) for x in fields(node.op)})(
+        *inputs
+    )
+
+
+def _offsets(node: Node, past: Symbol) -> list[Dim]:
+    """The op's attributes that bring `past` into its values, and not only into its shape."""
+    names = (x.name for x in fields(node.op) if x.name not in _SIZES_OF_AXES)
+    found = (getattr(node.op, name) for name in names)
+    return [x for x in found if isinstance(x, Expr) and past in symbols_of(x)]
+
+
+def at_positions(
+    graph: Graph, count: Symbol, past: Symbol, length: int, positions: Node, is_long: Node
+) -> Graph:
+    """`positions` and `is_long` have an element for each row."""
+    whole = Substitution({count: length, past: 0})
+    shared, keys = Substitution({past: length - count.value}), past.value + count.value
+    counting: set[Node] = set()  # their values depend on `past`, but they have no rows yet
+
+    def looked_up(node: Node) -> Node:
+        made: dict[Node, Node] = {}
+        for step in topological([node]):
+            if any(symbols_of(x - past.value) for x in _offsets(step, past)):
+                raise UnsupportedError(f"{step.origin} depends on the length of the text")
+            made[step] = _resized(step, whole, [made[x] for x in step.inputs])
+        return ops.Gather(node.shape.index(count.value))(made[node], positions)
+
+    done: dict[Node, Node] = {}
+
+    def visit(node: Node) -> Node:
+        inputs = [done[x] for x in node.inputs]
+        if isinstance(node.op, ops.IsLong):
+            return build.reshape(is_long, node.shape)
+        offsets = [] if isinstance(node.op, ops.History) else _offsets(node, past)
+        counted = [x for x in node.inputs if x in counting]
+        if node.depends_on_input:
+            # Only a bias for each key may still count from the end: a softmax takes no notice.
+            if offsets or any(keys not in x.shape for x in counted):
+                raise UnsupportedError(f"{node.origin} depends on the length of the text")
+        elif offsets or counted:
+            if node.shape.count(count.value) == 1:
+                return looked_up(node)
+            counting.add(node)
+        return _resized(node, shared, inputs)
+
+    for node in graph.nodes:
+        with coming_from(node.origin):
+            done[node] = visit(node)
+    kept = tuple(x for x in graph.conditions if past not in symbols_of(x.margin))
+    return replace(graph.map_roots(done.__getitem__), conditions=kept)

@@ -1,0 +1,86 @@
+"""Texts, and what a decoder asks of the cache that holds their keys and values."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from qcompile.errors import InputError
+from qcompile.host.locks import ProcessLock
+from qcompile.runtime.memory import Array
+from qcompile.runtime.model import CompiledModel
+
+
+@dataclass(eq=False)
+class Text:
+    tokens: list[int] = field(default_factory=list)
+    cached: int = 0  # how many of them have their keys and values in the cache
+    is_long: bool = False  # whether those were made past the switch of rotary factors
+    memory: list[Any] = field(default_factory=list)  # in the cache's own terms
+
+
+class Part(NamedTuple):
+    """A text's tokens from the first that is not cached, with logits for the last `rows`."""
+
+    text: Text
+    stop: int
+    rows: int
+
+
+class FullError(InputError):
+    """The cache's budget leaves no room."""
+
+
+class Cache(ABC):
+    """Whoever calls it holds `lock`."""
+
+    budget: float = math.inf  # in bytes
+    most_rows: float = (
+        math.inf
+    )  # that the texts of `generate` should bring to one call of `compute`
+
+    def __init__(self, step: CompiledModel) -> None:
+        assert step.entry.signature.decoding is not None
+        self.step, self.decoding, self.lock = step, step.entry.signature.decoding, ProcessLock()
+        self.logit_count = step.entry.program.layout.output_shapes[0][-1] or 0
+
+    @property
+    @abstractmethod
+    def used_bytes(self) -> int: ...
+
+    @abstractmethod
+    def fork(self, text: Text) -> Text: ...
+
+    @abstractmethod
+    def compute(self, parts: Sequence[Part]) -> Array:
+        """Gives all their rows of logits, in order. Each text must have been reserved for."""
+
+    def forget(self, text: Text, kept: int) -> None:
+        """Drops all but the first keys and values. The tokens stay."""
+        text.cached = min(text.cached, kept)
+
+    def reserve(self, text: Text) -> None:
+        """Makes room for all its tokens, or raises `FullError`."""
+        if self.is_long(len(text.tokens)) != text.is_long:
+            self.forget(text, 0)
+            text.is_long = not text.is_long
+
+    def is_long(self, length: int) -> bool:
+        return self.decoding.switch is not None and length > self.decoding.switch
+
+    def started(self, tokens: list[int], others: Sequence[Text]) -> Text:
+        """A new text. It may share the keys and values of its start with one of the others."""
+        return Text(tokens)
+
+    def retire(self, text: Text) -> None:  # noqa: B027
+        """Its `generate` is over. Unlike the other methods, this one needs no lock."""
+
+
+def require_room(max_length: int, length: int, more: int) -> None:
+    if length + more > max_length:
+        raise InputError(
+            f"{length} tokens and {more} more would pass max_length, which is {max_length}"
+        )

@@ -1,0 +1,169 @@
+"""The cache of a step that sequences share: each text has a list of blocks from one pool."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from qcompile.host.memory import usable_bytes
+from qcompile.runtime.calls.cpu import CpuRunner
+from qcompile.runtime.calls.tensors import NumpyTensors
+from qcompile.runtime.generation.blocks import Pool
+from qcompile.runtime.generation.caches import Cache, FullError, Part, Text
+from qcompile.runtime.memory import Array
+from qcompile.runtime.model import CompiledModel
+
+_ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
+# Of the texts that are kept only for their starts: the most, and their tokens in `max_length`s.
+_MOST_IDLE, _IDLE_LENGTHS = 64, 4
+
+
+class PagedCache(Cache):
+    def __init__(self, step: CompiledModel) -> None:
+        super().__init__(step)
+        pools: list[Any] = [step.entry.signature.inputs[at] for at, _ in self.decoding.state]
+        self._pool = Pool([math.prod(x.shape[1:]) * _ELEMENT_BYTES[x.dtype] for x in pools])
+        self.most_rows = self.decoding.piece
+        self.budget = usable_bytes() // 2
+        self._idle = deque[Text]()  # the oldest first
+        self._retired = deque[Text]()
+        self._addresses: list[int] = []
+        self._run: Callable[[Sequence[int], Sequence[int], int], None] | None = None
+
+    @property
+    def used_bytes(self) -> int:
+        return self._pool.used * self._pool.block_bytes
+
+    def _blocks(self, tokens: int) -> int:
+        return -(-tokens // self.decoding.block)
+
+    def forget(self, text: Text, kept: int) -> None:
+        super().forget(text, kept)
+        del text.memory[self._blocks(text.cached) :]
+
+    def fork(self, text: Text) -> Text:
+        return self._sharing(text.tokens.copy(), text, text.cached)
+
+    def _sharing(self, tokens: list[int], other: Text, count: int) -> Text:
+        blocks = other.memory[: self._blocks(count)]
+        for block in blocks:
+            block.is_shared = True
+        return Text(tokens, count, other.is_long, blocks)
+
+    def started(self, tokens: list[int], others: Sequence[Text]) -> Text:
+        self._tidy()
+        best, count, is_long = None, 0, self.is_long(len(tokens))
+        for other in (*others, *self._idle):
+            most = min(other.cached, len(tokens) - 1)  # the last token must still give its logits
+            if (
+                other.is_long == is_long
+                and (same := _common(tokens, other.tokens, count, most)) > count
+            ):
+                best, count = other, same
+        if best is None:
+            return Text(tokens)
+        if best in self._idle:
+            self._idle.remove(best)
+            self._idle.append(best)
+        return self._sharing(tokens, best, count)
+
+    def retire(self, text: Text) -> None:
+        self._retired.append(text)
+
+    def _tidy(self) -> None:
+        while self._retired:
+            text = self._retired.popleft()
+            self.forget(text, text.cached)
+            longer = [
+                x
+                for x in self._idle
+                if x.tokens[: x.cached] != text.tokens[: min(x.cached, text.cached)]
+            ]
+            self._idle = deque([*longer, text])
+        most = _IDLE_LENGTHS * self._blocks(self.decoding.max_length)
+        while len(self._idle) > _MOST_IDLE or sum(len(x.memory) for x in self._idle) > most:
+            self.forget(self._idle.popleft(), 0)
+
+    def reserve(self, text: Text) -> None:
+        super().reserve(text)
+        blocks, (whole, rest) = text.memory, divmod(text.cached, self.decoding.block)
+        more = self._blocks(len(text.tokens)) - len(blocks)
+        if more > 0 or (rest and blocks[whole].is_shared):
+            self._make_room(more + bool(rest and blocks[whole].is_shared), text)
+            if rest and blocks[whole].is_shared:
+                blocks[whole] = self._pool.copy_of(blocks[whole])
+            blocks.extend(self._pool.take() for _ in range(more))
+
+    def _make_room(self, count: int, text: Text) -> None:
+        needed = count * self._pool.block_bytes
+        if self.used_bytes + needed > self.budget:
+            self._tidy()
+        while self.used_bytes + needed > self.budget:
+            if not self._idle:
+                raise FullError(
+                    f"a text of {len(text.tokens):,} tokens needs {needed:,} more bytes of cache, "
+                    f"but {self.used_bytes:,} are in use, and cache_budget is {self.budget:,}"
+                )
+            self.forget(self._idle.popleft(), 0)
+
+    def compute(self, parts: Sequence[Part]) -> Array:
+        logits = np.empty((sum(x.rows for x in parts), self.logit_count), np.float32)
+        if (addresses := self._pool.addresses) != self._addresses:
+            runner = self.step.runner
+            assert isinstance(runner, CpuRunner)
+            self._run, self._addresses = runner.stepping(addresses), addresses
+        done = 0
+        for piece in _pieces(parts, self.decoding.piece):
+            self._step(piece, NumpyTensors.address(logits) + done * logits.strides[0])
+            done += sum(x.rows for x in piece)
+        return logits
+
+    def _step(self, parts: Sequence[Part], logits: int) -> None:
+        pages = max(self._blocks(x.stop) for x in parts)
+        tokens, positions, owners, table, wanted = inputs = [list[int]() for _ in range(5)]
+        for owner, (text, stop, rows) in enumerate(parts):
+            shift = self.decoding.max_length * text.is_long
+            tokens += text.tokens[text.cached : stop]
+            positions += range(text.cached + shift, stop + shift)
+            owners += [owner] * (stop - text.cached)
+            own = [block.number for block in text.memory[:pages]]
+            table += own + own[:1] * (pages - len(own))
+            wanted += range(len(tokens) - rows, len(tokens))
+        words = array("q", tokens + positions + owners + table + wanted)
+        starts = accumulate((8 * len(x) for x in inputs[:-1]), initial=words.buffer_info()[0])
+        sizes = [*[len(tokens)] * 3, len(parts), pages, len(wanted)]
+        assert self._run is not None
+        self._run(sizes + [self._pool.capacity] * len(self._addresses), list(starts), logits)
+        for text, stop, _ in parts:
+            text.cached = stop
+
+
+def _common(a: list[int], b: list[int], least: int, most: int) -> int:
+    """The length of their common start, up to `most`. It may say 0 for any up to `least`."""
+    if most <= least or a[: least + 1] != b[: least + 1]:
+        return 0
+    return next((at for at in range(least, most) if a[at] != b[at]), most)
+
+
+def _pieces(parts: Sequence[Part], most: int) -> Iterator[list[Part]]:
+    """Even ones, of at most this many tokens."""
+    total = sum(x.stop - x.text.cached for x in parts)
+    size = -(-total // -(-total // most))
+    piece, room = list[Part](), size
+    for text, stop, rows in parts:
+        start = text.cached
+        while start < stop:
+            end = min(stop, start + room)
+            piece.append(Part(text, end, max(end - max(stop - rows, start), 0)))
+            start, room = end, room - (end - start)
+            if not room:
+                yield piece
+                piece, room = [], size
+    if piece:
+        yield piece
