@@ -5,9 +5,6 @@ from functools import cache, partial
 from typing import Any
 from unittest import mock
 
-import torch
-from torchao import quantization as ao
-
 import qcompile
 from benchmarks import networks
 from benchmarks.onnx_files import FILES
@@ -24,19 +21,9 @@ def in_pt2e(name: str) -> Case:
     return vision.quantized(model, batches), batches[0]
 
 
-def symmetric_minilm() -> Case:
-    model, batches = networks.minilm(128)
-    config = ao.Int8DynamicActivationIntxWeightConfig(
-        torch.int4, ao.PerGroup(32), act_mapping_type=ao.MappingType.SYMMETRIC
-    )
-    ao.quantize_(model, config)
-    return model, batches[0]
-
-
 MODELS: dict[str, Callable[[], Case]] = {
     **{name: cache(make) for name, make in FILES.items()},
     "minilm-128, PT2E": partial(in_pt2e, "minilm-128"),
-    "minilm-128, w4a8": cache(symmetric_minilm),
 }
 # The method that turns each route off, and what it must then give.
 SWITCHES = {
@@ -45,18 +32,16 @@ SWITCHES = {
     "Paired bytes": (products.PairedRoute, "accepts", False),
     "Depthwise tiles": (products.DepthwiseTilesRoute, "accepts", False),
     "Two activations": (products.CentredRoute, "accepts", False),
-    "Symmetric groups": (products.GroupedRoute, "shared_zero", None),
 }
 ROWS = {
     f"{route} | {model} | {target}": (route, model, target)
     for route, model, target in [
-        ("Winograd", "resnet50", "x86-avx512vbmi"),
+        ("Winograd", "resnet50", "x86-avxvnni"),
         ("Winograd", "resnet50", "x86-avx2"),
         ("Clipped bytes", "minilm-1x128", "x86-avx2"),
-        ("Paired bytes", "minilm-1x5", "x86-avx2"),
+        ("Paired bytes", "mobilenetv2", "x86-avx2"),
         ("Depthwise tiles", "mobilenetv2", "x86-avx512vbmi"),
         ("Two activations", "minilm-128, PT2E", "x86-avx512vbmi"),
-        ("Symmetric groups", "minilm-128, w4a8", "x86-avx2"),
     ]
     if not find_target(target).missing_here()
 }

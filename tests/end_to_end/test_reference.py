@@ -11,6 +11,8 @@ from qcompile import onnx_backend, testing
 from qcompile.cli import main
 from qcompile.cli.options import INCLUDE_DIR
 from qcompile.runtime.decoder import Decoder
+from qcompile.runtime.generation.sequence import Sequence
+from qcompile.runtime.generation.text import Tokenizer
 from qcompile.runtime.model import CompiledModel
 from qcompile.validation.verdict import Validation
 
@@ -43,6 +45,8 @@ def public(owner):
         ("`qcompile.onnx_backend`", onnx_backend, ["prepare"]),
         ("A compiled model", CompiledModel, ["report"]),
         ("A decoder", Decoder, public(Decoder)),
+        ("A sequence", Sequence, public(Sequence)),
+        ("A tokenizer", Tokenizer, public(Tokenizer)),
         ("A session", qcompile.InferenceSession, public(qcompile.InferenceSession)),
         ("A validation", Validation, ["ok"]),
     ],

@@ -93,7 +93,7 @@ def _outline(folder: Path, described: Settings, tensor_count: int) -> Any:
             )
         config = transformers.AutoConfig.for_model(**_harmless(described, tensor_count))
         if getattr(config, "attn_logit_softcapping", None):  # the others leave the cap out
-            config = type(config)(**config.to_dict() | {"attn_implementation": "eager"})
+            config = type(config).from_dict(config.to_dict(), attn_implementation="eager")
         named = (getattr(transformers, str(x), None) for x in config.architectures or ())
         kinds = [x for x in named if getattr(x, "config_class", None) is type(config)]
         causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)

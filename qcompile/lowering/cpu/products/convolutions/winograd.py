@@ -94,7 +94,9 @@ class WinogradRoute(Route):
         """`points` multiplies the transformed data and weights, in 16 bits."""
         self._points, self.least_cost = points, _SHARE_OF_TIME * points.least_cost
         # Each weight must be used this often to repay reading eight times the bytes.
-        self._fewest_tiles = 32 if points.isa.bytes else 16
+        self._fewest_tiles: float = 32 if points.isa.bytes else 16
+        if points.isa.bytes and points.isa.floats.n >= 16:  # 512-bit VNNI is as fast directly
+            self._fewest_tiles = math.inf
 
     def accepts(self, problem: Problem) -> bool:
         if not problem.has_constant_bytes or problem.node.op != ops.Convolution((1, 1), (1, 1), 1):
