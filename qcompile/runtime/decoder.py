@@ -165,7 +165,7 @@ class Decoder:
     def _request(
         self, prompt: Any, mask: Any, options: Mapping[str, Any]
     ) -> tuple[list[int], Settings]:
-        tokens = checked_tokens(prompt, self.decoding.vocabulary, mask).tolist()
+        tokens = checked_tokens(prompt, self.decoding.vocabulary, mask)
         require_room(self.decoding.max_length, 0, len(tokens))
         return tokens, settings_of(options, dict(self.decoding.defaults), len(tokens))
 

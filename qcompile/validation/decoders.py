@@ -70,7 +70,7 @@ def validate_decoder(
     ):
         raise InputError("a decoder is validated against its model, with (tokens,) as the inputs")
     decoding = decoder.decoding
-    tokens = torch.from_numpy(checked_tokens(inputs[0], decoding.vocabulary))
+    tokens = torch.tensor(checked_tokens(inputs[0], decoding.vocabulary))
     require_room(decoding.max_length, 0, len(tokens))
     dtype = getattr(torch, decoder.model.inputs[decoding.state[0][0]].dtype)
     plain = None if float_model is None else _Eager(float_model, None)

@@ -5,8 +5,9 @@ Python counts the references to a block, so no error or interrupt can free one t
 
 from __future__ import annotations
 
+import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from qcompile.host.memory import Pages
 
@@ -22,8 +23,9 @@ class Block:
     def __init__(self, pool: Pool, number: int) -> None:
         self._pool, self.number, self.is_shared = pool, number, False
 
-    def __del__(self) -> None:
-        self._pool.give_back(self.number)
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():  # by then, modules may have lost their names
+            self._pool.give_back(self.number)
 
 
 class Pool:

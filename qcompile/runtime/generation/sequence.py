@@ -67,9 +67,7 @@ def advanced(cache: Cache, additions: Mapping[Sequence, Any], *, all_logits: boo
         raise InputError(
             "a step takes only sequences from this decoder's `sequence`, and their forks"
         )
-    news = {
-        x._text: checked_tokens(new, decoding.vocabulary).tolist() for x, new in additions.items()
-    }
+    news = {x._text: checked_tokens(new, decoding.vocabulary) for x, new in additions.items()}
     with cache.lock():
         lengths = {text: len(text.tokens) for text in news}
         for text, new in news.items():

@@ -20,7 +20,7 @@ def ids_and_mask(given: Any) -> tuple[Any, Any]:
     return given["input_ids"], given.get("attention_mask")
 
 
-def checked_tokens(given: Any, vocabulary: int, mask: Any = None) -> Array:
+def checked_tokens(given: Any, vocabulary: int, mask: Any = None) -> list[int]:
     """Without the padding that a mask marks."""
     ids, own_mask = ids_and_mask(given)
     tokens = _row(ids, "tokens", "iu")
@@ -29,9 +29,11 @@ def checked_tokens(given: Any, vocabulary: int, mask: Any = None) -> Array:
             raise InputError(f"attention_mask has {len(kept)} elements, for {len(tokens)} tokens")
         if not (tokens := tokens[kept != 0]).size:
             raise InputError("attention_mask hides every token")
-    if (bad := tokens[(tokens < 0) | (tokens >= vocabulary)]).size:
-        raise IndexError(f"token {bad[0]} is out of range for a vocabulary of {vocabulary}")
-    return tokens.astype(np.int64)
+    listed: list[int] = tokens.tolist()
+    for token in min(listed), max(listed):
+        if not 0 <= token < vocabulary:
+            raise IndexError(f"token {token} is out of range for a vocabulary of {vocabulary}")
+    return listed
 
 
 def _row(given: Any, name: str, kinds: str) -> Array:

@@ -294,6 +294,9 @@ class _Spans(_Lines):
         with code.loop(unsigned_divided(high - begin + (size - 1), size), begin, size) as key:
             sums = [[Variable(code, self.zero) for _ in offsets] for _ in lines]
             start, within = self._start(key), key & self._block - 1
+            for scales in self._scales:
+                for line in range(0, size * FLOAT, _LINE):
+                    scales.prefetch((start + within) * FLOAT + line)
             with code.loop(code.opaque(self._depth)) as term:
                 if fetches:
                     ahead = (start + within) * self.width + term * (

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import reduce
+from collections.abc import Iterator
+from functools import partial, reduce
 from operator import add
 
 from qcompile.ir.graph import Node
@@ -19,7 +20,7 @@ from qcompile.lowering.weights.layout import QUAD, Layout
 
 
 class GroupedLoop(StreamingLoop):
-    direct_tiles: tuple[tuple[int, float], ...] = ((1, 1), (4, 8))
+    direct_tiles: tuple[tuple[int, float], ...] = ((1, 1), (2, 2), (4, 8))
     piece_terms = 768
 
     def __init__(
@@ -59,10 +60,10 @@ class GroupedLoop(StreamingLoop):
     def _sum(self, sums: Value, pairs: list[tuple[Value, Value]], largest: int) -> Value:
         dot = self._dot(largest)
         for first in range(0, len(pairs), run := dot.most_steps or len(pairs)):
-            partial = self._zero() if dot.widen else sums
+            unwidened = self._zero() if dot.widen else sums
             for weights, data in pairs[first : first + run]:
-                partial = dot.step(partial, weights, data)
-            sums = dot.widen(sums, partial) if dot.widen else partial
+                unwidened = dot.step(unwidened, weights, data)
+            sums = dot.widen(sums, unwidened) if dot.widen else unwidened
         return sums
 
     def _column_word(self, group: Group, vector: int, codes: list[Value]) -> Value:
@@ -95,6 +96,7 @@ class GroupedLoop(StreamingLoop):
     def direct(self, block: Block, height: int) -> None:
         """It adds in the pieces that many rows do, so a row has the same bits either way."""
         code, together = self.code, self.piece_groups
+        share = self.share_of(tiles := (block.rows + (height - 1)) / height)
         with (
             code.loop(code.opaque(block.panels)) as panel,
             self.tiles_of(block, height) as (row, starts),
@@ -104,7 +106,10 @@ class GroupedLoop(StreamingLoop):
             entries = list(map(self._entry, starts))
             with code.loop(code.opaque((self.groups - first).at_most(together)), first) as number:
                 group = self.group_at(block, panel, number)
-                self.fetch_ahead(self.progress(group), self.group_bytes)
+                near = partial(self.fetch_ahead, self.progress(group), self.group_bytes)
+                turn = unsigned_divided(row, height) * self.groups + number
+                far = partial(self.fetch_next_panel, group.panel, turn, share)
+                code.either(tiles > 1, far, near) if height > 2 else near()
                 terms = [start + number * self.layout.group for start in starts]
                 self._add_group(tile, group, terms, [x + number * WORD for x in entries])
             self.keep_piece(tile, block, row, panel, first)
@@ -119,17 +124,17 @@ class GroupedLoop(StreamingLoop):
             columns = [self._column_word(group, at, self.codes(group, at)) for at in self._vectors]
             sums = [[self.kernel.step(self._zero(), word, x) for x in columns] for word in words]
         for first in range(0, self._quads, run := dot.most_steps or self._quads):
-            partial = [[self._zero() if dot.widen else x for x in line] for line in sums]
+            unwidened = [[self._zero() if dot.widen else x for x in line] for line in sums]
             for quad in range(first, min(first + run, self._quads)):
                 codes = [
                     self.decoding.bytes(group, *divmod(quad, unit), at) for at in self._vectors
                 ]
-                for line, start in zip(partial, terms, strict=True):
+                for line, start in zip(unwidened, terms, strict=True):
                     data = self._data(start + quad * QUAD)
                     line[:] = (dot.step(x, w, data) for x, w in zip(line, codes, strict=True))
             if widen := dot.widen:
-                partial = [list(map(widen, *pair)) for pair in zip(sums, partial, strict=True)]
-            sums = partial
+                unwidened = [list(map(widen, *pair)) for pair in zip(sums, unwidened, strict=True)]
+            sums = unwidened
         for at in self._vectors:
             factors = self.factors(group, at)
             for totals, line, entry in zip(tile, sums, entries, strict=True):
@@ -166,25 +171,26 @@ class GroupedLoop(StreamingLoop):
         pair = 2 - run % 2
         turns = code.opaque(run // pair)
         with code.loop(quads // run, step=run) as first:
-            partial = self.variables(len(sums), I32) if dot.widen else sums
+            unwidened = self.variables(len(sums), I32) if dot.widen else sums
             with code.loop(turns, first, pair) as quad:
                 for line in (quad + at for at in range(pair)):
-                    weights, each = self._lines(decoded, place, line, U8), iter(partial)
+                    weights, each = self._lines(decoded, place, line, U8), iter(unwidened)
                     for data in (self._data(start + line * QUAD) for start in starts):
                         for vector, variable in zip(weights, each, strict=False):
                             variable.set(dot.step(variable.get(), vector, data))
             if dot.widen:
-                for total, variable in zip(sums, partial, strict=True):
+                for total, variable in zip(sums, unwidened, strict=True):
                     total.set(dot.widen(total.get(), variable.get()))
 
     def multiply_decoded(
         self, tile: Tile, starts: list[Value], decoded: Memory, first: Value, count: Value
-    ) -> None:
+    ) -> Iterator[Value]:
         code, quads = self.code, self._quads
         firsts = [self._entry(start) + first * WORD for start in starts]
         # Partial sums need the registers until the group ends.
         starts_corrected = self._is_symmetric and not self._dot(self._largest).widen
         with code.loop(count) as group:
+            yield group
             place, entries = group * self.decoded_bytes, [x + group * WORD for x in firsts]
             terms = [start + (first + group) * self.layout.group for start in starts]
             sums = self.variables(len(starts) * len(self._vectors), I32)

@@ -71,8 +71,11 @@ class StreamingLoop(TileLoop, ABC):
     @abstractmethod
     def multiply_decoded(
         self, tile: Tile, starts: list[Value], decoded: Memory, first: Value, count: Value
-    ) -> None:
-        """`count` groups, from the `first` on, by the rows of data at `starts`."""
+    ) -> Iterator[Value]:
+        """`count` groups, from the `first` on, by the rows of data at `starts`.
+
+        It yields each group's number, in the loop over them.
+        """
 
     @contextmanager
     def tiles_of(self, block: Block, height: int) -> Iterator[tuple[Value, list[Value]]]:
@@ -111,6 +114,19 @@ class StreamingLoop(TileLoop, ABC):
         for line in range(0, size, _LINE):
             self.weights.prefetch(start + (line + _PREFETCH_BYTES))
 
+    def fetch_next_panel(self, start: Value, turn: Value, share: Value) -> None:
+        """The tiles that multiply a panel take turns to fetch the next, for two or more tiles.
+
+        Fetched all at once, it would leave the multipliers idle.
+        """
+        place = start + self.layout.panel_bytes + turn * share
+        for line in range(0, -(-self.group_bytes // 2), _LINE):
+            self.weights.prefetch(place + (share - 1).at_most(line), level=2)
+
+    def share_of(self, tiles: Value) -> Value:
+        """The bytes that each of these fetches for a group."""
+        return (tiles + (self.group_bytes - 1)) / tiles.at_least(1)
+
     def variables(self, count: int, dtype: DType | None = None) -> list[Variable]:
         zero = self.code.constant(0, dtype or self.node.dtype).spread(self.kernel.n)
         return [Variable(self.code, zero) for _ in range(count)]
@@ -119,6 +135,7 @@ class StreamingLoop(TileLoop, ABC):
         code, together = self.code, self.piece_groups
         decoded = self.emitter.function.scratch(together * self.decoded_bytes)
         tiles = (block.rows + (self.tile_rows - 1)) / self.tile_rows
+        share = self.share_of(tiles)
         with (
             code.loop(-(-self.groups // together), step=together) as first,
             code.loop(code.opaque(block.panels)) as panel,
@@ -126,14 +143,14 @@ class StreamingLoop(TileLoop, ABC):
             count = (self.groups - first).at_most(together)
             with code.loop(count) as number:
                 group = self.group_at(block, panel, first + number)
-                ahead = self.progress(group) + self.layout.panel_bytes
-                for line in range(0, self.group_bytes, _LINE):
-                    self.weights.prefetch(ahead + line, level=2)
                 self.decode(group, decoded, number * self.decoded_bytes)
-            with code.loop(tiles, step=self.tile_rows) as row:
+            start = self.progress(self.group_at(block, panel, first))
+            with code.loop(tiles) as turn:
+                row = turn * self.tile_rows
                 starts = [block.start_of(row + at) for at in range(self.tile_rows)]
                 tile = [self.variables(self.kernel.vectors) for _ in starts]
-                self.multiply_decoded(tile, starts, decoded, first, count)
+                for number in self.multiply_decoded(tile, starts, decoded, first, count):
+                    self.fetch_next_panel(start, turn * count + number, share)
                 self.keep_piece(tile, block, row, panel, first)
 
     def keep_piece(self, tile: Tile, block: Block, row: Index, panel: Value, first: Value) -> None:

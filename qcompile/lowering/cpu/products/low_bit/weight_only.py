@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial, reduce
 from operator import add
 from typing import Any
@@ -205,12 +205,15 @@ class WeightOnlyLoop(StreamingLoop):
 
     def multiply_decoded(
         self, tile: Tile, starts: list[Value], decoded: Memory, first: Value, count: Value
-    ) -> None:
-        starts = [start + first * (self.layout.group * WORD) for start in starts]
-        with self.code.loop(count * (self.layout.group // 2), step=2) as pair:
-            for term in (pair, pair + 1):
-                vectors = self.vectors(decoded, term * self.step_bytes)
-                self.step(tile, self.data, [start + term * WORD for start in starts], vectors)
+    ) -> Iterator[Value]:
+        code, size = self.code, self.layout.group
+        starts = [start + first * (size * WORD) for start in starts]
+        with code.loop(count) as group:
+            yield group
+            with code.loop(code.opaque(size // 2), group * size, 2) as pair:
+                for term in (pair, pair + 1):
+                    vectors = self.vectors(decoded, term * self.step_bytes)
+                    self.step(tile, self.data, [start + term * WORD for start in starts], vectors)
 
 
 class _SteadyLoop(WeightOnlyLoop):
