@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from qcompile.report import printable
 
 _EXIT_CODES = {InputError: 2, IndexError: 2, UnsupportedError: 3, ArtifactError: 4}
 _OTHER_FAILURE, _INTERRUPTED = 5, 130
+_NOISY_AT_IMPORT = ("torchao", "torch.utils._pytree")  # about GPUs and deprecations
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _outcome(options: argparse.Namespace) -> commands.Outcome:
     if hasattr(sys.stdout, "reconfigure"):  # a model's names need not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    for name in _NOISY_AT_IMPORT:
+        logging.getLogger(name).setLevel(logging.ERROR)
     try:
         with sparing_what_is_read():
             return commands.COMMANDS[options.command](options)

@@ -38,8 +38,9 @@ class Stored(torch.nn.Module):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="holds x86-64 code")
-def test_a_version_1_artifact_opens_whole():
-    loaded, model = qcompile.load(HERE / "version-1.qcm"), Stored()
+@pytest.mark.parametrize("version", [1, 3])
+def test_an_artifact_opens_whole(version):
+    loaded, model = qcompile.load(HERE / f"version-{version}.qcm"), Stored()
     for ids in (torch.tensor([19, -20, 4]), torch.arange(20)):
         assert_same(loaded(ids), model(ids))
     assert len(loaded.report.folded) == 1 and loaded.report.kernels
@@ -95,6 +96,14 @@ def test_a_pickled_decoder_of_version_1_generates_and_is_saved_anew(tmp_path):
         assert list(each.generate([1, 5, 9], 5)) == [3, 10, 26, 3, 3]
         each.reset(3)
         assert copy.copy(each)([3, 10]).argmax() == 26
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="holds x86-64 code")
+def test_a_decoder_of_version_3_shares_its_steps():
+    """Likewise. The second prompt takes two blocks of the cache."""
+    decoder = qcompile.load(HERE / "version-3-decoder.qcm")
+    answers = decoder.generate_batch([[1, 5, 9], [x % 31 for x in range(70)]], 5)
+    assert decoder.decoding.block and answers == [[20, 27, 4, 10, 31], [24, 13, 4, 10, 9]]
 
 
 def chain(scale):

@@ -24,7 +24,7 @@ from qcompile.lowering.cpu.products.tile_loop import Block, Tile, TileLoop
 from qcompile.lowering.weights.layout import Layout
 
 _MOST_TILES = 22
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 4096
 _LINE = 64
 
 
