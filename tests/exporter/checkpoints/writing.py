@@ -106,12 +106,13 @@ def tensors_of(model, architecture, quantizes=True):
     return found
 
 
-def write(path, architecture, keys, tensors, template=TEMPLATE, **options):
+def write(path, architecture, keys, tensors, template=TEMPLATE, vocabulary=None, **options):
     file = gguf.GGUFWriter(path, architecture, **options)
     for key, value in keys.items():
         add = {int: file.add_uint32, float: file.add_float32, str: file.add_string}[type(value)]
         add(f"{architecture}.{key}", value)
-    words = WORDS + [f"[PAD{at}]" for at in range(SIZES["vocab_size"] - len(WORDS))]
+    padding = (vocabulary or SIZES["vocab_size"]) - len(WORDS)
+    words = WORDS + [f"[PAD{at}]" for at in range(padding)]
     file.add_tokenizer_model("gpt2")
     file.add_tokenizer_pre("smollm")
     file.add_token_list(words)
