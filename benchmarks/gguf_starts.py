@@ -1,4 +1,4 @@
-"""The time and the memory from a GGUF file to its first token: prints a table in docs/benchmarks.md."""
+"""Time and memory from a GGUF file to its first token: prints a table in docs/benchmarks.md."""
 
 import os
 import subprocess
