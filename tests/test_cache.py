@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import qcompile
-from qcompile import api, cache
-from qcompile.lowering import progress
+from qcompile import api, cache, progress
 from qcompile.targets import find_target
 from tests.support.graphs import assert_same, codes, dq
 
@@ -30,6 +29,7 @@ def builds(monkeypatch, tmp_path):
     return calls
 
 
+@pytest.mark.slow
 def test_a_second_compilation_builds_nothing(builds):
     first, second = (qcompile.compile(layer(), (X,)) for _ in range(2))
     assert len(builds) == 1 and first.report == second.report
@@ -51,6 +51,7 @@ def test_any_change_misses(builds, monkeypatch):
     assert len(builds) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage",
     [

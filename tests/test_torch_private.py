@@ -14,6 +14,7 @@ from tests.support.graphs import assert_same, codes, dq
 PACKAGE = Path(qcompile.__file__).parent
 
 
+@pytest.mark.slow
 def test_no_other_module_names_anything_private_of_pytorch():
     """A private attribute is ours only if the package defines it."""
     trees = {
@@ -43,6 +44,7 @@ def test_the_installed_pytorch_has_it(name):
     assert torch_private.optional(name) is not None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -73,6 +75,7 @@ def test_without_an_optional_name_the_results_are_the_same(name, monkeypatch, re
         model.w.data.neg_()
 
 
+@pytest.mark.slow
 def test_without_a_needed_name_the_error_says_which():
     program = """
 import torch, qcompile, qcompile.torch_private

@@ -142,6 +142,7 @@ def test_help_and_errors_as_json(cli):
 RUN = "from qcompile.cli import main; raise SystemExit(main())"
 
 
+@pytest.mark.slow
 def test_published_minilm_runs_at_any_size_with_numpy_alone(tmp_path):
     from huggingface_hub import hf_hub_download
     from transformers import AutoModel
@@ -176,6 +177,7 @@ def test_published_minilm_runs_at_any_size_with_numpy_alone(tmp_path):
         loaded(*[np.ones((1, 513), np.int64)] * 3)
 
 
+@pytest.mark.slow
 def test_the_page_explains_and_keeps_names_as_text(cli):
     model = model_of(
         """(uint8[4, 8] x, float[8, 4] d) => (uint8[4, 4] y) { a = DequantizeLinear(x, s)
@@ -195,6 +197,7 @@ def test_the_page_explains_and_keeps_names_as_text(cli):
     assert "Add combines several tensors" in page and 'class="bar noise"' in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "suffix"), [("cpu", "s"), ("cuda-sim", "cu")])
 def test_a_dump_has_every_form_and_replaces_only_its_own_files(cli, target, suffix):
     folder = Path("new/dump")

@@ -38,6 +38,7 @@ def cli(capsys):
     return run
 
 
+@pytest.mark.slow
 def test_an_artifact_answers_as_its_file_does(cli):
     assert cli("compile", "m.gguf", "--json")["output"] == "m.qcm"
     decoder, asking = qcompile.load("m.qcm"), ("--prompt", "ab é", "--max-new-tokens", "9")
@@ -104,6 +105,7 @@ def test_a_bad_file_of_prompts(cli, tmp_path, name, data, cause):
     assert cause in cli("generate", "m.gguf", "--prompts", str(tmp_path / name), status=2)
 
 
+@pytest.mark.slow
 def test_the_other_commands_take_a_checkpoint(cli):
     assert "grouped integers" in cli("explain", "m.gguf")
     assert "tokenizer" not in cli("explain", "m.gguf", "--json")["signature"]["decoding"]
@@ -130,6 +132,7 @@ def test_a_later_start_imports_no_compiler(cli):
     assert done.stdout.decode() == expected
 
 
+@pytest.mark.slow
 def test_the_cache_follows_the_bytes_and_the_options(folder, tmp_path, monkeypatch):
     qcompile.compile_decoder("m.gguf")
 
@@ -167,6 +170,7 @@ def test_a_chat_template_runs_in_a_sandbox(template, words):
         tokenizer.chat([{"role": "user", "content": "a"}])
 
 
+@pytest.mark.slow
 def test_a_model_on_the_hub_answers(cli):
     question = "What is the capital of France?"
     assert "Paris" in cli("generate", "HuggingFaceTB/SmolLM2-135M-Instruct", "--prompt", question)

@@ -33,6 +33,7 @@ def causal(q, k, v):
     return sdpa(q, k, v, distances(q @ k[:, :1].mT) >= 0, enable_gqa=True)
 
 
+@pytest.mark.slow
 @on_both
 @pytest.mark.parametrize(
     ("name", "dtype", "sizes", "schedule"),
@@ -51,6 +52,7 @@ def test_shapes_and_scorings(target, name, dtype, sizes, schedule):
     assert schedule in schedule_of(run)
 
 
+@pytest.mark.slow
 @on_both
 def test_symbolic_sizes_choose_the_kernel_at_each_call(target):
     run = check(target, causal, *heads(20, 30), shapes=[{0: Dim.DYNAMIC, 2: Dim.DYNAMIC}] * 3)
@@ -60,6 +62,7 @@ def test_symbolic_sizes_choose_the_kernel_at_each_call(target):
         assert_close(run, causal, inputs)
 
 
+@pytest.mark.slow
 @on_both
 def test_masks_that_are_inputs_and_values_that_are_not_finite(target):
     def model(*inputs):
@@ -79,6 +82,7 @@ def test_masks_that_are_inputs_and_values_that_are_not_finite(target):
         torch.testing.assert_close(run(own[0], *spoilt, own[1]), expected, equal_nan=True)
 
 
+@pytest.mark.slow
 @on_both
 @pytest.mark.parametrize("rows", [1, 30])
 def test_a_cache_of_codes_is_read_as_it_is(target, rows):
@@ -116,6 +120,7 @@ def test_scratch_does_not_grow_with_the_scores():
     assert compiled.report.arena_bytes == inputs[0].nbytes + ALIGNMENT
 
 
+@pytest.mark.slow
 @on_both
 @pytest.mark.parametrize(
     ("seen", "scans"),
@@ -140,6 +145,7 @@ def test_masks_that_compare_positions_are_not_scanned(target, seen, scans):
         assert_close(run, model, (*heads(2, 150, batch=2), row.repeat(2)))
 
 
+@pytest.mark.slow
 def test_one_query_reads_the_cache_once_on_the_whole_gpu():
     q, k, v = (x.to(BF16) for x in heads(1, 2560, 128, count=32, groups=8, batch=1))
     compiled = qcompile.compile(lambda *x: sdpa(*x, enable_gqa=True), (q, k, v), "cuda-sim")
@@ -150,6 +156,7 @@ def test_one_query_reads_the_cache_once_on_the_whole_gpu():
     assert splits.loads.width > 14 and splits.loads.bytes < (k.nbytes + v.nbytes) * 1.15
 
 
+@pytest.mark.slow
 @needs_nvcc
 def test_the_machine_code_has_no_spills():
     inputs = tuple(x.to(BF16) for x in heads(20, 30, 128, count=32, groups=8))

@@ -39,6 +39,7 @@ def bundle(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_a_bundle_is_checked_without_a_compiler_and_past_a_wrong_row(bundle, tmp_path):
     with zipfile.ZipFile(bundle) as right, zipfile.ZipFile(tmp_path / "b.zip", "w") as wrong:
         index = json.loads(right.read("index.json"))
@@ -53,6 +54,7 @@ def test_a_bundle_is_checked_without_a_compiler_and_past_a_wrong_row(bundle, tmp
     assert "a worker forked after loading" in report
 
 
+@pytest.mark.slow
 def test_a_row_that_takes_too_long_is_stopped(bundle, tmp_path):
     status, report = check(bundle, tmp_path, "--row-seconds", "0.01")
     assert status == 1 and report.count("it was stopped") == 7

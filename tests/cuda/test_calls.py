@@ -237,6 +237,7 @@ def test_a_loaded_model_serves_a_forked_worker(saved, tmp_path):
     assert not works_in_a_child()  # as with CUDA itself, once it has started
 
 
+@pytest.mark.slow
 def test_a_decoder_keeps_its_cache_on_the_gpu_and_replays():
     source, tokens = language_model(num_hidden_layers=1), torch.randint(3, 200, (9,))
     decoder, expected = qcompile.compile_decoder(source, 16, "cuda-sim"), source(tokens[None])

@@ -39,6 +39,7 @@ def test_gather_and_tile_move_16_bytes_at_any_alignment(target):
     assert_same(run(x, torch.from_numpy(odd)), model(x, index))
 
 
+@pytest.mark.slow
 @on_both
 @settings(max_examples=8)
 @given(
@@ -55,6 +56,7 @@ def test_linear(target, draws, rows, columns, depth, zero):
     assert torch.equal(run(x).long(), (x.long() - x_zero) @ (w.long() - zero).T)
 
 
+@pytest.mark.slow
 @on_both
 @settings(max_examples=8)
 @given(
@@ -87,6 +89,7 @@ def test_a_product_of_two_activations(target):
     assert torch.equal(run(a, b).long(), (a.long() - 255) @ (b.long() - 127))
 
 
+@pytest.mark.slow
 @on_both
 @pytest.mark.parametrize(
     ("name", "rows"), [("int8", 1), ("int4 groups", 2), ("int4 groups", 40), ("dynamic int8", 40)]

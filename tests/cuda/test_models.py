@@ -24,6 +24,7 @@ def check_chain(target, model, *inputs):
     assert_one_folded_kernel(run)
 
 
+@pytest.mark.slow
 @on_both
 @settings(max_examples=20)
 @given(data=st.data(), x=chains.inputs(ALL_DTYPES))
@@ -32,6 +33,7 @@ def test_chains(target, data, x):
     check_chain(target, per_tensor_chain(data, x, chain, ALL_DTYPES), x, *chain.operands)
 
 
+@pytest.mark.slow
 @on_both
 @settings(max_examples=6)
 @given(data=st.data(), x=chains.inputs())
@@ -45,6 +47,7 @@ def test_per_channel_chains(target, data, x):
     check_chain(target, model, x, *parameters, *chain.operands)
 
 
+@pytest.mark.slow
 @on_both
 @torch.no_grad()
 def test_a_convolutional_network(target):
@@ -58,6 +61,7 @@ def test_a_convolutional_network(target):
         assert validation.ok, validation
 
 
+@pytest.mark.slow
 @on_both
 @torch.no_grad()
 def test_bert_with_symbolic_batch_and_length(target):
@@ -105,6 +109,7 @@ def assert_on_tensor_cores(decoder):
     qcompile.testing.assert_kernels(decoder, expected | {"le+cast+where+reduce": 0})  # no mask scan
 
 
+@pytest.mark.slow
 @on_both
 def test_a_decoder_follows_eager(target, llama):
     decoder, tokens = qcompile.compile_decoder(llama, 16, target), torch.randint(3, 200, (16,))
@@ -116,6 +121,7 @@ def test_a_decoder_follows_eager(target, llama):
         torch.testing.assert_close(actual, expected[end - 1], rtol=0, atol=0.04)
 
 
+@pytest.mark.slow
 @needs_nvcc
 def test_a_decoder_compiles_without_spills(llama, monkeypatch):
     # The larger tiles take most of the time to compile, and have a test of their own.

@@ -39,6 +39,7 @@ def test_wider_elements_are_shifted_too(target, dtype):
     assert_same(OnDevice(model, (x,), target)(x), model(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1024, 1001])
 def test_a_gather_moves_whole_vectors(width):
     x, index = codes(50, width), torch.randint(50, (4400,))
@@ -66,6 +67,7 @@ def test_short_rows_of_whole_vectors_are_not_shifted(width, team, monkeypatch):
     assert_same(compiled(misaligned, index), gather(misaligned, index))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "threads"), [(384, 32), (1001, 64)])
 def test_a_symbolic_move_takes_more_for_each_thread_as_it_grows(width, threads, monkeypatch):
     monkeypatch.setattr(runs, "_BUSY_THREADS", 64)
@@ -82,6 +84,7 @@ def test_a_symbolic_move_takes_more_for_each_thread_as_it_grows(width, threads, 
         assert counts.blocks == -(-2 * rows * team // 256)
 
 
+@pytest.mark.slow
 @needs_nvcc
 def test_16_bytes_take_under_80_instructions():
     def model(even, odd, wide, flat, short, i, batch, other, some):

@@ -25,6 +25,7 @@ def assert_no_spills(usage):
     assert stacks and set(stacks) == {("0", "0")}
 
 
+@pytest.mark.slow
 @needs_nvcc
 def test_the_instructions_are_the_intended_ones():
     matrix, filters = codes(512, 256, dtype=torch.int8), codes(64, 32, 3, 3, dtype=torch.int8)
@@ -50,6 +51,7 @@ def test_the_instructions_are_the_intended_ones():
     assert "LDG.E.128" in gather and "STG.E.128" in gather
 
 
+@pytest.mark.slow
 @needs_nvcc
 @torch.no_grad()
 def test_resnet_50_compiles():
@@ -60,6 +62,7 @@ def test_resnet_50_compiles():
     assert_no_spills(cuobjdump(compiled, "-res-usage"))
 
 
+@pytest.mark.slow
 @needs_nvcc
 def test_minilm_compiles_from_the_command_line(tmp_path):
     source = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
@@ -70,6 +73,7 @@ def test_minilm_compiles_from_the_command_line(tmp_path):
     assert_no_spills(cuobjdump(compiled, "-res-usage"))
 
 
+@pytest.mark.slow
 @needs_nvcc
 @no_gpu
 def test_running_says_what_is_missing(tmp_path):

@@ -38,6 +38,7 @@ def partition_of(model, *inputs):
         return Partition(make_fx(model)(*fakes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "columns"), [(3, 7), (7, 3)])
 def test_each_attention_op_aligns_its_causal_mask_as_pytorch_does(rows, columns):
     """Flash attention's ends at the last key, and a row that sees no key gives zeros."""
@@ -90,6 +91,7 @@ def test_other_attention_ops_and_their_sums_are_left_to_eager(name, model):
     assert getattr(aten, name).default in {node.target for node in joined.graph.nodes}
 
 
+@pytest.mark.slow
 def test_validation_allows_for_a_gpus_division_by_a_scalar(monkeypatch):
     def on_a_gpu(x):
         return x * (1 / 7) if type(x) is torch.Tensor else x / 7  # the second is what is traced

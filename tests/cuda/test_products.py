@@ -24,6 +24,7 @@ def exact(x, w):
     return (x.double() @ w.double().T).float()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [TensorCores, Threads])
 def test_every_tile_is_exact_without_bank_conflicts(kind, monkeypatch):
     """One model holds them all. Each sum fills the pipeline, and ends within a stage."""
@@ -98,6 +99,7 @@ def test_long_sums_of_a_small_result_are_split(target):
         assert counted(run.compiled, x)[1][0].blocks == 140
 
 
+@pytest.mark.slow
 def test_symbolic_rows_choose_the_tile_at_each_call():
     w = codes(1536, 32, dtype=torch.int8)
     compiled = qcompile.compile(linear(w), (codes(5, 32),), "cuda-sim", ({0: Dim.AUTO},))
@@ -115,6 +117,7 @@ def test_data_may_lie_at_any_address(target):
         assert torch.equal(run(x), exact(x, w))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("removed", [*range(4), "wait"])
 def test_the_simulator_shows_any_missing_barrier_or_wait(removed, monkeypatch):
     barriers, keep, wait = iter(range(99)), code.DeviceCode.barrier, shared_memory.Shared.wait
@@ -131,6 +134,7 @@ def test_the_simulator_shows_any_missing_barrier_or_wait(removed, monkeypatch):
     assert not torch.equal(qcompile.compile(linear(w), (x,), "cuda-sim")(x), exact(x, w))
 
 
+@pytest.mark.slow
 @needs_nvcc
 def test_the_machine_code_is_a_pipeline_of_which_two_blocks_fit():
     matrix, filters = codes(2048, 256, dtype=torch.int8), codes(128, 32, 3, 3, dtype=torch.int8)

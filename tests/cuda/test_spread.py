@@ -152,6 +152,7 @@ def test_a_long_row_is_sorted_by_many_blocks():
     assert blocks.count(-(-x.numel() // 256)) >= 3 * 5
 
 
+@pytest.mark.slow
 @needs_nvcc
 def test_no_float_is_added_atomically():
     def model(x, i, long):

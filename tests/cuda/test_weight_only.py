@@ -51,6 +51,7 @@ FORMATS = {
 }
 
 
+@pytest.mark.slow
 @on_both
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_has_the_accuracy_of_float32(target, name):
@@ -64,6 +65,7 @@ def test_every_format_has_the_accuracy_of_float32(target, name):
         assert_close(run(rows), rows, weights)
 
 
+@pytest.mark.slow
 @on_both
 @pytest.mark.parametrize(("data", "stored"), [(BF16, BF16), (F32, F16), (F16, torch.float8_e5m2)])
 def test_narrow_floats_with_ragged_terms(target, data, stored):
@@ -73,6 +75,7 @@ def test_narrow_floats_with_ragged_terms(target, data, stored):
     assert_close(run(x), x, w.T)
 
 
+@pytest.mark.slow
 @on_both
 @pytest.mark.parametrize(("dtype", "rows"), [(F32, 9), (BF16, 1)])
 def test_nf4(target, dtype, rows):
@@ -82,6 +85,7 @@ def test_nf4(target, dtype, rows):
     assert_near_eager(run(x), F.linear(x, w))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [BF16, F32])
 def test_each_tile_decodes_in_registers_without_bank_conflicts(dtype, monkeypatch):
     monkeypatch.setattr("qcompile.lowering.cuda.products.tile_shapes.MULTIPROCESSORS", 2)
@@ -126,6 +130,7 @@ def test_infinity_and_nan_stay_in_their_rows(target):
     assert_close(run(x), x, w * 0.5)
 
 
+@pytest.mark.slow
 @needs_nvcc
 def test_the_machine_code_has_no_spills():
     model, _ = layer(256, 4096, group=128, zeros="whole", scales=BF16)

@@ -41,6 +41,7 @@ def chain(x, index):
     return q(dq(x)[:, index].repeat(2, 1, 1))
 
 
+@pytest.mark.slow
 def test_it_is_found_without_an_import():
     program = """
 import sys, torch
@@ -61,6 +62,7 @@ def test_one_compilation_serves_every_size(built):
         compiled(x, INDEX + 40)
 
 
+@pytest.mark.slow
 def test_python_numbers_that_change(built):
     def model(x, shift, scale):
         return q(dq(x).roll(shift, 1)[shift] * scale, scale)
@@ -220,6 +222,7 @@ def test_a_run_time_mask_in_a_full_graph(built):
     graphs.assert_one_folded_kernel(*built)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("option", "checked"), [(True, [True, False, False]), (2, [True, False, True])]
 )

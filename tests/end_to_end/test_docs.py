@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 
 from docs import supported_ops
 from qcompile.cli import main
@@ -53,6 +54,7 @@ def follow(guide, names):
     return names
 
 
+@pytest.mark.slow
 def test_the_guide_from_pytorch(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     follow("from-pytorch.md", {})
@@ -66,6 +68,7 @@ def test_the_guide_from_onnx_runtime(tmp_path, monkeypatch):
     assert np.array_equal(names["outputs"][0], as_written(source, rows))
 
 
+@pytest.mark.slow
 def test_the_guide_to_quantizations(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     weights = np.random.default_rng(0).standard_normal((64, 32), np.float32)

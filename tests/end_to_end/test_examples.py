@@ -13,6 +13,8 @@ from scipy.io import wavfile
 from tests.exporter.checkpoints import writing
 from tests.support import programs
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

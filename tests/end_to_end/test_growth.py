@@ -70,6 +70,7 @@ def calls_to_compile(model):
     return pstats.Stats(profile).total_calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "count"),
     [
@@ -86,6 +87,7 @@ def test_three_times_the_graph_takes_about_three_times_the_work(build, count):
     assert calls_to_compile(build(3 * count)) < 3.6 * calls_to_compile(build(count))
 
 
+@pytest.mark.slow
 @TARGETS
 @pytest.mark.parametrize("axis", [0, 1])
 def test_many_symbolic_parts_are_joined(axis, target):
@@ -113,6 +115,7 @@ def test_the_sizes_of_a_long_run_of_branches_stay_short():
     assert rows == 401
 
 
+@pytest.mark.slow
 @TARGETS
 def test_a_named_size_lasts_from_stage_to_stage(target):
     x = floats(3, 8)
@@ -160,6 +163,7 @@ def test_indices_of_indices_take_several_kernels():
     check(model, (np.random.default_rng(0).integers(0, 50, (50, 8)),), target="cpu")
 
 
+@pytest.mark.slow
 def test_the_index_of_many_transposes_does_not_overflow():
     check(chain(STEPS["transposes"], 24), (floats(3, 8),), (floats(1001, 8),), target="cpu")
 
@@ -199,6 +203,7 @@ def steps(last, most=2**63 - 1):
     return np.array(last), np.array(most), floats(2, 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limit", "target"), [("largest", "cpu"), ("most", "cpu"), ("", "cuda-sim")]
 )

@@ -45,6 +45,7 @@ def integer_products(compiled):
     return sum("float" not in schedule for schedule in products(compiled))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"is_dynamic": True}])
 def test_bert_with_symbolic_batch_and_length(options):
     shapes = [{0: Dim.DYNAMIC, 1: Dim.DYNAMIC}] * 2
@@ -56,6 +57,7 @@ def test_bert_with_symbolic_batch_and_length(options):
         check(compiled, model, models.tokens(*size))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"is_qat": True}])
 def test_a_convolutional_network(options, tmp_path):
     shapes, x = ({0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC},), torch.randn(2, 3, 33, 40)
@@ -67,6 +69,7 @@ def test_a_convolutional_network(options, tmp_path):
         check(compiled, model, (each,))
 
 
+@pytest.mark.slow
 def test_validation_names_the_op_that_breaks_its_promise(monkeypatch):
     x = torch.randn(1, 3, 32, 32)
     model = models.pt2e(models.Mobile(), (x,))
@@ -100,6 +103,7 @@ def test_the_backend_packs_weights_and_notices_when_they_change(monkeypatch):
     assert built[0].entry.program.weights.size >= weight.numel()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"is_dynamic": True}])
 def test_bert_through_the_backend(options):
     shapes, inputs = [{0: Dim.DYNAMIC, 1: Dim.DYNAMIC}] * 2, models.tokens(2, 12)
@@ -126,6 +130,7 @@ HUGGING_FACE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HUGGING_FACE)
 def test_hugging_face_models_compile_whole(name):
     model = transformers.AutoModel.from_config(
@@ -175,6 +180,7 @@ class Stubbed(nn.Module):
         )
 
 
+@pytest.mark.slow
 def test_an_eager_mode_converted_model(monkeypatch):
     # With VNNI, the default engine gets the transposed convolution wrong.
     monkeypatch.setattr(torch.backends.quantized, "engine", "fbgemm")
@@ -196,6 +202,7 @@ def test_weights_that_fbgemm_cannot_unpack_are_refused():
         qcompile.compile(layer, (native(1, 8, 4, 4),))
 
 
+@pytest.mark.slow
 def test_a_model_from_convert_fx():
     x = torch.randn(2, 3, 32, 32)
     prepared = quantize_fx.prepare_fx(
@@ -208,6 +215,7 @@ def test_a_model_from_convert_fx():
     check(compiled, model, (x,))
 
 
+@pytest.mark.slow
 def test_quantize_dynamic():
     model, inputs = ao.quantize_dynamic(models.Encoder().eval(), {nn.Linear}), models.tokens(2, 12)
     compiled = qcompile.compile(model, inputs)
@@ -223,6 +231,7 @@ def test_a_dynamically_quantized_layer_takes_an_empty_batch():
         torch.testing.assert_close(compiled(each), model(each))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8])
 def test_native_add_and_mul_have_eagers_bits(dtype):
     def model(a, b):
@@ -244,6 +253,7 @@ def test_native_add_and_mul_have_eagers_bits(dtype):
     )
 
 
+@pytest.mark.slow
 def test_the_arena_is_close_to_the_largest_set_of_live_tensors():
     layers = [
         nn.Sequential(nn.Conv2d(a, b, 1), nn.ReLU())

@@ -11,6 +11,8 @@ from torch.export import Dim
 import qcompile
 from tests.support.oracles import randn
 
+pytestmark = pytest.mark.slow
+
 # Seven-bit activations, at which eager's own engines cannot saturate.
 QCONFIG = ao.QConfig(
     ao.MinMaxObserver.with_args(reduce_range=True), ao.default_per_channel_weight_observer

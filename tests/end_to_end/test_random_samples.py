@@ -14,6 +14,7 @@ def test_importing_the_samples_keeps_our_hypothesis_profile():
     assert settings.get_current_profile_name() in ("quick", "long")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_a_sample_of_every_op(shard):
     missed = set()
@@ -33,6 +34,7 @@ def test_the_ops_that_must_compile_are_among_the_samples():
     assert len(listed - {op.full_name for op in OPS}) < len(listed) / 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "target"), [*((x, "cpu") for x in (0, 1, 2, 4, 5, 6, 7, 1004)), (8, "cuda-sim")]
 )

@@ -13,6 +13,8 @@ from tests.end_to_end.test_examples import output_of
 from tests.exporter.checkpoints import writing
 from tests.support.onnx_graphs import model_of
 
+pytestmark = pytest.mark.slow
+
 # Every Python process of the run starts with this. It refuses and notes all hosts but loopback.
 GUARD = """
 import os, sys

@@ -47,6 +47,7 @@ threading.Thread(target=lambda: print(model(x)[0, 0])).start()
     assert float(run(program, tmp_path / "model.qcm")) == w[0].sum()
 
 
+@pytest.mark.slow
 def test_a_worker_that_was_forked_before_the_import(tmp_path):
     qcompile.compile(torch.neg, (torch.ones(1 << 20),)).save(tmp_path / "model.qcm")
     program = """
@@ -62,6 +63,7 @@ os.wait()
     assert float(run(program, tmp_path / "model.qcm")) == -(1 << 20)
 
 
+@pytest.mark.slow
 def test_a_write_that_fails_is_an_error():
     program = """
 import resource, signal, torch, qcompile

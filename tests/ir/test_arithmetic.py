@@ -3,6 +3,7 @@
 import itertools
 import operator
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -40,6 +41,7 @@ def build(tree, names, side):
     return (BINARY | BY_DIVISOR)[op][side](build(left, names, side), build(right, names, side))
 
 
+@pytest.mark.slow
 @settings(max_examples=600)
 @given(TREES)
 def test_simplified_expressions_keep_their_value_and_their_proofs_hold(tree):

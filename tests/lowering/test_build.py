@@ -46,6 +46,7 @@ def test_the_arena_reuses_memory_that_is_no_longer_live():
     assert arena.below == {a: [], c: [], b: [a, c]}
 
 
+@pytest.mark.slow
 def test_importing_is_lazy_and_compiling_leaves_the_excepthook():
     program = """
 import sys, qcompile

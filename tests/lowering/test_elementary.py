@@ -35,6 +35,7 @@ def assert_precise(names, inputs, target):
         torch.testing.assert_close(*pair, rtol=1e-6, atol=1e-44, equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [NATIVE_TARGETS[0], "generic", "cuda-sim"])
 def test_functions_are_precise_everywhere(target):
     assert_precise(UNARY.split(), (values(),), target)

@@ -84,6 +84,7 @@ def cases():
                 yield pytest.param(name, target, rounds, id=f"{name}, {label(target)}, {route}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "target", "rounds"), list(cases()))
 def test_a_product(name, target, rounds):
     form, *bits = FORMATS[name]
@@ -101,6 +102,7 @@ def test_a_product(name, target, rounds):
         assert_close(run(rows), rows.double() @ real.T)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "target"),
     [pytest.param(name, CPU, id=name) for name in FORMATS]
@@ -119,6 +121,7 @@ def test_a_table_is_looked_up_at_its_true_size(name, target):
     assert_close(run(ids), real[ids])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [CPU, CUDA], ids=label)
 @pytest.mark.parametrize("name", ["Q3_K", "Q8_0", "MXFP4", "float16"])
 def test_a_table_that_is_also_a_head_is_stored_once(name, target):
@@ -149,6 +152,7 @@ def formats(draw):
     return WeightFormat(codes, draw(st.sampled_from(zeros)), parts(0), parts(0))
 
 
+@pytest.mark.slow
 @settings(max_examples=settings.default.max_examples // 2)
 @given(formats(), st.sampled_from(TARGETS), st.booleans(), st.sampled_from([200, 8, 33, 1100]))
 def test_any_record_is_a_format(form, target, takes_codes, terms):

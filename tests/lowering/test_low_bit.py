@@ -37,6 +37,7 @@ def check(model, schedule, bits, dtype=torch.float32, tolerance=1e-5, target="cp
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=reach)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [2, 3, 4, 6, 8])
 def test_groups_of_any_width(bits):
     dtype, groups = getattr(torch, f"int{bits}"), ao.PerGroup(32)
@@ -60,6 +61,7 @@ def test_16_bit_floats(dtype):
     check(linear(dtype=dtype), "float16 weights", 16.1, dtype, 1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "generic", programs.ARM_TARGET])
 def test_nf4(target):
     weights = to_nf4(torch.randn(320, 512), 64, 256)
@@ -97,6 +99,7 @@ def test_packed_int8():
     check(lambda x: torch._weight_int8pack_mm(x, w, scales), "8-bit weights", 8.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "choose", ["choose_qparams_per_token", "choose_qparams_per_token_asymmetric"]
 )
@@ -148,6 +151,7 @@ def test_a_table_is_narrowed_as_far_as_vectors_can_read_it(bits, width, stored):
     assert schedule_of(compiled).startswith("vector runs") and len(compiled.report.kernels) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "dtype", "bits"),
     [

@@ -33,6 +33,7 @@ SUMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "cuda-sim"])
 @pytest.mark.parametrize("name", SUMS)
 def test_a_long_sum_keeps_its_tolerance(name, target):
@@ -73,6 +74,7 @@ def test_log_softmax_of_large_values():
     assert_keeps_tolerance(qcompile.compile(lambda x: x.log_softmax(1), (x,))(x), x.log_softmax(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "stride", "dilation"), [(3, 2, 1), (2, 3, 1), (3, 2, 2), (4, 2, 3), (3, 1, 2)]
 )
@@ -86,6 +88,7 @@ def test_nan_reaches_only_its_own_window_of_a_transposed_convolution(size, strid
     assert_keeps_tolerance(qcompile.compile(model, (x,))(x), model(x.double()).float())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", NATIVE_TARGETS)
 @pytest.mark.parametrize("length", [7, 64, 1000, 70001])
 def test_an_extreme_sees_nan_and_infinity_in_any_lane(length, target):

@@ -191,6 +191,7 @@ def is_shared(choice):
     return choice.route == "empty" or "vbmi" in choice.target.name or (extends and not is_own)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("choice", "kind"), CASES)
 def test_a_route_is_exact(choice, kind):
     # Hypothesis starts with the simplest example, so two are the fewest that show anything.

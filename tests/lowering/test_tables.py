@@ -34,6 +34,7 @@ def test_ties_to_even_lie_on_no_line():
     assert find_line(q(dq(ALL, 0.5, 0), 1.0, 0).numpy().tobytes()) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", NATIVE_TARGETS)
 @pytest.mark.parametrize("source", [torch.uint8, torch.int8])
 @pytest.mark.parametrize(
@@ -55,6 +56,7 @@ def test_every_code_in_every_width(method, function, source, target):
         assert "byte-shuffle" in schedule_of(compiled)
 
 
+@pytest.mark.slow
 @programs.needs(*programs.ARM)
 def test_arm_rounds_and_looks_up_as_eager_does():
     def model(x):
@@ -73,6 +75,7 @@ def test_arm_rounds_and_looks_up_as_eager_does():
     assert torch.equal(c_runner.run(compiled, x), model(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [*NATIVE_TARGETS, programs.ARM_TARGET])
 @pytest.mark.parametrize(
     ("source", "result"),

@@ -19,6 +19,7 @@ def stable(x, count, dim=-1, largest=True):
     return [part.narrow(dim, 0, count) for part in x.sort(stable=True, dim=dim, descending=largest)]
 
 
+@pytest.mark.slow
 @TARGETS
 @given(st.data(), st.sampled_from([1, 2, 7, 33, 200]), st.sampled_from(DTYPES), st.booleans())
 def test_values_and_positions(target, draws, length, dtype, largest):

@@ -65,6 +65,7 @@ SCORINGS = {
 }
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from(list(SCORINGS)),
     st.sampled_from([1, 3, 7, 8, 9, 25, 210]),
@@ -92,6 +93,7 @@ STEPS = {
 }
 
 
+@pytest.mark.slow
 @given(st.lists(st.sampled_from(list(STEPS)), min_size=2, max_size=4), st.sampled_from([3, 43]))
 @example(["causal", "scale", "added padding"], 43)
 @example(["finite causal", "scale", "added padding"], 43)
@@ -120,6 +122,7 @@ def test_keys_are_skipped_whichever_side_of_the_scale_their_mask_is():
     assert compiled.report.arena_bytes < 900 * 900
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "generic"])
 def test_symbolic_sizes_choose_the_kernel_at_each_call(target):
     def model(q, k, v):
@@ -133,6 +136,7 @@ def test_symbolic_sizes_choose_the_kernel_at_each_call(target):
         assert_close(compiled, model, inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [2, 19])
 def test_masks_that_are_inputs_and_rows_that_see_nothing(rows):
     mask = torch.rand(2, 1, rows, 150) > 0.7
@@ -160,6 +164,7 @@ def test_extreme_scores(rows):
     check(sdpa, q, k, v)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [2, 16])
 def test_rows_that_are_cleared_after_the_softmax(rows):
     def model(q, k, v, bias, by_nan):
@@ -173,12 +178,14 @@ def test_rows_that_are_cleared_after_the_softmax(rows):
         check(partial(model, by_nan=by_nan), *heads(rows, 40, groups=4), bias)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 8])
 def test_a_long_row_does_not_drift(rows):
     q, k = torch.zeros(1, 1, rows, 8), torch.zeros(1, 1, 1 << 21, 8)
     check(sdpa, q, k, torch.full_like(k, 0.1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "depth"), [(1, 16), (1, 23), (30, 16), (30, 23)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int8])
 def test_a_narrow_cache_is_read_as_it_is(dtype, rows, depth):

@@ -19,6 +19,7 @@ def close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5 * float(expected.abs().max()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["compile", "backend", "loaded"])
 def test_a_step_neither_copies_nor_expands_the_cache(way, monkeypatch, tmp_path):
     cache, twin, built, build = BeamCache(), BeamCache(), [], api.build
@@ -102,6 +103,7 @@ WRITES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRITES)
 def test_writes_to_an_input(name):
     model, is_in_place = WRITES[name]
@@ -128,6 +130,7 @@ def test_an_input_may_not_overlap_a_written_one_on_any_call():
         compiled(x, x[2])
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(
     group=st.sampled_from([1, 2, 3, 7]),

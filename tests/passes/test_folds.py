@@ -76,6 +76,7 @@ def test_dequantize_of_quantize_never_cancels():
     matches_eager(model, torch.rand(9) * 9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "function",
     [
@@ -194,6 +195,7 @@ def test_a_run_time_mask_folds():
         graphs.assert_same(compiled(x, mask), model(x, mask))
 
 
+@pytest.mark.slow
 def test_a_very_long_chain_is_cut_into_integer_kernels():
     def model(x):
         x = dq(x)

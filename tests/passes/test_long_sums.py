@@ -25,6 +25,7 @@ def real(x, zero):
     return dq(x, 1.0, zero)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "cuda-sim"])
 def test_long_matmuls_and_convolutions_are_exact(target):
     rows, planes, taps = high(3, 40_000), high(4, 4200, 3, 3), high(2, 1, 40_000)
@@ -57,6 +58,7 @@ def test_onnx_takes_the_sums_themselves():
     assert integer_products(compiled) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most", [None, 99_999])
 def test_a_symbolic_length_is_split_once_it_is_known_to_get_long(most):
     def model(a, b, real=real):

@@ -1,5 +1,6 @@
 """Random chains against eager, bit for bit."""
 
+import pytest
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -8,6 +9,8 @@ from torch.export import Dim
 import qcompile
 from tests.support import chains, graphs
 from tests.support.graphs import assert_one_folded_kernel, assert_same, dq, matches_eager, q
+
+pytestmark = pytest.mark.slow
 
 ALL_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32)
 TARGETS = st.sampled_from(["cpu", "cpu", "generic"])

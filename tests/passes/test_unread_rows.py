@@ -45,6 +45,7 @@ MIXING_STEPS = {
 }
 
 
+@pytest.mark.slow
 @given(st.data())
 def test_one_row_is_computed_unless_a_step_mixes_rows(data):
     draw, w = data.draw, whole_numbers(8, 8)
@@ -119,6 +120,7 @@ def test_a_row_chosen_at_run_time():
         compiled(x, np.array(6))
 
 
+@pytest.mark.slow
 def test_a_classifier_keeps_its_integer_kernels():
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
     config = transformers.BertConfig(**sizes, num_hidden_layers=1, vocab_size=50)

@@ -185,6 +185,7 @@ def test_each_loaded_model_starts_from_the_saved_state(tmp_path):
     assert source.total.sum() == 21
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_workers_share_a_batch_job(lookup, method):
     expected, context = lookup(ROWS), multiprocessing.get_context(method)

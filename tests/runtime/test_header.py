@@ -133,6 +133,7 @@ def test_random_ops_draw_anew_at_each_call_and_load(load):
     assert len({call(x)[0].tobytes() for call in calls * 2}) == 4
 
 
+@pytest.mark.slow
 @on_x86
 def test_every_stored_version_runs_from_several_threads_in_cpp(tmp_path):
     source = Path(__file__).with_name("header_threads.c")

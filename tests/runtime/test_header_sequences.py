@@ -32,6 +32,7 @@ def in_python(decoder, *steps):
     return np.concatenate([x for x in results if x is not None])
 
 
+@pytest.mark.slow
 def test_steps_have_pythons_bits_and_a_bad_one_changes_nothing(run):
     decoder = qcompile.compile_decoder(language_model(num_hidden_layers=1), 300, cache_dtype="int8")
     good = [at % 200 for at in range(290)], [5], 63, [7, 8]
@@ -41,6 +42,7 @@ def test_steps_have_pythons_bits_and_a_bad_one_changes_nothing(run):
     assert all(a in b for a, b in zip(causes, done.stderr.decode().splitlines(), strict=True))
 
 
+@pytest.mark.slow
 def test_the_switch_of_rotary_factors_in_both_directions(run):
     decoder = qcompile.compile_decoder(long_rotary_model("phi3"), 48)
     steps = list(range(20)), [3], [4], [5, 6], 9, [7]

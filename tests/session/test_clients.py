@@ -40,6 +40,7 @@ def test_magika(monkeypatch):
     assert sessions == 1
 
 
+@pytest.mark.slow
 def test_rapidocr_finds_its_alphabet_in_the_metadata(monkeypatch):
     rapidocr = pytest.importorskip("rapidocr")
     from PIL import Image, ImageDraw
@@ -63,6 +64,7 @@ def test_rapidocr_finds_its_alphabet_in_the_metadata(monkeypatch):
     np.testing.assert_allclose(ours.scores, theirs.scores, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_fastembed(monkeypatch, tmp_path):
     fastembed = pytest.importorskip("fastembed")
     from huggingface_hub import hf_hub_download

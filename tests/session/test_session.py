@@ -283,6 +283,7 @@ def test_a_variant_comes_from_the_file_as_it_was_opened(tmp_path):
         session.run(None, {"x": f(2, 2), "m": f(2, 5)})
 
 
+@pytest.mark.slow
 def test_onnxs_own_runner_takes_the_backend():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

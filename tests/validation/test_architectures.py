@@ -9,6 +9,8 @@ import qcompile
 from tests.support import oracles
 from tests.validation.architectures import IMAGES, TEXT, LastHidden, example
 
+pytestmark = pytest.mark.slow
+
 NAMES = [*TEXT, *IMAGES]
 FORMS = ["dynamic", "weights", "dynamic bfloat16"]
 

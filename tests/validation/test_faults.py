@@ -80,6 +80,7 @@ def test_a_wrong_scale(model):
     assert result.layers[2].snr > result.layers[3].snr + 10
 
 
+@pytest.mark.slow
 def test_a_scale_that_changes_after_compiling(model):
     compiled = qcompile.compile(model, (X,))
     model.blocks[3].scales[5] *= 2
@@ -87,11 +88,13 @@ def test_a_scale_that_changes_after_compiling(model):
     assert first.startswith(f"dequantize_per_channel ({FAULTY}") and "the first is at [5, " in first
 
 
+@pytest.mark.slow
 def test_a_stale_channel_axis(model):
     (found,) = with_fault(model, axis=1).differences
     assert found.startswith(f"dequantize_per_channel ({FAULTY}")
 
 
+@pytest.mark.slow
 def test_a_missed_and_a_stray_mutation(model):
     missed = with_fault(model, counts=False).differences
     assert any(
@@ -107,6 +110,7 @@ def test_a_missed_and_a_stray_mutation(model):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(bool(find_target("x86-avx2").missing_here()), reason="needs AVX2")
 def test_a_saturating_product_and_its_reproducer(model, monkeypatch, tmp_path):
     model.blocks[3].weight[7, :2] = 127

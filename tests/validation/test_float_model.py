@@ -45,6 +45,7 @@ def models(bits=8, **fault):
     return qcompile.compile(model, (X,)), model, plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
@@ -62,6 +63,7 @@ def test_a_ruined_layer_is_named_in_the_headline(fault, cause):
         assert_close_to_float(compiled, plain, (X,), 20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bits", "least_db"), [(8, 25), (4, 10)])
 def test_good_scales_get_no_note(bits, least_db):
     compiled, model, plain = models(bits)
@@ -71,6 +73,7 @@ def test_good_scales_get_no_note(bits, least_db):
         assert_close_to_float(compiled, plain, (X,), least_db=60)
 
 
+@pytest.mark.slow
 def test_native_layers_with_a_folded_norm_and_a_quantized_result():
     nn, x = torch.nn, X.view(5, 4, 8, 8)
     layers = nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 1)

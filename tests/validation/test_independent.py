@@ -36,6 +36,7 @@ def deep(x):
 WEIGHTS = [codes(32, 32, dtype=torch.int8) for _ in range(3)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["gelu", "layer_norm", "softmax.int", "linear.default"])
 def test_a_fault_in_a_pytorch_translator(op, monkeypatch):
     x = codes(9, 32)
@@ -117,6 +118,7 @@ def test_a_mask_is_no_overflow():
     assert "log" in validated(lambda x: x.log(), x).notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -132,6 +134,7 @@ def test_rounding_is_no_alarm(model):
     assert result.ok, result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [lambda x: q(x, 0.02, 0), lambda x: x.argmax(1)])
 def test_a_fault_between_quantized_ops(ending, monkeypatch):
     def model(x):

@@ -16,6 +16,7 @@ def validated(model, *inputs):
     return qcompile.validate(qcompile.compile(model, inputs), model, inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "positions",
     [
@@ -48,6 +49,7 @@ def test_a_wrong_sort_is_still_found(monkeypatch):
     assert result.differences[0].startswith("sort")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "experts"),
     [

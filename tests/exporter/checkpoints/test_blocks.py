@@ -32,6 +32,7 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=2e-6 * float(expected.abs().max()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BLOCKS)
 @given(seed=st.integers(0, 1 << 16), blocks=st.integers(1, 3))
 def test_eager_and_the_ir_decode_as_gguf_does(name, seed, blocks):
@@ -47,6 +48,7 @@ def cases():
     return [(name, "cpu") for name in BLOCKS] + [*others.items()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "target"), cases())
 def test_a_tied_table_is_stored_once_and_multiplied_in_integers(name, target):
     packed, real, size = weights_of(name)

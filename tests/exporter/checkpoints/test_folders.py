@@ -50,6 +50,7 @@ def by_auto_rounds_own_layers(folder):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bits", "is_symmetric"), [(2, True), (3, False), (4, False), (8, True)])
 def test_gptq_from_auto_round(bits, is_symmetric, tmp_path):
     folder = tools.auto_round(tmp_path, "auto_gptq", bits=bits, sym=is_symmetric, group_size=32)
@@ -58,12 +59,14 @@ def test_gptq_from_auto_round(bits, is_symmetric, tmp_path):
     assert size <= 128 * 256 * (bits + 1) / 8 + 1024
 
 
+@pytest.mark.slow
 def test_awq_has_the_same_codes_in_another_layout(tmp_path):
     scheme = {"sym": True, "group_size": 32}
     oracle = by_auto_rounds_own_layers(tools.auto_round(tmp_path / "gptq", "auto_gptq", **scheme))
     check(tools.auto_round(tmp_path, "auto_awq", **scheme), oracle)
 
 
+@pytest.mark.slow
 def test_awq_divides_an_activation(tmp_path):
     folder = tools.auto_round(tmp_path, "auto_awq", sym=False, group_size=32)
     oracle, scales = qcompile.from_pretrained(folder), torch.rand(256) + 0.5
@@ -73,6 +76,7 @@ def test_awq_divides_an_activation(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bits", "version"), [(3, 1), (4, 1), (4, 2), (8, 2)])
 def test_gptq_with_desc_act(bits, version, tmp_path):
     oracle = tools.gptq(tmp_path, tiny(**WIDE), bits, version, True, lowest_zero=2 - version)
@@ -90,6 +94,7 @@ def test_a_zero_point_of_zero_in_gptqs_first_version(tmp_path):
         qcompile.from_pretrained(tmp_path)
 
 
+@pytest.mark.slow
 def test_gptq_experts_stay_narrow(tmp_path):
     oracle = tools.gptq(tmp_path, tiny("mixtral", num_local_experts=4, **WIDE), desc_act=True)
     model = qcompile.from_pretrained(tmp_path)
@@ -99,6 +104,7 @@ def test_gptq_experts_stay_narrow(tmp_path):
     assert decibels(decoder(TOKENS, all_logits=True), logits_of(oracle)) > 90
 
 
+@pytest.mark.slow
 def test_gpt2_has_its_matrices_turned(tmp_path):
     config = transformers.GPT2Config(n_embd=64, n_layer=1, n_head=2, vocab_size=288)
     oracle = transformers.GPT2LMHeadModel(config).eval().requires_grad_(False)
@@ -147,6 +153,7 @@ SCHEMES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCHEMES)
 def test_compressed_tensors(name, tmp_path):
     group, schedule = SCHEMES[name]
@@ -234,6 +241,7 @@ def test_torchao(config, schedule, tmp_path):
     assert decibels(unrounded + 0, oracle.get_submodule(DOWN).weight.dequantize().detach()) > 120
 
 
+@pytest.mark.slow
 def test_floats_keep_their_width_and_shards_are_joined(tmp_path):
     oracle = tiny(**WIDE, tie_word_embeddings=True).bfloat16()
     oracle.save_pretrained(tmp_path, max_shard_size="100KB")
@@ -261,6 +269,7 @@ def loaded_by_transformers(kind, folder):
     return model, logits_of(qcompile.from_pretrained(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["auto-round", "bitsandbytes", "compressed-tensors"])
 def test_a_model_that_transformers_loaded(kind, tmp_path):
     model, expected = loaded_by_transformers(kind, tmp_path)
@@ -277,6 +286,7 @@ def test_a_model_that_transformers_loaded(kind, tmp_path):
         assert sum("4-bit weights" in x.schedule for x in report.kernels) == 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["auto-round", "bitsandbytes", "bitsandbytes, as stored"])
 def test_the_backend_packs_a_model_that_transformers_loaded(kind, tmp_path, built_reports):
     model, expected = loaded_by_transformers(kind.partition(",")[0], tmp_path)
@@ -292,6 +302,7 @@ def with_settings(**settings):
     return lambda _, config: config["quantization_config"].update(settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "words"),
     [

@@ -118,6 +118,7 @@ def file_of(name, folder, quantizes=True):
     return writing.write(folder / "m.gguf", architecture, keys, tensors), model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_an_architecture_gives_its_source_models_logits(name, tmp_path):
     path, source = file_of(name, tmp_path)
@@ -138,6 +139,7 @@ def test_an_architecture_agrees_with_llama_cpp(name, tmp_path):
     assert decibels(peer.scores[: len(TOKENS)], ours) > 45  # its cache is float16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama 3", "qwen2 experts", "gemma3", "phi3"])
 def test_a_decoder_keeps_every_matrix_narrow(name, tmp_path):
     path, _ = file_of(name, tmp_path)
@@ -150,6 +152,7 @@ def test_a_decoder_keeps_every_matrix_narrow(name, tmp_path):
     assert qcompile.validate(decoder, model, (TOKENS,)).ok
 
 
+@pytest.mark.slow
 def test_the_model_compiles_like_any_other(tmp_path):
     path, source = writing.llama_file(tmp_path / "m.gguf")
     model, expected = qcompile.from_pretrained(path, "float"), logits_of(source)
@@ -159,6 +162,7 @@ def test_the_model_compiles_like_any_other(tmp_path):
     assert sum("8-bit weights" in x.schedule for x in compiled.report.kernels) == 15
 
 
+@pytest.mark.slow
 def test_the_backend_packs_its_weights(tmp_path, built_reports):
     model = qcompile.from_pretrained(writing.llama_file(tmp_path / "m.gguf")[0])
     model.config.use_cache = False
@@ -168,6 +172,7 @@ def test_the_backend_packs_its_weights(tmp_path, built_reports):
     assert sum("grouped integers, 8-bit" in x.schedule for x in report.kernels) == 15
 
 
+@pytest.mark.slow
 def test_mixed_types_and_fused_layers(tmp_path):
     source = tiny(hidden_size=256, intermediate_size=256, num_hidden_layers=1, head_dim=32)
     tensors = writing.tensors_of(source, "llama")

@@ -83,6 +83,7 @@ def llama():
     return model, qcompile.compile_decoder(model, 300)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_pieces_of_any_length_follow_eager(family):
     follows_eager(language_model(family))
@@ -97,6 +98,7 @@ def long_rotary_model(family):
     return language_model(family, rope_parameters=rope, **lengths, **sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["phi3", "phimoe"])
 def test_long_rotary_factors_apply_to_the_whole_text_past_the_switch(family, monkeypatch):
     monkeypatch.setattr(capture, "_PIECE", 8)
@@ -108,6 +110,7 @@ def test_long_rotary_factors_apply_to_the_whole_text_past_the_switch(family, mon
         assert qcompile.validate(decoder, model, (torch.randint(200, (30,)),)).ok
 
 
+@pytest.mark.slow
 def test_dynamic_rotary_frequencies_start_afresh():
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
     model = language_model(rope_parameters=rope, max_position_embeddings=48, num_hidden_layers=1)
@@ -120,10 +123,12 @@ def test_dynamic_rotary_frequencies_start_afresh():
         qcompile.compile_decoder(model, 49)
 
 
+@pytest.mark.slow
 def test_bfloat16():
     follows_eager(language_model(dtype=torch.bfloat16, initializer_range=0.05), 0.04)
 
 
+@pytest.mark.slow
 def test_equal_layers_are_traced_once_and_keep_their_own_weights_and_names():
     model = language_model(num_hidden_layers=4)
     model.model.layers[2].self_attn.scaling = 0.4
@@ -134,6 +139,7 @@ def test_equal_layers_are_traced_once_and_keep_their_own_weights_and_names():
     assert [x.self_attn.layer_idx for x in model.model.layers] == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_layer_that_computes_with_its_number_is_not_repeated():
     model = language_model()
     mlp = type(model.model.layers[0].mlp)
@@ -147,6 +153,7 @@ def test_a_layer_that_computes_with_its_number_is_not_repeated():
     follows_eager(model)
 
 
+@pytest.mark.slow
 def test_a_long_prompt_runs_in_pieces(llama):
     (model, decoder), tokens = llama, torch.randint(200, (290,))
     decoder.reset()
@@ -205,6 +212,7 @@ def test_a_bad_call_changes_nothing(llama, call, error, cause):
     assert np.array_equal(decoder([7]), expected)
 
 
+@pytest.mark.slow
 def test_what_is_no_decoder_is_refused():
     with pytest.raises(qcompile.InputError, match="causal language model"):
         qcompile.compile_decoder(torch.nn.Linear(2, 2))
@@ -214,6 +222,7 @@ def test_what_is_no_decoder_is_refused():
         qcompile.compile(language_model(), (torch.ones(1, 5, dtype=torch.int64),))
 
 
+@pytest.mark.slow
 def test_validate_accepts_integer_layers_and_sees_other_weights():
     config = ao.Int8DynamicActivationIntxWeightConfig(torch.int4, ao.PerGroup(32))
     model, tokens = language_model(config=config, num_hidden_layers=2), torch.randint(200, (12,))
@@ -225,6 +234,7 @@ def test_validate_accepts_integer_layers_and_sees_other_weights():
     assert not qcompile.validate(decoder, model, (tokens,)).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dynamic", "graphs"), [(None, 3), (True, 2)])
 def test_generate_under_the_backend_shares_its_weights(dynamic, graphs, monkeypatch):
     torch.manual_seed(graphs)  # equal weights would be shared with the other case's, if they live

@@ -43,6 +43,7 @@ def test_embedding(bits, width):
     assert_same(compiled(ids), table(ids))
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(
     bits=st.sampled_from([8, 4]),

@@ -120,6 +120,7 @@ def test_unequal_sizes_name_both_inputs_whatever_they_are_called():
         qcompile.compile(model)(np.ones(2, np.float32), np.ones(3, np.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("name", ["batch", "s1", "n0", "größe"])
 def test_a_dimension_keeps_its_name(name, count):

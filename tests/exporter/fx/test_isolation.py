@@ -133,6 +133,7 @@ CACHES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CACHES)
 def test_no_cache_keeps_a_traced_tensor(name):
     def model(x):
@@ -328,6 +329,7 @@ ARCHITECTURES = {
 }
 
 
+@pytest.mark.slow
 def test_many_architectures_in_one_process():
     activations = list(dict.items(ACT2FN))
     for family, settings in ARCHITECTURES.items():

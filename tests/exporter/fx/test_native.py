@@ -30,6 +30,7 @@ def test_index_and_repeat_never_touch_float():
     assert len(compiled.report.kernels) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "code",
     [
@@ -55,6 +56,7 @@ def test_ops_that_eager_has(code):
     assert_same(compiled(*later), model(*later))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_ops_that_eager_refuses_or_gets_wrong(dtype):
     def model(x, i):
@@ -76,6 +78,7 @@ def test_ops_that_eager_refuses_or_gets_wrong(dtype):
     assert qcompile.validate(compiled, model, (x, i)).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("move", "axis"),
@@ -224,6 +227,7 @@ UPDATES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UPDATES)
 def test_a_buffer_that_the_model_updates(name):
     first = per_channel(3, 4) if name == "per channel" else native(3, 4)
@@ -257,6 +261,7 @@ def test_a_buffer_keeps_its_scheme():
         qcompile.compile(model, (torch.randn(3, 4), torch.arange(3)))
 
 
+@pytest.mark.slow
 def test_dynamic_quantization_has_the_bits_of_eager():
     def model(x):
         options = [(d, narrow) for d in (torch.quint8, torch.qint8) for narrow in (False, True)]

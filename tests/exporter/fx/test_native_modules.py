@@ -62,6 +62,7 @@ def validated(model, *inputs, target="cpu"):
     return compiled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "cuda-sim"])
 def test_layers_on_volumes_compile(target):
     convolve, spread = (
@@ -121,6 +122,7 @@ def test_onednn_fusions(monkeypatch):
     check(model, (quantized(2, 4, 6, 9),), steps=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["fbgemm", "qnnpack"])
 def test_dynamic_layers(engine, monkeypatch):
     monkeypatch.setattr(torch.backends.quantized, "engine", engine)
@@ -167,6 +169,7 @@ def test_norms():
     )
 
 
+@pytest.mark.slow
 def test_activations_of_every_code():
     layers = [
         nnq.ELU(**OUTPUT, alpha=0.7),
@@ -216,6 +219,7 @@ def test_extremes_and_comparisons():
     check(model, (quantized(5, 40), quantized(5, 40, scale=0.086, zero=100)))
 
 
+@pytest.mark.slow
 def test_multihead_attention():
     layer = nn.MultiheadAttention(16, 2, add_bias_kv=True, add_zero_attn=True).eval()
     layer.qconfig = ao.get_default_qconfig("fbgemm")

@@ -43,6 +43,7 @@ def _no_gradients():
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", [eager_mode, pt2e])
 @pytest.mark.parametrize("name", MODULES)
 def test_statistics_are_eagers(name, library):
@@ -107,6 +108,7 @@ def network():
     return torch.nn.Sequential(eager_mode.QuantStub(), *layers, eager_mode.DeQuantStub())
 
 
+@pytest.mark.slow
 def test_evaluating_after_training_with_fake_quantization_runs_in_integers():
     model, x = network(), torch.randn(4, 3, 8, 8)
     model.qconfig = eager_mode.get_default_qat_qconfig("x86")
@@ -119,6 +121,7 @@ def test_evaluating_after_training_with_fake_quantization_runs_in_integers():
     assert (compiled(x) - model(x)).abs().max() <= 1.01 * model[4].activation_post_process.scale
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["compile", "backend"])
 def test_a_pt2e_model_calibrates(way):
     x = torch.randn(4, 3, 8, 8)
@@ -141,6 +144,7 @@ def test_a_pt2e_model_calibrates(way):
     qcompile.testing.assert_calibrated(ours)
 
 
+@pytest.mark.slow
 def test_a_histogram_is_refused_but_calibrates_under_the_backend():
     model, x = network().eval(), torch.randn(4, 3, 8, 8)
     model.qconfig = eager_mode.get_default_qconfig("x86")

@@ -44,6 +44,7 @@ MOVES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("move", MOVES)
 def test_moves(move):
     def model(x):
@@ -112,6 +113,7 @@ def test_dequantize_formulas(dtype):
     matches_eager(model, codes(4, 37, dtype=dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
 def test_exact_float_arithmetic(dtype):
     def model(x, y):
@@ -132,6 +134,7 @@ def test_exact_float_arithmetic(dtype):
     matches_eager(model, x, y.flip(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int32])
 def test_integer_arithmetic_wraps(dtype):
     def model(x, y):
@@ -152,6 +155,7 @@ def test_integer_arithmetic_wraps(dtype):
     matches_eager(model, codes(70, dtype=dtype), codes(70, dtype=dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "generic"])
 def test_approximate_functions_stay_within_their_tolerance(target):
     def model(x):

@@ -30,6 +30,7 @@ USES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "number"),
     [(torch.uint8, 300), (torch.uint8, -3), (torch.int32, 2**32 + 5), (torch.float16, 1e6)],
@@ -95,6 +96,7 @@ def test_int_and_float_read_a_tensor_as_item_does():
     assert not {"int", "float"} & set(globals())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "code",
     [

@@ -67,6 +67,7 @@ def assert_close(actual, expected):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", CONFIGS)
 def test_linear_layers(name, dtype):
@@ -82,6 +83,7 @@ def test_linear_layers(name, dtype):
         assert_close(compiled(each), model(each))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONFIGS)
 def test_linear_layers_through_the_backend(name, reports):
     model, x = quantized(torch.nn.Linear(128, 200), name), torch.randn(4, 128)
@@ -99,6 +101,7 @@ def test_an_exported_program_with_quantized_weights():
     assert_close(compiled(x), model(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["int4 groups", "dynamic int8"])
 def test_a_deep_model_validates(name):
     model = torch.nn.Sequential(
@@ -109,6 +112,7 @@ def test_a_deep_model_validates(name):
     assert qcompile.validate(qcompile.compile(model, (x,)), model, (x,)).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["int8", "int8 groups", "int4", "int4 groups"])
 def test_tables_are_exact_and_read_only_the_rows_asked_for(name, dtype, reports):
@@ -129,6 +133,7 @@ def test_tables_are_exact_and_read_only_the_rows_asked_for(name, dtype, reports)
 TARGETS = ["cpu", "generic", *["arm-dotprod"] * (not programs.missing(*programs.ARM))]
 
 
+@pytest.mark.slow
 @settings(max_examples=16)
 @given(
     rows=st.sampled_from([1, 3, 4, 7, 140]),
@@ -161,6 +166,7 @@ def test_weight_only_kernels_are_exact_on_whole_numbers(
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mapping", [ao.MappingType.SYMMETRIC, ao.MappingType.ASYMMETRIC])
 @pytest.mark.parametrize("options", [{}, {"padding": "same"}, {"stride": 2, "groups": 2}])
 def test_convolutions(mapping, options):

@@ -30,6 +30,7 @@ def both_ways(model, *inputs, **options):
     return compiled
 
 
+@pytest.mark.slow
 @TARGETS
 def test_each_branch_folds_and_the_two_share_their_weights(target):
     def model(choice, x):
@@ -71,6 +72,7 @@ def test_only_the_branch_that_is_taken_can_fail_and_a_failure_loses_no_state(tar
     assert compiled(YES, x, bad - 1).tolist() == [0, 4]
 
 
+@pytest.mark.slow
 @TARGETS
 def test_sizes_that_depend_on_the_branch_and_on_data(target):
     def model(choice, x):
@@ -122,6 +124,7 @@ def bodies(draw, names, prefix, depth):
     return " ".join(lines), f"float[n] {prefix}out0, float[n] {prefix}out1"
 
 
+@pytest.mark.slow
 @TARGETS
 @given(bodies(["x", "y"], "v", 2))
 def test_nested_onnx_branches(target, body):
@@ -202,6 +205,7 @@ def test_different_branches_have_different_keys_and_snapshots():
     assert "add(%input0, float32(2.0))" in snapshots.snapshot_text(qcompile.compile(model(2)))
 
 
+@pytest.mark.slow
 def test_validation_looks_inside_the_branch_that_is_taken():
     def source(scale):
         def model(choice, x):

@@ -38,6 +38,7 @@ def test_quantized_experts_keep_their_weights_as_codes():
     assert {x.arithmetic for x in compiled.report.kernels if x.multiplies} == {"weight-only"}
 
 
+@pytest.mark.slow
 def test_mixtral_with_any_number_of_tokens():
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 99}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
@@ -72,6 +73,7 @@ def test_onnx_runtimes_float_mixture(attributes):
     check(mixture("MoE", attributes, "a, b, c", **weights), *CALLS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bits", "block", "normalises", "target"),
     [(4, 32, 1, "cpu"), (8, 0, 0, None), (4, 0, 1, "cuda-sim")],

@@ -40,6 +40,7 @@ FLOAT_LAYERS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", FLOAT_LAYERS)
 def test_float_layers(code):
     def model(x, w, k):
@@ -51,6 +52,7 @@ def test_float_layers(code):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", [FLOAT_LAYERS[at] for at in (2, 6, 7, 10, 14)])
 def test_float_layers_under_the_backend(code):
     model = eval(f"lambda x, w, k: ({code})", {"torch": torch, "F": F})
@@ -86,6 +88,7 @@ def test_a_negative_scale_turns_the_order_round():
     matches_eager(lambda x: F.max_pool2d(dq(x, -0.5, 3), 2), codes(1, 3, 4, 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [0.1, 0.0123, 0.7])
 @pytest.mark.parametrize(
     "average",

@@ -31,12 +31,14 @@ def collatz(n):
     return torch.while_loop(lambda n, _: n > 1, step, (n, torch.zeros_like(n)))[1]
 
 
+@pytest.mark.slow
 @TARGETS
 def test_a_while_loop_ends_by_its_data(target):
     compiled = qcompile.compile(collatz, (torch.tensor(6),), target)
     assert [compiled(torch.tensor(n)).item() for n in (1, 6, 27)] == [0, 8, 111]
 
 
+@pytest.mark.slow
 def test_an_artifact_with_a_loop_runs_from_c():
     assert c_runner.run(qcompile.compile(collatz, (torch.tensor(6),)), torch.tensor(27)) == 111
 
@@ -59,6 +61,7 @@ def test_a_carried_integer_that_changes_unevenly_is_refused():
         qcompile.compile(model, (torch.ones(3),))
 
 
+@pytest.mark.slow
 @TARGETS
 def test_the_body_of_a_scan_folds_and_multiplies_integers(target):
     def step(state, row):
@@ -170,6 +173,7 @@ def test_a_loop_that_cannot_end_is_refused():
         qcompile.compile(model)
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.tuples(*[st.integers(0, 1)] * 4))
 def test_onnx_scan_along_any_axis_in_either_direction(choices):

@@ -25,6 +25,7 @@ def draws(x):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "cuda-sim"])
 def test_each_distribution_has_its_moments_and_no_two_are_correlated(target):
     x = torch.zeros(COUNT)

@@ -39,6 +39,7 @@ class Packed(nn.Module):
         return pad_packed_sequence(outputs, padding_value=-1), last
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layer",
     [
@@ -54,6 +55,7 @@ def test_float_layers_over_any_number_of_steps(layer):
     check(layer().eval(), (randn(5, 3, 6),), (randn(11, 3, 6),), shapes=STEPS)
 
 
+@pytest.mark.slow
 @TARGETS
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_dynamically_quantized_layers_multiply_integers(kind, target):
@@ -64,6 +66,7 @@ def test_dynamically_quantized_layers_multiply_integers(kind, target):
     assert qcompile.validate(compiled, model, calls[0]).ok
 
 
+@pytest.mark.slow
 def test_dynamically_quantized_cells():
     cells = nn.LSTMCell(6, 8), nn.GRUCell(6, 8), nn.RNNCell(6, 8), nn.RNNCell(6, 8, True, "relu")
     lstm, *others = map(quantized, cells)
@@ -75,6 +78,7 @@ def test_dynamically_quantized_cells():
     assert operand_dtypes(compiled) == ["uint8"] * 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prepared", [lambda x: x.eval(), quantized], ids=["float", "quantized"])
 def test_packed_sequences(prepared):
     model = Packed(prepared(nn.LSTM(6, 8, bidirectional=True)))
@@ -139,6 +143,7 @@ def test_onnx_layers_with_lengths(op, attributes, sides):
     check(model, *calls)
 
 
+@pytest.mark.slow
 @TARGETS
 def test_onnx_runtimes_quantized_lstm_multiplies_integers(tmp_path, target):
     model, calls = onnx_layer("LSTM", 'direction="bidirectional"')

@@ -48,6 +48,7 @@ def test_onnx_grid_sampling():
     check(of_calls(inputs, calls), *examples)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(4, 5), (1, 8), (3, 4, 5)])
 def test_torch_grid_sampling(size):
     modes = ("bilinear", "nearest", "bicubic")[: 5 - len(size)]
@@ -60,6 +61,7 @@ def test_torch_grid_sampling(size):
     check(model, tuple(map(torch.from_numpy, inputs)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "cuda-sim"])
 def test_a_warp_and_its_boxes_compile(target):
     calls = [

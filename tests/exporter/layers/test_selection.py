@@ -24,6 +24,7 @@ def agrees_at_any_size(model, target, shapes, first, *others):
     return compiled
 
 
+@pytest.mark.slow
 @TARGETS
 def test_sorts_and_medians(target):
     def model(x):
@@ -76,6 +77,7 @@ def test_searches(target):
     assert "binary search" in schedule_of(compiled)
 
 
+@pytest.mark.slow
 @TARGETS
 def test_distinct_elements(target):
     def model(x):
@@ -86,6 +88,7 @@ def test_distinct_elements(target):
     agrees_at_any_size(model, target, ({0: Dim.AUTO},), *cases)
 
 
+@pytest.mark.slow
 @TARGETS
 def test_counts(target):
     def model(x, experts):
@@ -113,6 +116,7 @@ def test_histograms_with_elements_on_their_edges():
     matches_eager(model, tied(300))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "dtype"), [("cpu", torch.float32), ("cpu", torch.int8), ("cuda-sim", torch.float32)]
 )

@@ -44,6 +44,7 @@ def test_onnx_dft_by_a_matrix_by_factors_and_by_chirps(length):
     check(model, (floats(2, 900, 1), floats(1, 600, 2, 2)), oracle=in_numpy)
 
 
+@pytest.mark.slow
 def test_onnx_dft_of_a_symbolic_length():
     model = of_calls("float[2, n, 1] x", ["DFT<onesided = 1>(x)"], opset=17)
     calls = [(floats(2, n, 1),) for n in (1, 64, 5001)]
@@ -85,6 +86,7 @@ def low_pass(audio):
     return torch.istft(spectrum, 20, 5, window=WINDOW[::20])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "shapes", "target"),
     [

@@ -15,6 +15,7 @@ def detections(batch, classes, count):
     return np.concatenate([corners, corners + sizes], 2), scores
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "centred"), [("cpu", 0), ("cuda-sim", 1)])
 def test_onnx_suppression_picks_the_boxes_that_onnx_runtime_picks(target, centred):
     model = model_of(

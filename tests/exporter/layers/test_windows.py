@@ -135,6 +135,7 @@ def test_onnx_resizing_a_region_or_in_proportion():
     check(model, (*IMAGES[0], np.float32([0, 0, 0.2, -0.3, 1, 1, 1.3, 0.9])))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "cuda-sim"])
 def test_onnx_resizing_of_codes(target):
     calls = resizes(['mode = "linear"'], ["", "antialias = 1"], [", , fixed"])
@@ -195,6 +196,7 @@ def test_instance_norm_that_updates_its_statistics_is_refused():
         check(nn.InstanceNorm1d(3, track_running_stats=True), (randn(2, 3, 5),))
 
 
+@pytest.mark.slow
 def test_torch_resizing_of_symbolic_sizes():
     """A factor of 1.1 leaves the smaller axes as they are, and eager then ignores it."""
 

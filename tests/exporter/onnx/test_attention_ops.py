@@ -91,6 +91,7 @@ def test_forms_of_group_query_attention_that_are_refused(cause, more, options):
     refused(cause, "ms.GroupQueryAttention", operands, outputs=3, **GROUPS, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", ["", ", cos, sin, at", ", cos, sin, at, , sinks"])
 def test_one_build_takes_prompts_tokens_and_borrowed_caches(more):
     model = model_of(
@@ -223,6 +224,7 @@ def test_a_causal_mask_is_not_stored(call, tmp_path):
     assert compiled.report.arena_bytes + path.stat().st_size < 256 * length
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "calls",
     [

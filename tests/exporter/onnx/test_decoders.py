@@ -30,6 +30,7 @@ def agrees(model, *calls, schedule=""):
     assert result.ok, result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "more"),
     [
@@ -63,6 +64,7 @@ def test_group_query_attention(options, more):
         qcompile.compile(model)(*call(1, 3, [9]))
 
 
+@pytest.mark.slow
 def test_packed_heads_with_positions_and_a_bias():
     model = model_of(
         """(float[1, s, 128] x, float[1, 2, p, 16] pk, int32[1] last, int32 total, int64[1, s] at,
@@ -77,6 +79,7 @@ def test_packed_heads_with_positions_and_a_bias():
     agrees(model, call, schedule="attention")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", ["", ", unidirectional=1, scale=0.3"])
 @pytest.mark.parametrize("mask", ["b", "b, t", "b, s, t"])
 def test_attention_with_a_cache_a_mask_and_a_bias(mask, options):
@@ -110,6 +113,7 @@ def test_cross_attention_over_heads():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", ["is_causal=1", "softcap=3.0"])
 def test_the_standard_attention_op(options):
     model = model_of(
@@ -158,6 +162,7 @@ def test_weights_from_a_table(kind):
     agrees(model, (normal(1, 192),), (normal(9, 192),), schedule="4-bit weights from a table")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "groups", "schedule"),
     [

@@ -15,6 +15,7 @@ JOINED = """seen = Cast<to=6>(mask)
         (x, x, x, , seen, , past, past)"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("nodes", "options"), [(GROUPED, ["--dim", "new=200"]), (JOINED, [])], ids=["grouped", "joined"]
 )

@@ -75,6 +75,7 @@ def test_operators_on_codes_are_within_one_step(call):
     assert np.abs(ours - theirs).max() <= 1 and (ours != theirs).mean() < 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "x"),
     [
@@ -120,6 +121,7 @@ def test_quantized_embedding_layer():
     assert decibels(ours, theirs) > 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize(
     ("bits", "depth", "zeros"),
@@ -177,6 +179,7 @@ NETWORK = """(float[n, 3, 20, 20] x) => (float[n, 10] y) {
     k = Flatten(j)  y = Gemm<transB = 1>(k, w4, b4) }"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "expected"),
     [

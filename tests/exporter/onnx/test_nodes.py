@@ -22,6 +22,7 @@ def assert_none_is_lost(cases):
     assert sorted(refused & must_compile.names("onnx")) == []
 
 
+@pytest.mark.slow
 def test_the_cases_that_must_pass_are_among_onnxs(cases):
     """Another release of onnx may lack some."""
     listed = must_compile.names("onnx")
@@ -32,6 +33,7 @@ def test_there_are_43_quantized_cases(cases):
     assert sum(len(cases[op]) for op in QUANTIZED) >= 43
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", QUANTIZED)
 def test_quantized_ops_pass_with_run_time_and_with_constant_parameters(cases, op):
     assert cases[op]
@@ -40,11 +42,13 @@ def test_quantized_ops_pass_with_run_time_and_with_constant_parameters(cases, op
             check(case, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", TRANSLATED)
 def test_translated_ops_pass_or_are_refused(cases, op):
     assert_none_is_lost(cases[op])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_other_ops_pass_by_their_definitions_or_are_refused(cases, shard):
     others = sorted(cases.keys() - {*QUANTIZED, *TRANSLATED})[shard::SHARDS]

@@ -30,6 +30,7 @@ def codes(*shape, dtype=np.uint8):
     return RANDOM.integers(0, 256, shape).astype(dtype)
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(
     st.lists(st.sampled_from(MOVES), min_size=1, max_size=4),

@@ -24,6 +24,7 @@ def agrees(model, target, *cases):
     return compiled
 
 
+@pytest.mark.slow
 @TARGETS
 def test_distinct_elements_and_rows(target):
     model = model_of(

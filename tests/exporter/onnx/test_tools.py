@@ -62,6 +62,7 @@ def network():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "cuda-sim"])
 def test_fused_ops_of_the_extended_level(target, tmp_path):
     model = optimised(network(), tmp_path, "ORT_ENABLE_EXTENDED")

@@ -39,6 +39,7 @@ def assert_within_tolerance(result, expected):
     assert ((result.double() - expected).abs() <= bound).all()
 
 
+@pytest.mark.slow
 @several
 @given(st.data())
 def test_any_number_of_rows_is_exact(emulates, draws):
@@ -54,6 +55,7 @@ def test_any_number_of_rows_is_exact(emulates, draws):
         assert torch.equal(compiled(x), ((x.long() - zero) @ w.long().T).float())
 
 
+@pytest.mark.slow
 @several
 @given(st.data())
 def test_lines_of_any_length_are_read_in_place(emulates, draws):
@@ -73,6 +75,7 @@ def test_lines_of_any_length_are_read_in_place(emulates, draws):
         assert torch.equal(compiled(each), expected.float())
 
 
+@pytest.mark.slow
 @several
 @given(st.data())
 def test_grouped_integers_are_exact_in_each_group(emulates, draws):
@@ -89,6 +92,7 @@ def test_grouped_integers_are_exact_in_each_group(emulates, draws):
         torch.testing.assert_close(compiled(each), expected.float(), rtol=3e-7, atol=0.5)
 
 
+@pytest.mark.slow
 @several
 @given(st.data())
 def test_narrow_weights_keep_float32_precision(emulates, draws):

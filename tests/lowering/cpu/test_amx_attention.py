@@ -48,6 +48,7 @@ def on_the_unit(emulates, model, inputs, **options):
     return compiled
 
 
+@pytest.mark.slow
 @settings(max_examples=max(settings.default.max_examples // 4, 3))
 @given(st.data())
 def test_any_shape_and_scoring(emulates, draws):
@@ -61,6 +62,7 @@ def test_any_shape_and_scoring(emulates, draws):
     assert_close(on_the_unit(emulates, model, inputs), model, inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", WIDTHS, ids=str)
 def test_symbolic_sizes_choose_for_each_block(emulates, dtype):
     def inputs(rows, keys):

@@ -67,6 +67,7 @@ def assert_exact(compiled, x, w):
     assert torch.equal(compiled(x), F.linear(x.double() - 128, w.double()).float())
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(
     draws=st.data(),
@@ -96,6 +97,7 @@ def test_any_share_of_outliers(target, draws, channels, columns, window):
         assert torch.equal(compiled(x), convolve(x.double() - 128, w.double()).float())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [48, 96, 192, 256])
 def test_data_in_line_with_the_weights_makes_the_largest_sums(target, depth):
     """Each unit has weights of its own size, so a limit that is read from another one fails."""
@@ -111,6 +113,7 @@ def test_data_in_line_with_the_weights_makes_the_largest_sums(target, depth):
                 assert_exact(compiled, x, w)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weight", [-128, 1, 127])
 def test_one_loud_pair_of_codes_around_any_centre(target, weight):
     w = torch.zeros(48, 64, dtype=torch.int8)

@@ -55,6 +55,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["x86-avx2", "x86-avx512vnni", "x86-amx"])
 @pytest.mark.parametrize("name", CASES)
 def test_the_main_kernel_has_enough_even_pieces(name, target):

@@ -20,6 +20,7 @@ PRODUCTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_no_vector_is_spilled_with_sixteen_registers(name):
     model, *inputs = PRODUCTS[name]()

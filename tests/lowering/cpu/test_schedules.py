@@ -39,6 +39,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16])
 def test_static_sizes(kind, dtype):
@@ -51,6 +52,7 @@ def test_static_sizes(kind, dtype):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_symbolic_sizes_around_every_tile(kind):
     schedule, move, operands = KINDS[kind]
@@ -103,6 +105,7 @@ def test_many_parts():
     assert len(compiled.report.kernels) == 1
 
 
+@pytest.mark.slow
 def test_a_tensor_past_two_to_the_31():
     x = torch.zeros(2**15 + 2, 2**16, dtype=torch.uint8)
     x[-2:] = codes(2, 2**16)
@@ -115,6 +118,7 @@ def test_a_tensor_past_two_to_the_31():
     assert_same(tiled[-1:], q(dq(small)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "cuda-sim"])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_scans_take_one_pass(target, axis):

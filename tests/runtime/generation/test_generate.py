@@ -27,6 +27,7 @@ def llama():
     return model, qcompile.compile_decoder(model, 200)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

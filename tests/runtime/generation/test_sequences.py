@@ -59,6 +59,7 @@ def alone(decoder, prompt, count):
     return list(Decoder(decoder.model).generate(prompt, count))
 
 
+@pytest.mark.slow
 def test_every_rows_logits_follow_eager(built, decoder):
     expected = built[0](torch.tensor([TEXT])).logits[0]
     decoder(TEXT[:5])
