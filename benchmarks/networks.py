@@ -54,7 +54,7 @@ def mobilenet() -> Network:
 def minilm(length: int) -> Network:
     encoder = transformers.AutoModel.from_pretrained(MINILM, add_pooling_layer=False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
-    texts = (" ".join((SENTENCES * 4)[at:]) for at in range(len(SENTENCES)))
+    texts = (" ".join((SENTENCES * 16)[at:]) for at in range(len(SENTENCES)))
     batches = (
         tokenizer(text, max_length=length, truncation=True, return_tensors="pt") for text in texts
     )
@@ -65,6 +65,7 @@ NETWORKS: dict[str, Callable[[], Network]] = {
     "resnet50": resnet,
     "resnet50-3x161x203": lambda: resnet(3, (161, 203)),
     "mobilenetv2": mobilenet,
+    "minilm-512": lambda: minilm(512),
     "minilm-128": lambda: minilm(128),
     "minilm-19": lambda: minilm(19),
 }

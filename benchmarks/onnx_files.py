@@ -18,24 +18,28 @@ Arrays = list[np.ndarray]
 FOLDER = tempfile.TemporaryDirectory()
 
 
-def in_qdq_form(name: str) -> tuple[Path, Arrays]:
+def in_qdq_form(name: str, *, reduce_range: bool = False) -> tuple[Path, Arrays]:
     from onnxruntime import quantization
 
-    model, batches = networks.NETWORKS[name]()
-    plain, path = (Path(FOLDER.name) / f"{name}{suffix}.onnx" for suffix in ("", "-qdq"))
+    (model, batches), bits = networks.NETWORKS[name](), 7 if reduce_range else 8
+    plain, path = (Path(FOLDER.name) / f"{name}{suffix}.onnx" for suffix in ("", f"-{bits}"))
+    names = [f"x{at}" for at in range(len(batches[0]))]
+    feeds = [dict(zip(names, map(torch.Tensor.numpy, x), strict=True)) for x in batches]
     torch.onnx.export(
-        model, batches[0], plain, input_names=["x"], external_data=False, verbose=False
+        model, batches[0], plain, input_names=names, external_data=False, verbose=False
     )
 
     class Reader(quantization.CalibrationDataReader):
-        remaining: Iterator[dict[str, np.ndarray]] = iter([{"x": x.numpy()} for (x,) in batches])
+        remaining: Iterator[dict[str, np.ndarray]] = iter(feeds)
 
         def get_next(self) -> dict[str, np.ndarray] | None:
             return next(self.remaining, None)
 
     unsigned = quantization.QuantType.QUInt8
-    quantization.quantize_static(plain, path, Reader(), per_channel=True, activation_type=unsigned)
-    return path, [batches[0][0].numpy()]
+    quantization.quantize_static(
+        plain, path, Reader(), per_channel=True, reduce_range=reduce_range, activation_type=unsigned
+    )
+    return path, list(feeds[0].values())
 
 
 def published_minilm(batch: int, length: int) -> tuple[Path, Arrays]:

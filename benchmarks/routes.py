@@ -2,28 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from timeit import timeit
 from typing import Any
 from unittest import mock
 
+import numpy as np
+
 import qcompile
-from benchmarks import networks
-from benchmarks.onnx_files import FILES
-from benchmarks.timing import chosen_rows, print_row, side_by_side
-from examples import classify_photos as vision
+from benchmarks.onnx_files import FILES, in_qdq_form
+from benchmarks.timing import chosen_rows, print_row
 from qcompile.lowering.cpu import products
 from qcompile.targets import find_target
 
+TURNS = 200
 Case = tuple[Any, Sequence[Any]]
-
-
-def in_pt2e(name: str) -> Case:
-    model, batches = networks.NETWORKS[name]()
-    return vision.quantized(model, batches), batches[0]
 
 
 MODELS: dict[str, Callable[[], Case]] = {
     **{name: cache(make) for name, make in FILES.items()},
-    "minilm-128, PT2E": partial(in_pt2e, "minilm-128"),
+    "mobilenetv2, 7 bits": partial(in_qdq_form, "mobilenetv2", reduce_range=True),
+    "minilm-512, QDQ": partial(in_qdq_form, "minilm-512"),
 }
 # The method that turns each route off, and what it must then give.
 SWITCHES = {
@@ -38,10 +36,11 @@ ROWS = {
     for route, model, target in [
         ("Winograd", "resnet50", "x86-avxvnni"),
         ("Winograd", "resnet50", "x86-avx2"),
+        ("Clipped bytes", "resnet50", "x86-avx2"),
         ("Clipped bytes", "minilm-1x128", "x86-avx2"),
-        ("Paired bytes", "mobilenetv2", "x86-avx2"),
+        ("Paired bytes", "mobilenetv2, 7 bits", "x86-avx512"),
         ("Depthwise tiles", "mobilenetv2", "x86-avx512vbmi"),
-        ("Two activations", "minilm-128, PT2E", "x86-avx512vbmi"),
+        ("Two activations", "minilm-512, QDQ", "x86-avx512vbmi"),
     ]
     if not find_target(target).missing_here()
 }
@@ -56,9 +55,13 @@ def measure(name: str) -> None:
     if models["with"].report.kernels == models["without"].report.kernels:
         print_row([name, "not used", "", "", ""])
         return
-    times = side_by_side({key: partial(x, *inputs) for key, x in models.items()}, rounds=15)
+    # Call by call, since the machine's speed drifts by more than a route gains.
+    calls = [partial(x, *inputs) for x in models.values()]
+    times = 1e3 * np.array([[timeit(call, number=1) for call in calls] for _ in range(TURNS)])
     sizes = [x.entry.program.weight_bytes for x in models.values()]
-    print_row([name, *times.values(), times["without"] / times["with"], sizes[0] / sizes[1]])
+    print_row(
+        [name, *np.median(times, 0), np.median(times[:, 1] / times[:, 0]), sizes[0] / sizes[1]]
+    )
 
 
 def main() -> None:
