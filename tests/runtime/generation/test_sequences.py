@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from torchao import quantization as ao
 
 import qcompile
+from qcompile.lowering.cpu.attention import paged
 from qcompile.runtime.decoder import Decoder
 from qcompile.targets import find_target
 from tests.exporter.checkpoints import writing
@@ -143,6 +144,37 @@ def test_a_narrow_cache_is_small_and_close(dtype, size, least_db):
     actual = decoder.sequence()(TEXT[:300], all_logits=True)
     assert least_db < writing.decibels(actual, expected) < 90
     assert qcompile.validate(decoder, model, (TEXT[:20],)).ok
+
+
+def tall_bands_match_short_ones(dtype, target, **options):
+    """Whether whole pieces of a prompt, which widen each span once, give the bits of small ones."""
+    heads = {"num_attention_heads": 12, "num_key_value_heads": 2, "hidden_size": 96}
+    model = language_model(num_hidden_layers=1, max_position_embeddings=1200, **heads, **options)
+    decoder, tokens = qcompile.compile_decoder(model, 1200, target, cache_dtype=dtype), TEXT * 2
+    text = decoder.sequence()
+    pieces = [text(tokens[at : at + 20], all_logits=True) for at in range(0, 1200, 20)]
+    return np.array_equal(decoder(tokens, all_logits=True), np.concatenate(pieces))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "target", "options"),
+    [
+        ("float16", "cpu", {"head_dim": 80}),
+        ("int8", "x86-avx2", {"head_dim": 64}),
+        ("bfloat16", "generic", {"head_dim": 24, "family": "mistral", "sliding_window": 600}),
+    ],
+)
+def test_widening_a_span_once_keeps_the_bits(dtype, target, options):
+    if find_target(target).missing_here():
+        pytest.skip(f"needs {target}")
+    assert tall_bands_match_short_ones(dtype, target, **options)
+
+
+@pytest.mark.slow
+def test_tall_bands_read_the_widened_span(monkeypatch):
+    monkeypatch.setattr(paged._Spans, "_widen", lambda self, wide: None)
+    assert not tall_bands_match_short_ones("float16", "cpu", head_dim=16)
 
 
 def test_memory_follows_the_tokens_and_forks_share_it(decoder):

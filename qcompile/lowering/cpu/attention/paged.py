@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from operator import add
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import ceil_divide, choose, flat_index, floor_divide, maximum, minimum
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim
-from qcompile.ir.types import F32, I32, I64, TensorType, TupleType
+from qcompile.ir.types import F32, I32, I64, DType, TensorType, TupleType
 from qcompile.lowering.attention.heads import shift_for
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.codegen.functions import convert
@@ -39,6 +40,20 @@ _EXTRAS = 16  # after a line's sums: its top score, its total weight, and a cach
 _TALLEST_TILE = 6  # lines
 _ENOUGH_PIECES, _MOST_BAND_ROWS, _MOST_BAND_LINES = 48, 32, 96
 _TERMS_PER_PIECE, _LINE = 1 << 14, 64
+# Widening takes turns with the multiplies. So a tall band does it once, to the second-level cache.
+_FEWEST_WIDENING_LINES, _MOST_WIDENED_BYTES = 42, 256 << 10
+
+
+class _Source(NamedTuple):
+    """Where tiles read a span. `start` gives the start of a key's block, counted in keys."""
+
+    keys: Memory
+    values: Memory
+    dtype: DType
+    start: Callable[[Value], Value]
+
+    def read(self, pool: Memory, place: Value, lanes: int) -> Value:
+        return convert(pool.load(place * self.dtype.itemsize, self.dtype, lanes), self.dtype, F32)
 
 
 def _is_split(rows: Dim, groups: Dim) -> Dim:
@@ -161,6 +176,11 @@ class _Spans(_Lines):
         )
         self._scores = scratch(_TALLEST_TILE * SPAN * FLOAT)
         self._fresh = scratch(_TALLEST_TILE * self.pitch)  # the records of one span
+        self._pool = _Source(self._keys, self._values, self._dtype, self._start)
+        self._wide, sizes = None, [SPAN * x * FLOAT for x in (self._depth, self.width)]
+        if self._dtype != F32 and sum(sizes) <= _MOST_WIDENED_BYTES:
+            wide_keys, wide_values = map(scratch, sizes)
+            self._wide = _Source(wide_keys, wide_values, F32, lambda key: key & -self._block)
 
     def launch(self, work: Dim) -> Launch:
         code, emitter, rows = self.code, self.emitter, self.row.extent
@@ -243,20 +263,36 @@ class _Spans(_Lines):
                 block = self._table.load((owner * pages + page) * 8, I64)
                 start = block * self._groups + self.emitter.index_value(self.group.value)
                 self._starts.store(at * 8, start * self._block)
+            is_tall = ~is_alone & (stop - first >= _FEWEST_WIDENING_LINES)
+            is_wide = is_tall & (low <= span * SPAN) & (high > span * SPAN + SPAN)
+            if self._wide:
+                with code.when(is_wide):
+                    self._widen(self._wide)
             with code.loop(unsigned_divided(stop - first + height - 1, height)) as tile:
                 top = first + tile * height
-                self._tile(top, (top + height).at_most(stop), span * SPAN, is_alone)
+                self._tile(top, (top + height).at_most(stop), span * SPAN, is_alone, is_wide)
 
-    def _tile(self, first: Value, stop: Value, origin: Value, is_alone: Value) -> None:
+    def _widen(self, wide: _Source) -> None:
+        code, lanes = self.code, self.lanes
+        pairs = (self._keys, wide.keys, self._depth), (self._values, wide.values, self.width)
+        for pool, copy, terms in pairs:
+            with code.loop(SPAN // self._block, step=self._block) as key:
+                start = self._start(key) * terms
+                with code.loop(self._block * terms // lanes, step=lanes) as at:
+                    copy.store((key * terms + at) * FLOAT, self._pool.read(pool, start + at, lanes))
+
+    def _tile(
+        self, first: Value, stop: Value, origin: Value, is_alone: Value, is_wide: Value
+    ) -> None:
         code, (low, high) = self.code, self._seen_by(first, stop)
         low, high = (low - origin).at_least(0), (high - origin).at_most(SPAN)
 
-        def by_height(write: Callable[[int, bool], None]) -> None:
-            code.either(
-                is_alone,
-                partial(write, self._short_tile, True),
-                partial(write, _TALLEST_TILE, False),
-            )
+        def by_height(write: Callable[[_Source, int, bool], None]) -> None:
+            tall = partial(write, self._pool, _TALLEST_TILE, False)
+            if self._wide:
+                wide = partial(write, self._wide, _TALLEST_TILE, False)
+                tall = partial(code.either, is_wide, wide, tall)
+            code.either(is_alone, partial(write, self._pool, self._short_tile, True), tall)
 
         with code.when(high > low), self.emitter.guarded():
             by_height(partial(self._multiply, first, stop, low, high))
@@ -271,10 +307,6 @@ class _Spans(_Lines):
         place = unsigned_divided(key, self._block) + spans_on * SPAN // self._block
         return self._starts.load(place * 8, I64)
 
-    def _widened(self, pool: Memory, place: Value) -> Value:
-        held = pool.load(place * self._dtype.itemsize, self._dtype, self.lanes)
-        return convert(held, self._dtype, F32)
-
     def _fetch(self, pool: Memory, place: Value, count: int) -> None:
         for line in range(0, count * self._dtype.itemsize, _LINE):
             pool.prefetch(place * self._dtype.itemsize + line)
@@ -285,7 +317,14 @@ class _Spans(_Lines):
                 variable.set(factor.call("llvm.fmuladd", vector, variable.get()))
 
     def _multiply(
-        self, first: Value, stop: Value, low: Value, high: Value, height: int, fetches: bool
+        self,
+        first: Value,
+        stop: Value,
+        low: Value,
+        high: Value,
+        source: _Source,
+        height: int,
+        fetches: bool,
     ) -> None:
         """A lone row waits for memory, so it fetches its values while it reads its keys."""
         code, size = self.code, self._vectors * self.lanes
@@ -293,7 +332,7 @@ class _Spans(_Lines):
         begin, offsets = low & -size, range(0, size, self.lanes)
         with code.loop(unsigned_divided(high - begin + (size - 1), size), begin, size) as key:
             sums = [[Variable(code, self.zero) for _ in offsets] for _ in lines]
-            start, within = self._start(key), key & self._block - 1
+            start, held, within = self._start(key), source.start(key), key & self._block - 1
             for scales in self._scales:
                 for line in range(0, size * FLOAT, _LINE):
                     scales.prefetch((start + within) * FLOAT + line)
@@ -303,9 +342,10 @@ class _Spans(_Lines):
                         size * self.width // self._depth
                     )
                     self._fetch(self._values, ahead, size * self.width // self._depth)
-                place = start * self._depth + within + term * self._block
+                place = held * self._depth + within + term * self._block
                 factors = [self._queries.load(line + term * FLOAT, F32) for line in lines]
-                self._add(sums, factors, [self._widened(self._keys, place + x) for x in offsets])
+                keys = [source.read(source.keys, place + x, self.lanes) for x in offsets]
+                self._add(sums, factors, keys)
             for at, variables in enumerate(sums):
                 for offset, variable in zip(offsets, variables, strict=True):
                     self._scores.store((key + (at * SPAN + offset)) * FLOAT, variable.get())
@@ -348,7 +388,9 @@ class _Spans(_Lines):
             )
         self.set_weights(self._fresh, at * self.pitch, top, folded(add, total.get()))
 
-    def _mix(self, count: Value, low: Value, high: Value, height: int, fetches: bool) -> None:
+    def _mix(
+        self, count: Value, low: Value, high: Value, source: _Source, height: int, fetches: bool
+    ) -> None:
         code, size = self.code, self._vectors * self.lanes
         lines = [(count - 1).at_most(at) * (SPAN * FLOAT) for at in range(height)]
 
@@ -358,7 +400,7 @@ class _Spans(_Lines):
             blocks = unsigned_divided(high - begin + (self._block - 1), self._block)
             with code.loop(blocks, begin, self._block) as block:
                 start, ahead, least = (
-                    self._start(block) - block,
+                    source.start(block) - block,
                     self._start(block, 1) - block,
                     low.at_least(block),
                 )
@@ -371,9 +413,8 @@ class _Spans(_Lines):
                         self._fetch(self._keys, (ahead + key) * self._depth + done, share)
                     place = (start + key) * self.width + first
                     factors = [self._scores.load(line + key * FLOAT, F32) for line in lines]
-                    self._add(
-                        sums, factors, [self._widened(self._values, place + x) for x in offsets]
-                    )
+                    values = [source.read(source.values, place + x, self.lanes) for x in offsets]
+                    self._add(sums, factors, values)
             for at, variables in enumerate(sums):
                 for offset, variable in zip(offsets, variables, strict=True):
                     self._fresh.store((first + offset) * FLOAT + at * self.pitch, variable.get())
