@@ -11,7 +11,17 @@ from qcompile.lowering.planning.arena import ALIGNMENT
 from tests.cuda.counts import counted
 from tests.cuda.cubins import machine_code, needs_nvcc
 from tests.cuda.devices import OnDevice, on_both
-from tests.passes.test_attention import SCORINGS, assert_close, distances, heads, sdpa, spelled_out
+from tests.passes.test_attention import (
+    EXTREME_SINKS,
+    SCORINGS,
+    SINKS,
+    assert_close,
+    distances,
+    heads,
+    sdpa,
+    spelled_out,
+    with_sinks,
+)
 from tests.support.graphs import codes, dq, schedule_of
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
@@ -50,6 +60,20 @@ def causal(q, k, v):
 def test_shapes_and_scorings(target, name, dtype, sizes, schedule):
     run = check(target, spelled_out(SCORINGS[name]), *(x.to(dtype) for x in heads(*sizes)))
     assert schedule in schedule_of(run)
+
+
+@pytest.mark.slow
+@on_both
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_sinks(target, dtype):
+    def inputs(rows, keys, sinks):
+        return *(x.to(dtype) for x in heads(rows, keys, batch=1)), sinks
+
+    model, shapes = with_sinks(SCORINGS["causal"]), [*[{2: Dim.DYNAMIC}] * 3, None]
+    run = check(target, model, *inputs(20, 30, SINKS), shapes=shapes)
+    for sizes in (1, 700), (40, 9), (30, 600):
+        for sinks in SINKS, *map(torch.tensor, EXTREME_SINKS):
+            assert_close(run, model, inputs(*sizes, sinks))
 
 
 @pytest.mark.slow

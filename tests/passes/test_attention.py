@@ -77,6 +77,47 @@ def test_any_shape_and_scoring(name, rows, keys, widths, counts):
     check(spelled_out(SCORINGS[name]), *heads(rows, keys, *widths, *counts))
 
 
+def with_sinks(scoring, shifts=False):
+    """As GPT-OSS spells it."""
+
+    def model(q, k, v, sinks):
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        scores = scoring(q @ k.mT)
+        both = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
+        both = both - both.max(-1, keepdim=True).values if shifts else both
+        return both.softmax(-1)[..., :-1] @ v
+
+    return model
+
+
+SINKS = torch.tensor([3.0, -2, 9, 0.5])
+EXTREME_SINKS = [[-1e30, 1e30, -95, 95], [math.inf, -math.inf, math.nan, 75]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "shifts", "target"),
+    [("causal", True, "cpu"), ("least float", False, "cpu"), ("plain", True, "generic")],
+)
+def test_a_sink_takes_its_share_in_the_kernel(name, shifts, target):
+    model, shapes = with_sinks(SCORINGS[name], shifts), [*[{2: Dim.DYNAMIC}] * 3, None]
+    compiled = check(model, *heads(20, 30), SINKS, target=target, dynamic_shapes=shapes)
+    for rows, keys in (1, 700), (5, 3), (40, 9), (200, 270):  # with few keys, some rows see none
+        for sinks in SINKS, *map(torch.tensor, EXTREME_SINKS):
+            inputs = *heads(rows, keys), sinks
+            assert compiled.takes(inputs)
+            assert_close(compiled, model, inputs)
+
+
+def test_a_sink_for_each_row_is_left_apart():
+    def model(q, k, v, sinks):
+        return torch.cat([q @ k.mT, sinks], -1).softmax(-1)[..., :-1] @ v
+
+    inputs = *heads(19, 30, groups=4), torch.randn(2, 4, 19, 1) * 5
+    qcompile.testing.assert_kernels(compiled := qcompile.compile(model, inputs), {"attention": 0})
+    assert_close(compiled, model, inputs)
+
+
 LEAST = torch.finfo(torch.float32).min
 STEPS = {
     "scale": lambda s, pad, bias: s / 4,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
@@ -26,6 +26,8 @@ class Attention(Op):
     [batch, group, key, term]. The rest broadcast against the scores, [batch, group, head, row,
     key]. A row's keys outside [first, stop) have no weight, so they need not be read. The result
     is [batch, row, group, head, term], the order in which models go on to read it.
+
+    A sink is one more score for each head, whose share is dropped. It follows those operands.
     """
 
     fusion = Fusion.ALONE
@@ -34,6 +36,10 @@ class Attention(Op):
     scoring: Rescale  # scales, caps, biases and masks the products
     safe: bool  # whether a row that is all masked gives zeros, and not NaN
     clears_nan: bool  # whether any row whose softmax is NaN gives zeros
+    has_sink: bool = field(default=False, kw_only=True, repr=False)
+
+    def without_sink(self, others: Sequence[_Item]) -> Sequence[_Item]:
+        return others[:-1] if self.has_sink else others
 
     def accuracy(self, *operands: TensorType) -> Accuracy:
         return Accuracy.PRODUCT
@@ -55,10 +61,14 @@ class Attention(Op):
     def evaluate(self, sizes: Substitution, *operands: Array) -> Array:
         queries, keys, values, _, _, *others = operands
         products = (queries.astype(F64) @ keys[:, :, None].swapaxes(3, 4)).astype(F32)
-        scores = self.scoring.evaluate(sizes, products, *others).astype(F64)
+        scores = self.scoring.evaluate(sizes, products, *self.without_sink(others)).astype(F64)
+        if self.has_sink:
+            sinks = np.broadcast_to(others[-1], (*products.shape[:4], 1))
+            scores = np.concatenate([np.broadcast_to(scores, products.shape), sinks], 4)
         top = scores.max(4, keepdims=True, initial=-np.inf)
         powers = np.exp(scores - np.where(top == -np.inf, 0, top))
         sums = powers.sum(4, keepdims=True)
+        powers = powers[..., : keys.shape[2]]
         sums = np.where(sums == 0, 1, sums) if self.safe or not keys.shape[2] else sums
         mixed = np.where(self.clears_nan & ~(sums > 0), 0, powers @ values[:, :, None] / sums)
         return mixed.astype(F32).transpose(0, 3, 1, 2, 4)
@@ -84,7 +94,7 @@ class PagedAttention(Attention):
         return "attention"
 
     def split(self, operands: Sequence[_Item]) -> tuple[Sequence[_Item], Sequence[_Item]]:
-        """The other operands of `scoring`, and all that comes after those."""
+        """The other operands of `scoring` with any sink, and all that comes after those."""
         cut = len(operands) - 2 - 2 * self.has_scales
         return operands[5:cut], operands[cut:]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -16,6 +17,8 @@ from qcompile.lowering.codegen.emitter import Emitter
 from qcompile.lowering.codegen.values import Index, Value
 from qcompile.lowering.loops.scalar import Provided
 
+_OVERWHELMING = 80.0  # a sink this far above a row's top leaves its keys no weight
+
 
 def read_through(operand: Node) -> list[Node]:
     """Heads are read through views, from codes or from 16-bit floats. The last must be stored."""
@@ -27,7 +30,7 @@ def read_through(operand: Node) -> list[Node]:
     return path
 
 
-class Heads:
+class Heads(ABC):
     """The op's second result is scratch, for what each split of a row's keys gave."""
 
     def __init__(self, emitter: Emitter, builder: KernelBuilder, node: Node) -> None:
@@ -39,7 +42,7 @@ class Heads:
         loops = tuple(map(self.new_loop, shape))
         self.batch, self.group, self.head, self.row, self.key = loops
         assert isinstance(shape[2], int)
-        self.heads = shape[2]
+        self.heads, self.has_sink = shape[2], node.op.has_sink
         self.query_term, self.term, self.column = (
             self.new_loop(x.shape[-1]) for x in (queries, keys, values)
         )
@@ -51,7 +54,8 @@ class Heads:
         products = ops.Broadcast(shape)(build.scalar(0, F32))
         self._products = Provided(F32, self.head.value + self.row.value + self.key.value)
         expander.provided[products] = self._products
-        self._score = expander.compute(node.op.scoring(products, *others), at)
+        self._score = expander.compute(node.op.scoring(products, *node.op.without_sink(others)), at)
+        self._sink = expander.read(others[-1], at) if node.op.has_sink else None
         self._place, self._op = (at[0], at[3], at[1], at[2]), node.op
 
     @contextmanager
@@ -76,14 +80,30 @@ class Heads:
     def _inverse(self, total: Value) -> Value:
         return 1.0 / total
 
-    def normaliser(self, total: Value) -> Callable[[Value], Value]:
+    @abstractmethod
+    def _power(self, x: Value) -> Value: ...
+
+    def normaliser(self, top: Value, total: Value) -> Callable[[Value], Value]:
         """Divides sums by their row's total weight."""
-        zero, inverse = total.like(0.0), self._inverse(total)
+        zero = total.like(0.0)
+        if self._sink is None:
+            inverse = self._inverse(total)
+        else:
+            lead = self._emitter.value(self._sink).spread(top.lanes) - top
+            inverse = inverse_with_sink(total, lead, self._power(lead), self._inverse)
         is_empty = self._emitter.index_value(self.key.extent).equals(0)
         factor = (total.equals(0) if self._op.safe else is_empty).select(zero, inverse)
         if self._op.clears_nan:
             return lambda sums: (total > 0).select(sums * factor, zero)
         return lambda sums: sums * factor
+
+
+def inverse_with_sink(
+    total: Value, lead: Value, weight: Value, inverse: Callable[[Value], Value]
+) -> Value:
+    """`lead` is how far the sink lies above the top score, and `weight` is e to that power."""
+    whole = total + weight.unfused().to(total.dtype)
+    return (lead > _OVERWHELMING).select(total.like(0.0), inverse(whole))
 
 
 def shift_for(top: Value) -> Value:

@@ -14,6 +14,7 @@ from qcompile.ir.polynomial import Dim, Shape, exact_quotient, product
 from qcompile.ir.types import F32, is_float
 from qcompile.ir.views import unbroadcast
 from qcompile.passes.attention.reach import reach
+from qcompile.passes.attention.softmaxes import as_computed, has_rows_of, operands_of, softmax_in
 from qcompile.passes.products.heads import every, sharing
 
 _MOST_STEPS = 24
@@ -24,8 +25,8 @@ def fuse_attention(node: Node) -> Node | None:
     if not isinstance(node.op, ops.MatMul) or node.dtype != F32:
         return None
     shares, cleared = _without_clearing(node.inputs[0])
-    softmax = _softmax(shares)
-    if softmax is None or (path := _from_product(softmax[0], _MOST_STEPS)) is None:
+    softmax = softmax_in(shares)
+    if softmax is None or (path := _from_product(softmax.scores, _MOST_STEPS)) is None:
         return None
     queries, keys, values = (
         build.reshape(x, (product(x.shape[:-2]), *x.shape[-2:]))
@@ -33,7 +34,7 @@ def fuse_attention(node: Node) -> Node | None:
     )
     widths = queries.shape[2], values.shape[2]
     if (
-        not _has_rows_of(path[0], node.inputs[0])
+        not has_rows_of(path[0], node.inputs[0])
         or path[0].shape[:-1] != node.shape[:-1]
         or 0 in path[0].shape
         or not all(isinstance(width, int) and 0 < width <= _WIDEST_HEAD for width in widths)
@@ -41,11 +42,14 @@ def fuse_attention(node: Node) -> Node | None:
     ):
         return None
     (count, rows, _), length, size = queries.shape, keys.shape[2], sharing(keys, values)
-    batch, groups = _batch_and_groups(softmax[0].shape, floor_divide(count, size), size)
+    batch, groups = _batch_and_groups(softmax.scores.shape, floor_divide(count, size), size)
     shape = (batch, groups, size, rows, length)
     scoring, others = _scoring(path, shape)
-    is_by_nan = cleared is not None and _operands(cleared.inputs[0], "ne") == (shares, shares)
-    mixed = ops.Attention(scoring, softmax[1], is_by_nan)(
+    is_by_nan = cleared is not None and operands_of(cleared.inputs[0], "ne") == (shares, shares)
+    sinks = [_against(softmax.sink, softmax.scores, shape)] if softmax.sink else []
+    if sinks and (cleared or sinks[0].shape[3:] not in ((), (1, 1))):
+        return None
+    mixed = ops.Attention(scoring, softmax.is_safe, is_by_nan, has_sink=bool(sinks))(
         build.reshape(queries, (*shape[:4], widths[0])),
         *(
             build.reshape(every(x, size), (batch, groups, length, x.shape[2]))
@@ -53,6 +57,7 @@ def fuse_attention(node: Node) -> Node | None:
         ),
         *reach(scoring, others, length),
         *others,
+        *sinks,
     )
     if cleared is not None and not is_by_nan:
         empty = _against(cleared.inputs[0], cleared, shape)
@@ -62,67 +67,16 @@ def fuse_attention(node: Node) -> Node | None:
     return build.reshape(build.permute(by_rows, (0, 2, 1, 3)), node.shape)
 
 
-def _operands(node: Node, function: str) -> tuple[Node, ...]:
-    return node.inputs if node.op == ops.Math(function) else ()
-
-
-def _unless_equal(node: Node, value: float) -> Node | None:
-    """`y`, if the node is `where(x == value, 0, y)`."""
-    if isinstance(node.op, ops.Where) and (pair := _operands(node.inputs[0], "eq")):
-        matches = build.value_of(pair[1]), build.value_of(node.inputs[1])
-        if all(x is not None and (x == y).all() for x, y in zip(matches, (value, 0), strict=True)):
-            return node.inputs[2]
-    return None
-
-
-def _has_rows_of(a: Node, b: Node) -> bool:
-    """For tensors of equal size. Equal lengths may have different forms."""
-    return a.shape[-1:] == b.shape[-1:] or product(a.shape[:-1]) == product(b.shape[:-1])
-
-
-def _as_computed(shares: Node) -> Node:
-    """Before reshapes that keep its rows. Rounding to 16 bits is left out, as it is for weights."""
-    while isinstance(shares.op, ops.Reshape | ops.Cast):
-        (before,) = shares.inputs
-        if not is_float(before.dtype) or not _has_rows_of(before, shares):
-            break
-        shares = before
-    return shares
-
-
 def _without_clearing(shares: Node) -> tuple[Node, Node | None]:
     """ONNX graphs clear whole rows after a softmax: those that were masked, or that are NaN."""
-    step = _as_computed(shares)
+    step = as_computed(shares)
     if isinstance(step.op, ops.Where) and step.inputs[2].shape == step.shape:
         test, zero, inner = step.inputs
         known = build.value_of(zero)
-        by_rows = test.shape[-1:] in ((), (1,)) or _operands(test, "ne") == (inner, inner)
+        by_rows = test.shape[-1:] in ((), (1,)) or operands_of(test, "ne") == (inner, inner)
         if by_rows and known is not None and not known.any():
             return inner, step
     return shares, None
-
-
-def _softmax(shares: Node) -> tuple[Node, bool] | None:
-    """The scores of a softmax along the last axis, and whether it is a safe one."""
-    shares = _as_computed(shares)
-    if shares.dtype != F32 or not _operands(shares, "mul"):
-        return None
-    (powers, factor), last = shares.inputs, (shares.rank - 1,)
-    inverse = _unless_equal(factor, 0) or factor
-    if not _operands(powers, "exp") or not _operands(powers.inputs[0], "sub"):
-        return None
-    scores, shift = powers.inputs[0].inputs
-    top, is_safe = _unless_equal(shift, -float("inf")) or shift, inverse is not factor
-    if not _operands(inverse, "div") or is_safe != (top is not shift):
-        return None
-    one, sums = inverse.inputs
-    fits = (
-        one.op == build.scalar(1, F32).op
-        and (sums.op, sums.inputs) == (ops.Reduce("add", last), (powers,))
-        and (top.op, top.inputs) == (ops.Reduce("max", last), (scores,))
-        and (not is_safe or (factor.inputs[0].inputs[0], shift.inputs[0].inputs[0]) == (sums, top))
-    )
-    return (scores, is_safe) if fits else None
 
 
 def _from_product(node: Node, steps: int, tried: set[Node] | None = None) -> list[Node] | None:

@@ -15,7 +15,7 @@ _MIRRORED = {"le": "ge", "lt": "gt", "ge": "le", "gt": "lt"}
 _NEGATED = {"le": "gt", "lt": "ge"}
 
 
-def _counts_keys(node: Node, length: Dim) -> bool:
+def counts_keys(node: Node, length: Dim) -> bool:
     if node.dtype != I64 or node.shape[-1:] != (length,):
         return False
     source, place = origin_of(node, at := every_place(node.shape))
@@ -23,7 +23,7 @@ def _counts_keys(node: Node, length: Dim) -> bool:
         return False
     offset = build.value_of(source.inputs[1]) if source.op == ops.Math("add") else None
     if offset is not None and not offset.any():  # transformers adds its cache's offset
-        return _counts_keys(source.inputs[0], length)
+        return counts_keys(source.inputs[0], length)
     return isinstance(source.op, ops.Iota)
 
 
@@ -38,9 +38,9 @@ def run_of(mask: Node, wanted: bool, length: Dim) -> tuple[Node, Node] | None:
         function = function if wanted else _NEGATED[function]
         low, high = build.scalar(0, I64), build.scalar(length, I64)
         keys, limit = mask.inputs
-        if not _counts_keys(keys, length):
+        if not counts_keys(keys, length):
             keys, limit, function = limit, keys, _MIRRORED[function]
-        if not _counts_keys(keys, length) or limit.shape[-1:] not in ((), (1,)):
+        if not counts_keys(keys, length) or limit.shape[-1:] not in ((), (1,)):
             return None
         # Clamped first, so that adding one cannot overflow.
         limit = build.math("min", build.math("max", limit, -1), high)

@@ -18,6 +18,7 @@ from qcompile.ir.types import F32, I8, I64, Array, GraphError, TensorType
 from qcompile.passes import simplify
 from qcompile.passes.attention.fusing import fuse_attention
 from qcompile.passes.attention.reach import within_reach
+from qcompile.passes.attention.softmaxes import sink_from_gate
 from qcompile.passes.driver import rewrite
 from qcompile.passes.sequences.positions import at_positions
 from qcompile.passes.unread_rows import new_rows
@@ -143,10 +144,11 @@ def shared_step(
             pools.holding(x, role, positions) for role, x in enumerate((keys, values))
         )
         stop = build.math("min", stop, build.along(build.math("add", positions, 1), 3, 5))
-        mixed = ops.PagedAttention(op.scoring, op.safe, op.clears_nan, length, has_codes)(
+        mixed = ops.PagedAttention(**vars(op), length=length, has_scales=has_codes)(
             _turned(queries) if has_codes else queries,
             *(keys, values, first, stop),
-            *within_reach(op.scoring, others, length),
+            *within_reach(op.scoring, scored := op.without_sink(others), length),
+            *others[len(scored) :],
             *(owners, table, *key_scales, *value_scales),
         )
         return build.take_slice(mixed, 4, 0, node.shape[4])
@@ -156,6 +158,7 @@ def shared_step(
         graph = at_positions(graph, count, past, length, positions, is_long)
     except GraphError as error:
         raise UnsupportedError(str(error)) from error
+    graph = rewrite(graph, [*tidy, sink_from_gate])
     graph = rewrite(graph, [*tidy, simplify.permute_of_units, fuse_attention]).map_nodes(paged)
     if any(isinstance(x.op, ops.History) for x in graph.nodes):
         raise UnsupportedError("its attention has a form that no kernel takes whole")

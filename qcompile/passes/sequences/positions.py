@@ -8,13 +8,16 @@ greatest length. No model's own way of counting has to be known.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any
 
 from qcompile.errors import UnsupportedError
 from qcompile.ir import build, ops
+from qcompile.ir.arithmetic import Choice
 from qcompile.ir.graph import Graph, Node, coming_from, topological
-from qcompile.ir.polynomial import Dim, Expr, Substitution, Symbol, symbols_of
+from qcompile.ir.polynomial import Dim, Expr, Substitution, Symbol, atoms_of, symbols_of, terms_of
+from qcompile.passes.attention.positions import counts_keys
 
 _SIZES_OF_AXES = ("shape", "length", "count")
 
@@ -34,9 +37,24 @@ def _resized(node: Node, sizes: Substitution, inputs: list[Node]) -> Node:
 
 def _offsets(node: Node, past: Symbol) -> list[Dim]:
     """The op's attributes that bring `past` into its values, and not only into its shape."""
+    if isinstance(node.op, ops.CheckIndex) and counts_keys(node.inputs[0], node.op.size):
+        return []
     names = (x.name for x in fields(node.op) if x.name not in _SIZES_OF_AXES)
     found = (getattr(node.op, name) for name in names)
     return [x for x in found if isinstance(x, Expr) and past in symbols_of(x)]
+
+
+def _unclamped(offset: Dim, corners: Sequence[Substitution]) -> Dim:
+    """Without the clamps of a slice that no step reaches. Their tests are linear in the sizes."""
+    tests = [x.operands[0] for x in atoms_of(offset) if isinstance(x, Choice)]
+    facts = {
+        test: True
+        for test in tests
+        if all(len(atoms) < 2 for atoms in terms_of(test))
+        and all(isinstance(x, Symbol) for x in atoms_of(test))
+        and all(isinstance(margin := at(test), int) and margin >= 0 for at in corners)
+    }
+    return Substitution({x: x.value for x in symbols_of(offset)}, facts)(offset)
 
 
 def at_positions(
@@ -45,12 +63,13 @@ def at_positions(
     """`positions` and `is_long` have an element for each row."""
     whole = Substitution({count: length, past: 0})
     shared, keys = Substitution({past: length - count.value}), past.value + count.value
+    corners = [whole, *(Substitution({count: 1, past: x}) for x in (0, length - 1))]
     counting: set[Node] = set()  # their values depend on `past`, but they have no rows yet
 
     def looked_up(node: Node) -> Node:
         made: dict[Node, Node] = {}
         for step in topological([node]):
-            if any(symbols_of(x - past.value) for x in _offsets(step, past)):
+            if any(symbols_of(_unclamped(x, corners) - past.value) for x in _offsets(step, past)):
                 raise UnsupportedError(f"{step.origin} depends on the length of the text")
             made[step] = _resized(step, whole, [made[x] for x in step.inputs])
         return ops.Gather(node.shape.index(count.value))(made[node], positions)

@@ -35,6 +35,10 @@ FAMILIES = {
     "opt": {"ffn_dim": 96, "word_embed_proj_dim": 64},
     "mpt": {},
     "bloom": {},
+    "gpt_oss": {**WINDOWS, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "granite_swa": WINDOWS,
+    "gpt_neo": {"attention_types": [[["global", "local", "global"], 1]], "window_size": 8},
+    "roformer": {"is_decoder": True},
     "deepseek_v3": {
         "kv_lora_rank": 8,
         "q_lora_rank": 12,
@@ -55,6 +59,8 @@ def language_model(family="llama", config=None, dtype=torch.float32, **settings)
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(family, **settings), dtype=dtype
     )
+    for sinks in (x.sinks for x in model.modules() if hasattr(x, "sinks")):
+        torch.nn.init.normal_(sinks, 2, 2)
     if config is not False:
         ao.quantize_(model, config or ao.Int8WeightOnlyConfig())
     return model.eval().requires_grad_(False)
@@ -124,8 +130,9 @@ def test_dynamic_rotary_frequencies_start_afresh():
 
 
 @pytest.mark.slow
-def test_bfloat16():
-    follows_eager(language_model(dtype=torch.bfloat16, initializer_range=0.05), 0.04)
+@pytest.mark.parametrize("family", ["llama", "granite_swa"])
+def test_bfloat16(family):
+    follows_eager(language_model(family, dtype=torch.bfloat16, initializer_range=0.05), 0.04)
 
 
 @pytest.mark.slow

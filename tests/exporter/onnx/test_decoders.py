@@ -59,7 +59,7 @@ def test_group_query_attention(options, more):
         return *new, *pasts, np.int32(lengths) - 1, np.array(max(lengths), np.int32)
 
     calls = call(11, 0, [11, 11]), call(1, 20, [21, 9]), call(9, 13, [22]), call(1, 30, [7])
-    agrees(model, *calls, schedule="" if "sinks" in more or "smooth" in options else "attention")
+    agrees(model, *calls, schedule="attention")
     with pytest.raises(IndexError):
         qcompile.compile(model)(*call(1, 3, [9]))
 

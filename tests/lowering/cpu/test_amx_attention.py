@@ -11,7 +11,15 @@ from torch.export import Dim
 import qcompile
 from qcompile.lowering import build
 from qcompile.targets import find_target
-from tests.passes.test_attention import SCORINGS, assert_close, heads, sdpa, spelled_out
+from tests.passes.test_attention import (
+    SCORINGS,
+    SINKS,
+    assert_close,
+    heads,
+    sdpa,
+    spelled_out,
+    with_sinks,
+)
 from tests.support.routes import backend_of
 from tests.support.software_matrices import SoftwareUnit
 
@@ -59,6 +67,12 @@ def test_any_shape_and_scoring(emulates, draws):
     shape = draw([61, 32, 90]), draw([147, 33, 128, 300]), *draw(WIDTHS[dtype])
     inputs = [x.to(dtype) for x in heads(*shape, batch=1)]
     inputs[0] /= 8
+    assert_close(on_the_unit(emulates, model, inputs), model, inputs)
+
+
+def test_sinks(emulates):
+    model = in_float32(with_sinks(SCORINGS["causal"]))
+    inputs = [*(x.bfloat16() for x in heads(61, 147, 32, batch=1)), SINKS]
     assert_close(on_the_unit(emulates, model, inputs), model, inputs)
 
 

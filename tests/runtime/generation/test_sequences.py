@@ -98,6 +98,7 @@ KINDS = {
     "w4": {"config": ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32))},
     "float": {"config": False},
     "bfloat16": {"dtype": torch.bfloat16},
+    "sinks": {"family": "gpt_oss", "num_hidden_layers": 3, "intermediate_size": 96},
     "experts": {"family": "mixtral", "num_local_experts": 4, "intermediate_size": 96},
 }
 

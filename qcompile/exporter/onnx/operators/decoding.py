@@ -147,33 +147,31 @@ def group_query_attention(
         for past, x in ((past_key, keys), (past_value, values))
     ]
 
-    # A sink is one more score, whose share is dropped. It goes first, with a key of zeros.
-    extra = int(sinks is not None or smooth_softmax == 1)
-    keys, values = (zero_padded(single(x), [extra], [0], 2) for x in presents)
+    has_sink = sinks is not None or smooth_softmax == 1
+    keys, values = map(single, presents)
     scores = capped(scores_of(queries, keys, scale or None), softcap)
     if bias is not None:
         call.sizes.require_equal(bias.shape[3], longest)
-        padded = zero_padded(single(bias), [extra], [length - bias.shape[3]], 3)
+        padded = zero_padded(single(bias), [0], [length - bias.shape[3]], 3)
         scores = build.math("add", scores, padded)
-    at, own = build.iota(length + extra, 3, 4), build.reshape(own, (batch, 1, rows, 1))
-    last = build.math("sub", build.reshape(ends, (batch, 1, 1, 1)), 1 - extra)
-    own = build.math("add", own, extra) if extra else own
+    at, own = build.iota(length, 3, 4), build.reshape(own, (batch, 1, rows, 1))
+    last = build.math("sub", build.reshape(ends, (batch, 1, 1, 1)), 1)
     latest = build.math("min", own, last) if causal else last
     seen = build.math("le", at, latest)
     if local_window_size >= 0:
         # ONNX Runtime's two kernels differ on where the window of a row of padding ends.
-        end = latest if softcap or extra or qk_output or query.dtype != F32 else own
+        end = latest if softcap or has_sink or qk_output or query.dtype != F32 else own
         is_near = build.math("lt", build.math("sub", end, local_window_size), at)
         seen = build.math("and", seen, is_near)
-    if extra:
+    masked = hidden(scores, seen)
+    if has_sink:  # one more score, whose share is dropped
         sink = build.scalar(0, F32) if sinks is None else build.along(single(sinks), 1, 4)
-        is_sink = build.math("eq", at, 0)
-        scores, seen = build.where(is_sink, sink, scores), build.math("or", seen, is_sink)
-    shares = softmax_of(hidden(scores, seen), 3, safe=True)[0]
+        masked = build.concat([masked, build.broadcast(sink, (*masked.shape[:3], 1))], 3)
+    shares = build.take_slice(softmax_of(masked, 3, safe=True)[0], 3, 0, length)
     results = [build.cast(joined_heads(mixed(shares, values)), query.dtype), *presents]
     if qk_output:
         shown = build.where(seen, scores, build.scalar(0, F32)) if qk_output == 1 else shares
-        results.append(build.cast(build.take_slice(shown, 3, extra, longest), query.dtype))
+        results.append(build.cast(build.take_slice(shown, 3, 0, longest), query.dtype))
     return results
 
 

@@ -37,9 +37,7 @@ def prepare_attention(model: Graph, isa: InstructionSet) -> Graph:
         if type(node.op) is not ops.Attention:
             return node
         queries = padded(node.inputs[0], 4, whole_vectors(node.inputs[0].shape[4], lanes))
-        both = SplitAttention(node.op.scoring, node.op.safe, node.op.clears_nan, lanes)(
-            queries, *node.inputs[1:]
-        )
+        both = SplitAttention(**vars(node.op), lanes=lanes)(queries, *node.inputs[1:])
         return build.take_slice(build.results(both)[0], 4, 0, node.shape[4])
 
     return model.map_graphs(lambda graph: graph.map_nodes(restated))

@@ -72,6 +72,9 @@ class Operands(Heads):
         self.depth, self.width = (whole_vectors(x.shape[3], self.lanes) for x in node.inputs[1:3])
         self.vectors_of_rows = ceil_divide(self.row.extent, self.lanes) * self.heads
 
+    def _power(self, x: Value) -> Value:
+        return power(x)
+
     def vector(self, scalar: Scalar, loop: Loop, start: Index, lanes: int = 0) -> Value:
         """From a constant start, lanes past the end of the loop are zero."""
         lanes = lanes or self.lanes
@@ -111,7 +114,7 @@ def larger(top: Value, score: Value) -> Value:
 
 
 def power(x: Value) -> Value:
-    """e^x, for x of at most zero. Below -88 it is exactly zero."""
+    """e^x, for x of at most 80. Below -88 it is exactly zero."""
     x = (x * math.log2(math.e)).unfused().at_least(-127.0)
     shifted = x + _ROUNDER
     rest = x - (shifted - _ROUNDER)

@@ -23,7 +23,7 @@ from qcompile.ir.arithmetic import ceil_divide, choose, flat_index, floor_divide
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim
 from qcompile.ir.types import F32, I32, I64, DType, TensorType, TupleType
-from qcompile.lowering.attention.heads import shift_for
+from qcompile.lowering.attention.heads import inverse_with_sink, shift_for
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.codegen.functions import convert
 from qcompile.lowering.codegen.memory import Memory, Variable
@@ -93,6 +93,10 @@ class _Lines:
         self.heads, self.width = (int(str(x)) for x in self.result.shape[3:])
         self.pitch = (self.width + _EXTRAS) * FLOAT
         self.zero = self.code.constant(0, F32).spread(self.lanes)
+        self._sink = None
+        if self.op.has_sink:
+            at = (0, *(0 if x.extent == 1 else x.value for x in (self.group, self.head)), 0, 0)
+            self._sink = builder.expander.read(self.op.split(node.inputs)[0][-1], at)
 
     def columns(self) -> Iterator[Value]:
         """In bytes."""
@@ -135,8 +139,13 @@ class _Lines:
         return self.emitter.index_value(flat_index(at, tensor.shape[-len(at) :]) * FLOAT)
 
     def finish(self, memory: Memory, at: Index) -> None:
-        total, start = self.weights(memory, at)[1], self.place(self.result, 0)
-        factor = total.equals(0).select(0.0, 1.0 / total) if self.op.safe else 1.0 / total
+        (top, total), start = self.weights(memory, at), self.place(self.result, 0)
+        if self._sink is None:
+            factor = 1.0 / total
+        else:
+            lead = self.emitter.value(self._sink) - top
+            factor = inverse_with_sink(total, lead, power(lead), lambda x: 1.0 / x)
+        factor = total.equals(0).select(0.0, factor) if self.op.safe else factor
         for column in self.columns():
             mixed = memory.load(column + at, F32, self.lanes) * factor
             mixed = (total > 0).select(mixed, self.zero) if self.op.clears_nan else mixed
@@ -163,7 +172,7 @@ class _Spans(_Lines):
         products = ops.Broadcast(shape)(build.scalar(0, F32))
         self._products = Provided(F32, self.head.value + self.row.value + self._key.value)
         expander.provided[products] = self._products
-        self._score = expander.compute(self.op.scoring(products, *others), at)
+        self._score = expander.compute(self.op.scoring(products, *self.op.without_sink(others)), at)
 
         self._vectors = max(isa.registers * isa.floats.n // (8 * self.lanes), 1)
         self._short_tile = -(-self.heads // -(-self.heads // _TALLEST_TILE))

@@ -176,6 +176,6 @@ def merge(x: Operands, work: Dim) -> Launch:
             total.set(total.get() + decay * parts.load(place + (x.width + 1) * FLOAT, F32))
             sums.set(sums.get() + decay * parts.load(place, F32, x.width))
         x.function.memory(x.result).store(
-            x.offset(x.result, 0), x.normaliser(total.get())(sums.get())
+            x.offset(x.result, 0), x.normaliser(top.get(), total.get())(sums.get())
         )
     return x.function.launch(piece_count(work * x.parts.shape[4]), work)

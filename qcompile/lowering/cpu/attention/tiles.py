@@ -304,7 +304,10 @@ class Tiles:
     def _finish(self, tile: Value, vector: Value) -> None:
         x, code = self._x, self._code
         head, row = self._place(tile, vector)
-        normalised = x.normaliser(self._totals.load(self._slot(tile, vector) * 2, F64, x.lanes))
+        slot = self._slot(tile, vector)
+        top, total = self._tops.load(slot, F32, x.lanes), self._totals.load(slot * 2, F64, x.lanes)
+        with x.at(head, row):
+            normalised = x.normaliser(top, total)
         starts = []
         for at in range(x.lanes):
             with x.at(head, row + at):

@@ -27,7 +27,7 @@ def prepare_attention(model: Graph) -> Graph:
                 return _read_in_place(node)
             dtypes = _wanted_as(old, graph)
             dtype = next((x for x in (F16, BF16) if dtypes == {x}), F32)
-            op = SplitAttention(node.op.scoring, node.op.safe, node.op.clears_nan, dtype)
+            op = SplitAttention(**vars(node.op), dtype=dtype)
             heads = (before_widening(x) or x for x in node.inputs[:3])
             return build.cast(build.results(op(*heads, *node.inputs[3:]))[0], F32)
 

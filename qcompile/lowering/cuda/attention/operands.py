@@ -32,7 +32,7 @@ class Softmax(NamedTuple):
 
 
 def power(x: Value, boost: int = 0) -> Value:
-    """e^x times 2^boost, for x of at most zero."""
+    """e^x times 2^boost, for x of at most 80."""
     exponent = fma(x, x.like(math.log2(math.e)), x.like(boost)) if boost else x * math.log2(math.e)
     return x.code.extern("qc::power_of_two", exponent, dtype=F32)
 
@@ -83,6 +83,9 @@ class Operands(Heads):
             return [(start < extent).select(x, 0) for x in values] if end > extent else values
 
         return elements
+
+    def _power(self, x: Value) -> Value:
+        return power(x)
 
     def _inverse(self, total: Value) -> Value:
         return self.code.extern("qc::inverse", total, dtype=F32)
@@ -146,7 +149,7 @@ class Operands(Heads):
             )
 
     def store(self, own: Softmax, columns: Sequence[Value]) -> None:
-        sums = list(map(self.normaliser(own.total), own.sums))
+        sums = list(map(self.normaliser(own.top, own.total), own.sums))
         self._store_runs(self.result, self.offset(self.result, 0), sums, columns)
 
     def _keep(self, own: Softmax, columns: Sequence[Value]) -> None:

@@ -87,6 +87,8 @@ class Tiles:
                 sums = [
                     value for each in self._sums for value in each.get()[2 * half : 2 * half + 2]
                 ]
+                if x.has_sink and tiling.dtype == F16:  # its weight has no boost
+                    total, *sums = (each * 2.0**-_HALF_BOOST for each in (total, *sums))
                 with code.when(number < emitter.index(count)), emitter.guarded(), x.at(*place):
                     x.finish(Softmax(self._tops[half].get(), total, sums), columns)
             code.barrier()
