@@ -103,6 +103,8 @@ def _traced(step: _TracedStep, layers: Layers, length: int) -> Captured:
         # Whatever fails here is either a layer that cannot be repeated, or fails again below.
         with suppress(UnsupportedError), layers.traced_once():
             captured = fx.capture(step, examples, shapes, weights=layers)
-            if not any(node.op.regions for node in captured.graph.nodes):
-                return replace(captured, graph=layers.repeated(captured.graph))
+            graph = captured.graph
+            # A copy of a layer would go by the sizes that the first one's data gave.
+            if not graph.measured_sizes and not any(node.op.regions for node in graph.nodes):
+                return replace(captured, graph=layers.repeated(graph))
     return fx.capture(step, examples, shapes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Container
 from dataclasses import replace
 from functools import partial
@@ -14,16 +15,17 @@ from qcompile.ir.arithmetic import minimum
 from qcompile.ir.evaluate import Functions
 from qcompile.ir.graph import Graph, Node, SizeSource, State, topological
 from qcompile.ir.polynomial import Dim, Symbol, product, single_atom
-from qcompile.ir.types import F32, I8, I64, Array, GraphError, TensorType
+from qcompile.ir.types import BF16, F16, F32, I8, I64, Array, GraphError, TensorType
 from qcompile.passes import simplify
 from qcompile.passes.attention.fusing import fuse_attention
 from qcompile.passes.attention.reach import within_reach
 from qcompile.passes.attention.softmaxes import sink_from_gate
 from qcompile.passes.driver import rewrite
-from qcompile.passes.sequences.positions import at_positions
+from qcompile.passes.sequences.positions import at_positions, require_separate_rows
 from qcompile.passes.unread_rows import new_rows
 
-BLOCK = 64  # tokens
+_BLOCK_BITS = 6
+BLOCK = 1 << _BLOCK_BITS  # tokens
 _WIDTHS = 16  # a head's values are stored in a multiple of this many
 _LONGEST_TURN = 128
 _SEQUENCES, _PAGES, _WANTED, _BLOCKS = map(Symbol, ("sequences", "pages", "rows", "blocks"))
@@ -67,6 +69,11 @@ class _Pools:
         self.written: list[Node] = []
         self.cached: set[Node] = set()  # what the model gave its cache
         self._stored: dict[tuple[Node, int], list[Node]] = {}
+        self._counts = Counter[str]()
+
+    def _new_name(self, kind: str) -> str:
+        self._counts[kind] += 1
+        return f"{kind}_{self._counts[kind] - 1}"
 
     def _write(self, name: str, values: Node, key_axis: int) -> Node:
         """`values` is [row, group], and perhaps [term]."""
@@ -85,7 +92,7 @@ class _Pools:
     def holding(self, every: Node, role: int, positions: Node) -> list[Node]:
         """The pool of a layer's keys (role 0) or values (role 1), and any of their scales."""
         if (key := (every, role)) not in self._stored:
-            name = f"{('keys', 'values')[role]}_{len(self._stored) // 2}"
+            name = self._new_name(("keys", "values")[role])
             new, scales = _own_rows(every, positions, self.cached), None
             if self._has_codes:
                 real = build.cast(new, F32)
@@ -96,6 +103,22 @@ class _Pools:
             self._stored[key] = [self._write(name, new, 3 - role)]
             self._stored[key] += [self._write(f"{name}_scales", scales, 2)] if scales else []
         return self._stored[key]
+
+    def biases(self, every: Node, positions: Node, table: Node, owners: Node) -> Node | None:
+        """[1, head, row, key], from a bias of [1, head, 1, key] that cached keys or values give."""
+        steps = topological([every], self.cached)
+        if not any(isinstance(x.op, ops.History) for x in steps):
+            return None
+        if every.dtype not in (F32, F16, BF16) or (new := new_rows(steps, 3, positions)) is None:
+            raise UnsupportedError("a layer mixes its cached keys or values before attention")
+        by_rows = build.permute(build.reshape(new, (new.shape[1], new.shape[3])), (1, 0))
+        pool = self._write(self._new_name("biases"), by_rows, 1)
+        keys = build.iota(every.shape[3], 1, 2)
+        pages = build.math("min", build.math("shift_right", keys, _BLOCK_BITS), _PAGES.value - 1)
+        blocks = ops.Gather(0)(table, build.along(owners, 0, 2), pages)
+        found = ops.Gather(0)(pool, blocks, build.math("and", keys, BLOCK - 1))
+        found = build.permute(found, (2, 0, 1))
+        return build.reshape(found, (1, *found.shape))
 
 
 def _rounded(real: Node) -> tuple[Node, Node]:
@@ -112,12 +135,10 @@ def shared_step(
 ) -> tuple[Graph, list[str]]:
     """From a traced step that gives every row's logits. Also gives the names of the inputs.
 
-    It raises `UnsupportedError` if the step uses its cache in any way but plain attention.
+    It raises `UnsupportedError` if the step mixes its rows or reads its cache outside attention.
     """
     count, past = (single_atom(size) for size, _ in graph.given_sizes)
     assert isinstance(count, Symbol) and isinstance(past, Symbol)
-    if graph.measured_sizes:
-        raise UnsupportedError("its sizes depend on its data")
     rows = (count.value,)
     shapes = {"positions": rows, "owners": rows, "table": (_SEQUENCES.value, _PAGES.value)}
     shapes["wanted"] = (_WANTED.value,)
@@ -130,13 +151,16 @@ def shared_step(
     positions = build.checked(positions, minimum(length, _PAGES.value * BLOCK), wrap=False)
     owners = build.checked(inputs["owners"], _SEQUENCES.value, wrap=False)
     table = build.checked(inputs["table"], _BLOCKS.value, wrap=False)
-    pages = build.math("shift_right", positions, BLOCK.bit_length() - 1)
+    pages = build.math("shift_right", positions, _BLOCK_BITS)
     slots = build.math("and", positions, BLOCK - 1)
     pools = _Pools(len(inputs), ops.Gather(0)(table, owners, pages), slots, has_codes)
 
     def paged(_: Node, node: Node) -> Node:
         if isinstance(node.op, ops.History):
             pools.cached.add(node.inputs[0])
+        is_for_keys = isinstance(node.op, ops.Broadcast) and node.shape[2:] == (*rows, length)
+        if is_for_keys and node.inputs[0].shape == (1, node.shape[1], 1, length):
+            return pools.biases(node.inputs[0], positions, table, owners) or node
         if type(op := node.op) is not ops.Attention:
             return node
         queries, keys, values, first, stop, *others = node.inputs
@@ -158,6 +182,7 @@ def shared_step(
         graph = at_positions(graph, count, past, length, positions, is_long)
     except GraphError as error:
         raise UnsupportedError(str(error)) from error
+    require_separate_rows(graph)
     graph = rewrite(graph, [*tidy, sink_from_gate])
     graph = rewrite(graph, [*tidy, simplify.permute_of_units, fuse_attention]).map_nodes(paged)
     if any(isinstance(x.op, ops.History) for x in graph.nodes):

@@ -97,3 +97,18 @@ def at_positions(
             done[node] = visit(node)
     kept = tuple(x for x in graph.conditions if past not in symbols_of(x.margin))
     return replace(graph.map_roots(done.__getitem__), conditions=kept)
+
+
+def require_separate_rows(graph: Graph) -> None:
+    """One scale for all the tokens of a call, say, would let one sequence change another.
+
+    After `at_positions`, only rows have sizes that vary. What only counts them is harmless.
+    """
+    for node in topological(graph.outputs):
+        op = node.op
+        for region in op.regions:
+            require_separate_rows(region)
+        axes = op.axes if isinstance(op, ops.Reduce) else ()
+        axes = (op.axis,) if isinstance(op, ops.Running) else axes
+        if any(symbols_of(node.inputs[0].shape[axis]) for axis in axes):
+            raise UnsupportedError(f"{node.origin} mixes the tokens of a call")

@@ -78,7 +78,7 @@ class CpuRunner(Runner):
         return call
 
     def stepping(self, state: Sequence[int]) -> Callable[[Sequence[int], Sequence[int], int], None]:
-        """For a program of one stage, whose last inputs are state that it writes in place.
+        """For a program whose last inputs are state that it writes in place.
 
         The function takes the given sizes, and the addresses of the other inputs and of the result.
         """
@@ -89,17 +89,20 @@ class CpuRunner(Runner):
 
         def step(given: Sequence[int], operands: Sequence[int], result: int) -> None:
             table[: layout.symbols_slot] = array("q", [0] * frame.GIVEN_SIZES + [*given])
-            self._derive(table.buffer_info()[0], 0)
-            if table[frame.STATUS]:
-                raise self._error(table, table)
-            arena = self._scratch.take(table[layout.arena_bytes_slot])
             words[frame.PARALLEL : frame.THREADS + 1] = threads.pool(self.threads)
-            words[frame.STATUS], words[-1] = 0, arena.address
             words[frame.INPUTS : frame.INPUTS + others] = array("q", operands)
-            words[layout.outputs_slot] = result
-            self._run(words.buffer_info()[0], 0)
-            self._scratch.give_back(arena)
-            if words[frame.STATUS]:
-                raise self._error(words, table)
+            words[frame.STATUS], words[layout.outputs_slot] = 0, result
+            arenas: list[Scratch] = []
+            for stage in range(layout.stages):
+                self._derive(table.buffer_info()[0], stage)
+                if table[frame.STATUS]:
+                    raise self._error(table, table, stage)
+                arenas.append(self._scratch.take(table[layout.arena_bytes_slot]))
+                words[layout.arenas_slot + stage] = arenas[-1].address
+                self._run(words.buffer_info()[0], stage)
+                if words[frame.STATUS]:
+                    raise self._error(words, table, stage)
+            while arenas:
+                self._scratch.give_back(arenas.pop())
 
         return step

@@ -71,8 +71,7 @@ class DenseCache(Cache):
     def _prepared(self, cache: list[Array]) -> Run:
         """A token leaves Python's own data out of cache, so the call is laid out ahead."""
         runner, address = self.step.runner, NumpyTensors.address
-        is_one_stage = self.step.entry.program.layout.stages == 1
-        if isinstance(runner, CpuRunner) and is_one_stage:
+        if isinstance(runner, CpuRunner):
             step = runner.stepping(list(map(address, cache)))
             return lambda tokens, past, logits: step(
                 (len(tokens), past), [address(tokens)], address(logits)
@@ -80,7 +79,7 @@ class DenseCache(Cache):
         held: Callable[[], list[Any]] = (
             runner.kept(cache) if isinstance(runner, DeviceRunner) else lambda: cache
         )
-        if isinstance(runner, DeviceRunner) and is_one_stage:
+        if isinstance(runner, DeviceRunner) and self.step.entry.program.layout.stages == 1:
             on_gpu = runner.stepping(held)
             return lambda tokens, past, logits: on_gpu((len(tokens), past), tokens, logits)
         return lambda tokens, past, logits: runner.execute(

@@ -38,6 +38,9 @@ FAMILIES = {
     "gpt_oss": {**WINDOWS, "num_local_experts": 4, "num_experts_per_tok": 2},
     "granite_swa": WINDOWS,
     "gpt_neo": {"attention_types": [[["global", "local", "global"], 1]], "window_size": 8},
+    "jetmoe": {"num_local_experts": 3, "kv_channels": 16, "num_hidden_layers": 2},
+    "doge": {},
+    "diffllama": {},
     "roformer": {"is_decoder": True},
     "deepseek_v3": {
         "kv_lora_rank": 8,
@@ -72,8 +75,8 @@ def follows_eager(model, tolerance=2e-3):
         decoder.reset(start)
         actual, expected = decoder(tokens[start:end]), model(tokens[None, :end]).logits[0, -1]
         torch.testing.assert_close(actual, expected.float(), rtol=0, atol=tolerance)
-    layers = model.config.num_hidden_layers
-    qcompile.testing.assert_kernels(decoder, {"attention in spans of blocks": layers})
+    count = model.config.num_hidden_layers * (2 if model.config.model_type == "diffllama" else 1)
+    qcompile.testing.assert_kernels(decoder, {"attention in spans of blocks": count})
     a, b, c = decoder.sequence(), decoder.sequence(), decoder.sequence()
     a(tokens[:30]), b(tokens[:2])
     together = decoder.step({b: tokens[2:9], c: tokens[:1], a: tokens[30:31]})

@@ -147,6 +147,21 @@ def test_a_narrow_cache_is_small_and_close(dtype, size, least_db):
     assert qcompile.validate(decoder, model, (TEXT[:20],)).ok
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_a_scale_for_a_whole_call_is_not_shared_with_other_sequences():
+    model = language_model(config=False, num_hidden_layers=1)
+    model = torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
+    decoder = qcompile.compile_decoder(model, 48)
+    together = decoder.step({decoder.sequence(): TEXT[:3], decoder.sequence(): TEXT[3:40]})
+    assert np.array_equal(together[0], decoder.sequence()(TEXT[:3]))
+    np.testing.assert_allclose(
+        together[0], model(torch.tensor([TEXT[:3]])).logits[0, -1], atol=2e-3
+    )
+    with pytest.raises(qcompile.UnsupportedError, match="mixes the tokens of a call"):
+        qcompile.compile_decoder(model, 48, cache_dtype="int8")
+
+
 def tall_bands_match_short_ones(dtype, target, **options):
     """Whether whole pieces of a prompt, which widen each span once, give the bits of small ones."""
     heads = {"num_attention_heads": 12, "num_key_value_heads": 2, "hidden_size": 96}
