@@ -161,6 +161,20 @@ def reduce(function: Reducer, x: Node, axes: Sequence[int]) -> Node:
     return ops.Reduce(function, tuple(axes))(x) if axes else x
 
 
+def softmax(x: Node, axis: int, *, safe: bool) -> tuple[Node, Node]:
+    """The weights and the log of their sum. A safe softmax gives zeros for a row that is all
+    masked.
+    """
+    top = reduce("max", x, [axis])
+    zero = scalar(0, x.dtype)
+    top = where(math("eq", top, -np.inf), zero, top) if safe else top
+    powers = math("exp", math("sub", x, top))
+    sums = reduce("add", powers, [axis])
+    factor = math("div", 1, sums)
+    factor = where(math("eq", sums, 0), zero, factor) if safe else factor
+    return math("mul", powers, factor), math("add", top, math("log", sums))
+
+
 def windows(x: Node, axis: int, count: Dim, size: int, stride: int, dilation: int = 1) -> Node:
     """Replaces an axis by two: the window, and the position within it."""
     covered = take_slice(x, axis, 0, (count - 1) * stride + (size - 1) * dilation + 1)

@@ -1,8 +1,7 @@
-"""Means, normalisations and softmax."""
+"""Means, normalisations and log-softmax."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from qcompile.exporter.layers.precision import widened
@@ -46,20 +45,6 @@ def affine(x: Node, weight: Node | None, bias: Node | None, axis: int | None = N
             operand = operand if axis is None else build.along(operand, axis, x.rank)
             x = build.math(function, x, build.cast(operand, x.dtype))
     return x
-
-
-def softmax_of(x: Node, axis: int, *, safe: bool) -> tuple[Node, Node]:
-    """The weights and the log of their sum. A safe softmax gives zeros for a row that is all
-    masked.
-    """
-    top = build.reduce("max", x, [axis])
-    zero = build.scalar(0, x.dtype)
-    top = build.where(build.math("eq", top, -math.inf), zero, top) if safe else top
-    powers = build.math("exp", build.math("sub", x, top))
-    sums = build.reduce("add", powers, [axis])
-    factor = build.math("div", 1, sums)
-    factor = build.where(build.math("eq", sums, 0), zero, factor) if safe else factor
-    return build.math("mul", powers, factor), build.math("add", top, build.math("log", sums))
 
 
 def running_sums(x: Node, axis: int) -> Node:

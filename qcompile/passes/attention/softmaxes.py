@@ -46,10 +46,8 @@ def sink_from_gate(node: Node) -> Node | None:
     if not operands_of(node, "mul") or node.dtype != F32:
         return None
     mixed, gate = map(as_computed, node.inputs)
-    gate = gate.inputs[0] if isinstance(gate.op, ops.Reshape) else gate
-    if not isinstance(mixed.op, ops.MatMul) or not operands_of(
-        gate := as_computed(gate), "sigmoid"
-    ):
+    gate = as_computed(gate.inputs[0]) if isinstance(gate.op, ops.Reshape) else gate
+    if not isinstance(mixed.op, ops.MatMul) or not operands_of(gate, "sigmoid"):
         return None
     softmax, lead = _plain(as_computed(mixed.inputs[0])), as_computed(gate.inputs[0])
     if softmax is None or not operands_of(lead, "sub"):
@@ -66,9 +64,7 @@ def sink_from_gate(node: Node) -> Node | None:
         return None
     sink = build.broadcast(build.reshape(sink, (*sink.shape, 1) if sink.rank else ()), column)
     last = scores.rank - 1
-    joined = ops.Concat(last)(scores, sink)
-    powers = build.math("exp", build.math("sub", joined, build.reduce("max", joined, [last])))
-    shares = build.math("mul", powers, build.math("div", 1, build.reduce("add", powers, [last])))
+    shares = build.softmax(ops.Concat(last)(scores, sink), last, safe=False)[0]
     shares = build.take_slice(shares, last, 0, scores.shape[last])
     mixed = ops.MatMul()(build.reshape(shares, mixed.inputs[0].shape), mixed.inputs[1])
     return build.reshape(mixed, node.shape)

@@ -24,8 +24,7 @@ from qcompile.passes.driver import rewrite
 from qcompile.passes.sequences.positions import at_positions, require_separate_rows
 from qcompile.passes.unread_rows import new_rows
 
-_BLOCK_BITS = 6
-BLOCK = 1 << _BLOCK_BITS  # tokens
+BLOCK = 64  # tokens
 _WIDTHS = 16  # a head's values are stored in a multiple of this many
 _LONGEST_TURN = 128
 _SEQUENCES, _PAGES, _WANTED, _BLOCKS = map(Symbol, ("sequences", "pages", "rows", "blocks"))
@@ -58,6 +57,13 @@ def _turned(x: Node) -> Node:
     matrix = turning_matrix(size)
     rows = build.reshape(x, (product(x.shape[:-1]) * (size // len(matrix)), len(matrix)))
     return build.reshape(ops.MatMul()(rows, build.constant(matrix)), x.shape)
+
+
+def _places(table: Node, owners: Node, positions: Node) -> tuple[Node, Node]:
+    """The block and the slot of each position. Those past the table stay in its last block."""
+    pages = build.math("shift_right", positions, BLOCK.bit_length() - 1)
+    pages = build.math("min", pages, _PAGES.value - 1)
+    return ops.Gather(0)(table, owners, pages), build.math("and", positions, BLOCK - 1)
 
 
 class _Pools:
@@ -113,11 +119,8 @@ class _Pools:
             raise UnsupportedError("a layer mixes its cached keys or values before attention")
         by_rows = build.permute(build.reshape(new, (new.shape[1], new.shape[3])), (1, 0))
         pool = self._write(self._new_name("biases"), by_rows, 1)
-        keys = build.iota(every.shape[3], 1, 2)
-        pages = build.math("min", build.math("shift_right", keys, _BLOCK_BITS), _PAGES.value - 1)
-        blocks = ops.Gather(0)(table, build.along(owners, 0, 2), pages)
-        found = ops.Gather(0)(pool, blocks, build.math("and", keys, BLOCK - 1))
-        found = build.permute(found, (2, 0, 1))
+        places = _places(table, build.along(owners, 0, 2), build.iota(every.shape[3], 1, 2))
+        found = build.permute(ops.Gather(0)(pool, *places), (2, 0, 1))
         return build.reshape(found, (1, *found.shape))
 
 
@@ -151,9 +154,7 @@ def shared_step(
     positions = build.checked(positions, minimum(length, _PAGES.value * BLOCK), wrap=False)
     owners = build.checked(inputs["owners"], _SEQUENCES.value, wrap=False)
     table = build.checked(inputs["table"], _BLOCKS.value, wrap=False)
-    pages = build.math("shift_right", positions, _BLOCK_BITS)
-    slots = build.math("and", positions, BLOCK - 1)
-    pools = _Pools(len(inputs), ops.Gather(0)(table, owners, pages), slots, has_codes)
+    pools = _Pools(len(inputs), *_places(table, owners, positions), has_codes)
 
     def paged(_: Node, node: Node) -> Node:
         if isinstance(node.op, ops.History):

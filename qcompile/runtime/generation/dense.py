@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -76,10 +75,9 @@ class DenseCache(Cache):
             return lambda tokens, past, logits: step(
                 (len(tokens), past), [address(tokens)], address(logits)
             )
-        held: Callable[[], list[Any]] = (
-            runner.kept(cache) if isinstance(runner, DeviceRunner) else lambda: cache
-        )
-        if isinstance(runner, DeviceRunner) and self.step.entry.program.layout.stages == 1:
+        assert isinstance(runner, DeviceRunner)
+        held = runner.kept(cache)
+        if self.step.entry.program.layout.stages == 1:
             on_gpu = runner.stepping(held)
             return lambda tokens, past, logits: on_gpu((len(tokens), past), tokens, logits)
         return lambda tokens, past, logits: runner.execute(

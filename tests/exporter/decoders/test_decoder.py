@@ -133,9 +133,11 @@ def test_dynamic_rotary_frequencies_start_afresh():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "granite_swa"])
+@pytest.mark.parametrize("family", ["llama", "granite_swa", "gpt_oss"])
 def test_bfloat16(family):
-    follows_eager(language_model(family, dtype=torch.bfloat16, initializer_range=0.05), 0.04)
+    experts = {"num_local_experts": 2}  # all are chosen, so rounding cannot change the choice
+    model = language_model(family, dtype=torch.bfloat16, initializer_range=0.05, **experts)
+    follows_eager(model, 0.04)
 
 
 @pytest.mark.slow

@@ -19,7 +19,6 @@ from qcompile.exporter.layers.statistics import (
     mean_of,
     moments,
     product_of,
-    softmax_of,
 )
 from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import floor_divide
@@ -139,7 +138,7 @@ def softmax(call: Call, x: Node, dim: int, *_: Any) -> Node:
     x = operand_as(x if x.rank else build.flatten(x), call.dtype)
     if "log" in call.name:
         return results(call, log_softmax_of(x, axis_of(dim, x.rank)))
-    return results(call, softmax_of(x, axis_of(dim, x.rank), safe="safe" in call.name)[0])
+    return results(call, build.softmax(x, axis_of(dim, x.rank), safe="safe" in call.name)[0])
 
 
 @translates("scaled_dot_product_attention", ignores="enable_gqa")
@@ -187,7 +186,7 @@ def attention(
             if each.dtype == BOOL
             else build.math("add", scores, widened(each))
         )
-    weights, log_sum = softmax_of(scores, scores.rank - 1, safe=True)
+    weights, log_sum = build.softmax(scores, scores.rank - 1, safe=True)
     return results(call, matmul_of(weights, value), log_sum)
 
 

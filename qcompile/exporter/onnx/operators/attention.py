@@ -11,7 +11,6 @@ from qcompile.errors import UnsupportedError
 from qcompile.exporter.layers.heads import joined_heads, split_heads, turned
 from qcompile.exporter.layers.precision import single
 from qcompile.exporter.layers.products import matmul_of
-from qcompile.exporter.layers.statistics import softmax_of
 from qcompile.exporter.onnx.dimensions import imply_equal
 from qcompile.exporter.onnx.operators.products import with_bias
 from qcompile.exporter.onnx.operators.quantized_operators import real_of
@@ -69,7 +68,7 @@ def _attend(
             last = build.where(build.math("eq", row, rows - 1), build.scalar(length, I64), last)
         seen = build.math("le", build.iota(length, 3, 4), last)
         scores = build.where(seen, scores, build.scalar(_LEAST, F32))
-    return joined_heads(mixed(softmax_of(scores, 3, safe=False)[0], values)), scores
+    return joined_heads(mixed(build.softmax(scores, 3, safe=False)[0], values)), scores
 
 
 @translates("Attention", MICROSOFT)

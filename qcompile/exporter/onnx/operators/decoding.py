@@ -8,7 +8,6 @@ from qcompile.errors import UnsupportedError
 from qcompile.exporter.layers.heads import joined_heads, split_heads, turned
 from qcompile.exporter.layers.precision import single
 from qcompile.exporter.layers.products import zero_padded
-from qcompile.exporter.layers.statistics import softmax_of
 from qcompile.exporter.onnx.operators.scores import after_past, capped, hidden, mixed, scores_of
 from qcompile.exporter.onnx.registry import MICROSOFT, Call, Flag, translates
 from qcompile.exporter.sizes import static
@@ -167,7 +166,7 @@ def group_query_attention(
     if has_sink:  # one more score, whose share is dropped
         sink = build.scalar(0, F32) if sinks is None else build.along(single(sinks), 1, 4)
         masked = build.concat([masked, build.broadcast(sink, (*masked.shape[:3], 1))], 3)
-    shares = build.take_slice(softmax_of(masked, 3, safe=True)[0], 3, 0, length)
+    shares = build.take_slice(build.softmax(masked, 3, safe=True)[0], 3, 0, length)
     results = [build.cast(joined_heads(mixed(shares, values)), query.dtype), *presents]
     if qk_output:
         shown = build.where(seen, scores, build.scalar(0, F32)) if qk_output == 1 else shares

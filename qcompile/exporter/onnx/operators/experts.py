@@ -12,7 +12,6 @@ from qcompile.exporter.layers.control.experts import mixed
 from qcompile.exporter.layers.control.loops import row_of
 from qcompile.exporter.layers.precision import single
 from qcompile.exporter.layers.selection import top_k
-from qcompile.exporter.layers.statistics import softmax_of
 from qcompile.exporter.onnx.operators import low_bit
 from qcompile.exporter.onnx.operators.products import matrix_product, transposed, with_bias
 from qcompile.exporter.onnx.registry import MICROSOFT, Call, translates
@@ -70,7 +69,7 @@ class _Mixture:
         rows = build.reshape(single(x), (product(x.shape[:-1]), x.shape[-1]))
         count = static(logits.shape[-1], "the number of experts")
         scores = build.reshape(single(logits), (rows.shape[0], count))
-        weights, chosen = top_k(softmax_of(scores, 1, safe=False)[0], 1, self.k, largest=True)
+        weights, chosen = top_k(build.softmax(scores, 1, safe=False)[0], 1, self.k, largest=True)
         if normalises:
             weights = build.math("div", weights, build.reduce("add", weights, [1]))
 

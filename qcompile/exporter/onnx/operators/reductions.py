@@ -136,7 +136,7 @@ def softmax_in_opset(call: Call, x: Node, axis: int | None, opset: int) -> Node:
             "div", powers, operand_as(build.reduce("add", powers, [along]), x.dtype)
         )
     else:
-        weights = statistics.softmax_of(rows, along, safe=False)[0]
+        weights = build.softmax(rows, along, safe=False)[0]
     return build.cast(build.reshape(weights, x.shape), x.dtype)
 
 

@@ -13,7 +13,6 @@ from typing import Literal
 from qcompile.exporter.captured import MOST_ELEMENTS
 from qcompile.exporter.layers.heads import joined_heads, split_heads
 from qcompile.exporter.layers.precision import single
-from qcompile.exporter.layers.statistics import softmax_of
 from qcompile.exporter.onnx.dimensions import imply_equal
 from qcompile.exporter.onnx.operators.scores import after_past, capped, hidden, mixed, scores_of
 from qcompile.exporter.onnx.registry import Call, Flag, translates
@@ -75,7 +74,7 @@ def attention(
     if limits:
         scores = hidden(scores, reduce(partial(build.math, "and"), limits))
 
-    shares = softmax_of(scores, 3, safe=True)[0]
+    shares = build.softmax(scores, 3, safe=True)[0]
     result = mixed(shares, single(values))
     result = result if query.rank == 4 else joined_heads(result)
     shown = (products, bounded, scores, shares)[qk_matmul_output_mode]
