@@ -6,6 +6,15 @@ from qcompile.lowering.codegen.memory import Memory
 from qcompile.lowering.codegen.values import Value
 
 _LINE, _PAGE = 64, 4096
+_NEAR, _FAR = 1024, 8192  # how many bytes ahead the first and the second level are filled
+
+
+def fetch_for_few_rows(weights: Memory, start: Value, size: int, streams: int) -> None:
+    """Memory is read into the second level, which can have more lines under way than the first."""
+    fetch_in_streams(weights, start, size, streams)
+    for distance, level in [(_PAGE, 1)] if streams else [(_FAR, 2), (_NEAR, 1)]:
+        for line in range(0, size, _LINE):
+            weights.prefetch(start + (line + distance), level)
 
 
 def fetch_in_streams(weights: Memory, start: Value, size: int, streams: int) -> None:

@@ -18,13 +18,12 @@ from qcompile.lowering.codegen.memory import Memory, Variable
 from qcompile.lowering.codegen.values import Index, Value
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa.record import Microkernel
-from qcompile.lowering.cpu.products.fetching import fetch_in_streams
+from qcompile.lowering.cpu.products.fetching import fetch_for_few_rows
 from qcompile.lowering.cpu.products.low_bit.decoding import Decoding, Group, WholeCodes
 from qcompile.lowering.cpu.products.tile_loop import Block, Tile, TileLoop
 from qcompile.lowering.weights.layout import Layout
 
 _MOST_TILES = 22
-_PREFETCH_BYTES = 4096
 _LINE = 64
 
 
@@ -110,9 +109,7 @@ class StreamingLoop(TileLoop, ABC):
         return group.panel + group.number * self.group_bytes
 
     def fetch_ahead(self, start: Value, size: int) -> None:
-        fetch_in_streams(self.weights, start, size, self.emitter.isa.fetch_streams)
-        for line in range(0, size, _LINE):
-            self.weights.prefetch(start + (line + _PREFETCH_BYTES))
+        fetch_for_few_rows(self.weights, start, size, self.emitter.isa.fetch_streams)
 
     def fetch_next_panel(self, start: Value, turn: Value, share: Value) -> None:
         """The tiles that multiply a panel take turns to fetch the next, for two or more tiles.
