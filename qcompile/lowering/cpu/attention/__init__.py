@@ -30,7 +30,7 @@ def prepare_attention(model: Graph, isa: InstructionSet) -> Graph:
     def restated(_: Node, node: Node) -> Node:
         if type(node.op) is ops.PagedAttention:
             others, rest = node.op.split(node.inputs)
-            length = whole_vectors(node.op.length, lanes)
+            length = whole_vectors(node.op.length, int(str(node.inputs[1].shape[3])))  # blocks
             others = [padded(x, 4, length) if x.shape[4:] > (1,) else x for x in others]
             op = SplitPagedAttention(**vars(node.op))
             return build.results(op(*node.inputs[:5], *others, *rest))[0]

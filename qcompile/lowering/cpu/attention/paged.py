@@ -318,7 +318,7 @@ class _Spans(_Lines):
 
     def _fetch(self, pool: Memory, place: Value, count: int) -> None:
         for line in range(0, count * self._dtype.itemsize, _LINE):
-            pool.prefetch(place * self._dtype.itemsize + line)
+            pool.prefetch(place * self._dtype.itemsize + line, level=2)
 
     def _add(self, sums: list[list[Variable]], factors: list[Value], vectors: list[Value]) -> None:
         for variables, factor in zip(sums, factors, strict=True):
@@ -344,7 +344,7 @@ class _Spans(_Lines):
             start, held, within = self._start(key), source.start(key), key & self._block - 1
             for scales in self._scales:
                 for line in range(0, size * FLOAT, _LINE):
-                    scales.prefetch((start + within) * FLOAT + line)
+                    scales.prefetch((self._start(key, 1) + within) * FLOAT + line, level=2)
             with code.loop(code.opaque(self._depth)) as term:
                 if fetches:
                     ahead = (start + within) * self.width + term * (
@@ -361,11 +361,13 @@ class _Spans(_Lines):
 
     def _softmax(self, line: Value, at: Value, origin: Value, low: Value, high: Value) -> None:
         """Turns the line's products into weights, which are zero for keys that it cannot see."""
-        code, lanes, begin = self.code, self.lanes, low & -self.lanes
+        code, lanes = self.code, self._vectors * self.lanes  # one vector would wait for itself
+        begin = low & -lanes
         first, stop = (self._reaches.load(line * 16 + x, I64) for x in (0, 8))
         steps, count = code.vector(np.arange(lanes, dtype=I32)), (stop - first).at_least(0).to(U32)
         hidden = code.constant(-math.inf, F32).spread(lanes)
-        best, total = Variable(code, hidden), Variable(code, self.zero)
+        zero = code.constant(0, F32).spread(lanes)
+        best, total = Variable(code, hidden), Variable(code, zero)
 
         def vectors() -> Iterator[tuple[Value, Value, Value]]:
             with code.loop(
@@ -392,9 +394,8 @@ class _Spans(_Lines):
         for key, place, is_seen in vectors():
             share = power(self._scores.load(place, F32, lanes) - shift).unfused()
             total.set(total.get() + share)
-            self._scores.store(
-                place, is_seen.select(scaled(share, 1, key), self.zero) if self._scales else share
-            )
+            weight = is_seen.select(scaled(share, 1, key), zero) if self._scales else share
+            self._scores.store(place, weight)
         self.set_weights(self._fresh, at * self.pitch, top, folded(add, total.get()))
 
     def _mix(

@@ -76,10 +76,9 @@ class MatrixGroupedRoute(GroupedRoute):
 
 
 class _Loop(GroupedLoop):
-    direct_tiles = ((1, _FEW),)
-
     def __init__(self, emitter: CpuEmitter, node: Node, route: GroupedRoute, *variant: Any) -> None:
         super().__init__(emitter, node, route, *variant)
+        self.direct_tiles = ((1, _FEW),)
         self.row_zeros = self.tables.pop() if self.tables else None
         self._matrices = _Tiles(self)
         self.piece_groups = self._matrices.together  # so that a few rows add in the same order

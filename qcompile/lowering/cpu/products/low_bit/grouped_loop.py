@@ -43,6 +43,9 @@ class GroupedLoop(StreamingLoop):
         self._dot = route.isa.dot
         self._largest, self._quads = whole.largest, layout.group // QUAD
         self._vectors = range(self.kernel.vectors)
+        if self.kernel.n == 16 and not self._dot(whole.largest).widen:
+            # The registers hold eight rows' sums, and four rows keep up with memory.
+            self.direct_tiles = (1, 1), (4, 4), (8, 16)
 
     def _zero(self) -> Value:
         return self.code.constant(0, I32).spread(self.kernel.n)
