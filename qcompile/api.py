@@ -21,6 +21,7 @@ from qcompile.exporter.diagnostics import scale_problems
 from qcompile.exporter.facts import with_facts
 from qcompile.exporter.keywords import by_keyword, names_for, values_for
 from qcompile.files import existing_file, has_suffix
+from qcompile.host.garbage import collecting_seldom
 from qcompile.ir.graph import Accuracy
 from qcompile.ir.types import GraphError
 from qcompile.passes.pipeline import optimize
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 _MOST_WARNINGS = 5
 
 
+@collecting_seldom()
 def compile(
     source: Any,
     example_inputs: Sequence[Any] | Mapping[str, Any] | None = None,
@@ -94,6 +96,7 @@ def is_traced(source: Any) -> bool:
     return callable(source) and not hasattr(source, "graph_signature")
 
 
+@collecting_seldom()
 def capture(
     source: Any, examples: Sequence[Any] | Mapping[str, Any] | None, dynamic_shapes: Any = None
 ) -> Captured:
@@ -115,6 +118,7 @@ def capture(
     return fx.capture(source, None if isinstance(examples, Mapping) else examples, dynamic_shapes)
 
 
+@collecting_seldom()
 def capture_step(
     model: Any, max_length: int | None, target: Target, cache_dtype: str | None
 ) -> Captured:
@@ -148,6 +152,7 @@ def model_of(executable: Executable, captured: Captured) -> CompiledModel:
     return CompiledModel(executable, captured.state, Source(captured, captured.unsized))
 
 
+@collecting_seldom()
 @naming_exhaustion()
 def executable_of(
     graphs: Mapping[str, Captured],

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from qcompile import cache
 from qcompile.errors import Error, InputError, has_compiler, needs_compiler
+from qcompile.host.garbage import collecting_seldom
 from qcompile.runtime.decoder import Decoder
 from qcompile.runtime.executable import MAIN
 from qcompile.runtime.generation import text
@@ -46,6 +47,7 @@ def from_pretrained(source: str | os.PathLike[str], activations: str | None = No
         return loading.load(sources.located(source), activations).model
 
 
+@collecting_seldom()
 def compile_decoder(
     causal_lm: Any,
     max_length: int | None = None,

@@ -122,6 +122,11 @@ def qualified_name(function: Any) -> str:
     return getattr(function, "_qualified_op_name", None) or getattr(function, "_name", "")
 
 
+def is_static_input(placeholder: Any) -> bool:
+    """Whether Dynamo marked it as a parameter or a buffer. Unmarked weights pack at each call."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
 def line_map(module: Any) -> dict[int, int]:
     """From the lines of a graph module's code to its nodes. Without it, ops lose their places."""
     return getattr(module, "_lineno_map", None) or {}

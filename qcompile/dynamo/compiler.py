@@ -12,9 +12,11 @@ import torch
 
 from qcompile import api, torch_private
 from qcompile.dynamo.freezing import Freezer
+from qcompile.dynamo.inference import Inference
 from qcompile.dynamo.partition import Partition, protect_from_decomposition
-from qcompile.errors import Error, InputError, ValidationError
+from qcompile.errors import Error, InputError, UnsupportedError, ValidationError
 from qcompile.exporter.captured import Captured, unsupported
+from qcompile.host.garbage import collecting_seldom
 from qcompile.runtime.executable import MAIN
 from qcompile.runtime.model import CompiledModel
 from qcompile.targets import Target, find_target
@@ -43,6 +45,7 @@ class Options:
         )
 
 
+@collecting_seldom()
 def backend(
     module: torch.fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -55,6 +58,32 @@ def backend(
         settings = Options.parse(options or {})
     except InputError as error:
         return _raising(error)
+    protect_from_decomposition(module)
+    try:
+        return _whole(module, settings)
+    except UnsupportedError:
+        return _through_autograd(module, example_inputs, settings)
+
+
+def _whole(module: torch.fx.GraphModule, settings: Options) -> Callable[..., Any]:
+    inference = Inference(module)
+    captured = inference.captured()
+    if not captured.graph.outputs:
+        return inference.around(None)
+
+    def eager(*inputs: Any) -> Any:
+        return torch.fx.Interpreter(inference.part).run(*inputs)
+
+    target = find_target("cuda" if inference.is_on_gpu else "cpu")
+    part = _compiled_part(captured, eager, inference.static, settings, target)
+    # With gradients on, the graph may still have turned them off for all that it does.
+    return inference.around(torch.no_grad()(part) if torch.is_grad_enabled() else part)
+
+
+def _through_autograd(
+    module: torch.fx.GraphModule, example_inputs: Sequence[Any], settings: Options
+) -> Callable[..., Any]:
+    """Far slower to compile, but it makes gradients, and lets ops run in eager between parts."""
 
     def forward(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Any:
         partition = Partition(graph)
@@ -81,7 +110,6 @@ def backend(
     def backward(graph: torch.fx.GraphModule, _: Sequence[Any]) -> Any:
         return torch_private.make_boxed_func(graph.forward)
 
-    protect_from_decomposition(module)
     compiled: Callable[..., Any] = torch_private.aot_autograd(
         fw_compiler=forward, bw_compiler=backward, keep_inference_input_mutations=True
     )(module, example_inputs)
@@ -99,7 +127,7 @@ def _raising(error: Error) -> Callable[..., Any]:
 
 def _compiled_part(
     captured: Captured,
-    eager: torch.fx.GraphModule,
+    eager: Callable[..., Any],
     static: Collection[str],
     options: Options,
     target: Target,

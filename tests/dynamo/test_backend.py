@@ -18,19 +18,6 @@ from tests.support.graphs import assert_same, codes, dq, q
 INDEX = torch.tensor([2, 0, -1])
 
 
-@pytest.fixture
-def built(monkeypatch):
-    """Every model that the backend compiles."""
-    models, model_of = [], api.model_of
-
-    def recording(*args):
-        models.append(model_of(*args))
-        return models[-1]
-
-    monkeypatch.setattr(api, "model_of", recording)
-    return models
-
-
 def backend(model, dynamic=None, fullgraph=False, **options):
     return torch.compile(
         model, backend="qcompile", dynamic=dynamic, fullgraph=fullgraph, options=options

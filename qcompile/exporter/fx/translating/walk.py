@@ -344,6 +344,10 @@ class Translation:
         assert fake_mode is not None
         (leaves, spec), values = pytree.tree_flatten(examples), pytree.tree_leaves(given)
         leaves = [example_of(*pair, fake_mode) for pair in zip(leaves, values, strict=True)]
+        holders: dict[int, Any] = {}
+        for at, (leaf, value) in enumerate(zip(leaves, values, strict=True)):
+            if isinstance(value, Storage) and holders.setdefault(id(leaf), value) is not value:
+                leaves[at] = leaf.detach()  # the recorder tells tensors apart by their examples
         args, kwargs = pytree.tree_unflatten(leaves, spec)
         args = [list(x) if isinstance(x, list) else x for x in args]  # FX's lists are immutable
         recorder = Recorder(
