@@ -19,7 +19,7 @@ from qcompile.exporter.fx.tensors import array_of, readers_of
 from qcompile.ir import build, ops
 from qcompile.ir.graph import Graph, Node
 from qcompile.ir.polynomial import symbols_of
-from qcompile.ir.types import is_integer
+from qcompile.ir.types import BF16, F16, DType, is_integer
 from qcompile.signature import TensorSpec
 from qcompile.torch_private import optional, storage_identity
 
@@ -31,15 +31,21 @@ _MOST_VERSIONS = 8
 _Sources = frozenset[Node] | None
 
 
-def _weight_inputs(graph: Graph, given: Sequence[_Sources]) -> set[Node]:
-    """The static inputs that a product's weights are made of, where some of those are integers."""
+def _is_narrow(dtype: DType) -> bool:
+    return is_integer(dtype) or dtype in (F16, BF16)
+
+
+def _weight_inputs(
+    graph: Graph, given: Sequence[_Sources], is_packed: Callable[[DType], bool]
+) -> set[Node]:
+    """The static inputs that a product's weights are made of, where some have such a dtype."""
     sources, found = dict(zip(graph.inputs, given, strict=True)), set[Node]()
     for node in graph.nodes:
         parts = [sources[operand] for operand in node.inputs]
         for region in node.op.regions:
-            found |= _weight_inputs(region, parts[len(parts) - len(region.inputs) :])
+            found |= _weight_inputs(region, parts[len(parts) - len(region.inputs) :], is_packed)
         is_product = isinstance(node.op, ops.Contraction)
-        if is_product and parts[1] and any(is_integer(x.dtype) for x in parts[1]):
+        if is_product and parts[1] and any(is_packed(x.dtype) for x in parts[1]):
             found |= parts[1]
         is_derived = None not in parts and not is_product and not node.op.regions
         sources.setdefault(node, frozenset().union(*filter(None, parts)) if is_derived else None)
@@ -184,10 +190,12 @@ class Freezer:
                 if position in static and position not in written and is_fixed:
                     candidates[codes] = position, spec
         given = [frozenset([x]) if x in candidates else None for x in captured.graph.inputs]
-        weights = _weight_inputs(captured.graph, given)
-        self._frozen = {
-            at: (node, spec) for node, (at, spec) in candidates.items() if node in weights
-        }
+        self._frozen, self._quantized = (
+            {at: (node, spec) for node, (at, spec) in candidates.items() if node in weights}
+            for weights in (
+                _weight_inputs(captured.graph, given, x) for x in (_is_narrow, is_integer)
+            )
+        )
 
     @cached_property
     def _unfrozen(self) -> Bound:
@@ -199,9 +207,17 @@ class Freezer:
             return self._unfrozen
         seen, latest = self._latest
         if latest is None or seen is None or seen != _glance(weights):
-            latest = self._version_for(weights) or self._unfrozen
+            if (latest := self._version_for(weights)) is None and self._stops_packing_floats():
+                return self.bound(inputs)
+            latest = latest or self._unfrozen
             self._latest = _glance(weights), latest
         return latest
+
+    def _stops_packing_floats(self) -> bool:
+        """Training changes 16-bit weights at every step, so they get only one version."""
+        if has_floats := self._frozen != self._quantized:
+            self._frozen, self._versions, self._latest = self._quantized, [], (None, None)
+        return has_floats
 
     def _version_for(self, weights: Sequence[torch.Tensor]) -> Bound | None:
         stamps = list(map(_stamp, weights))
@@ -212,7 +228,7 @@ class Freezer:
             if all(now == then or _has_same_bits(x, copy) for now, then, x, copy in states):
                 version.stamps = stamps
                 return version
-        if len(self._versions) >= _MOST_VERSIONS:
+        if len(self._versions) >= (_MOST_VERSIONS if self._frozen == self._quantized else 1):
             return None
         copies = dict(zip(self._frozen, map(_copy_of, weights, stamps), strict=True))
         constants = {

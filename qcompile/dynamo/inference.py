@@ -19,11 +19,18 @@ from torch.fx.node import map_aggregate
 from qcompile.dynamo.expansions import SYMBOLIC, Expander, Plain, Step, Wrapped, map_tensors
 from qcompile.errors import UnsupportedError
 from qcompile.exporter.captured import Captured
+from qcompile.exporter.fx.narrow_floats import FLOAT8, decode_nf4, is_nf4, nf4_operands
 from qcompile.exporter.fx.source_lines import place_of
 from qcompile.exporter.fx.translating.boundary import Boundary, translate
 from qcompile.progress import with_progress
 from qcompile.signature import Structure
-from qcompile.torch_private import detect_fake_mode, is_static_input, pytree, storage_identity
+from qcompile.torch_private import (
+    detect_fake_mode,
+    is_static_input,
+    pytree,
+    schema_of,
+    storage_identity,
+)
 
 # The packages whose functions keep no state of their own.
 _STATELESS = {"torch", "operator", "_operator", "math", "builtins"}
@@ -74,6 +81,7 @@ class Inference:
         self._expander = Expander(detect_fake_mode())
         self._outside: dict[Node, Node] = {}  # each one's counterpart in the outer graph
         self._views: set[Node] = set()
+        self._read_only: set[Node] = set()
         self._symbols: dict[Any, Node] = {}
         self._sizes: dict[Hashable, Node] = {}
         self._storages: dict[Node, int] = {}
@@ -86,8 +94,10 @@ class Inference:
         self._results = self._operands(
             torch.fx.map_arg(module.graph.output_node().args[0], values.get)
         )
-        bases = (self._base(x) for x in pytree.tree_leaves(self._results) if _is_tensor(x))
-        self._made = [x for x in dict.fromkeys(bases) if x.op != "placeholder"]
+        returned = list(filter(_is_tensor, pytree.tree_leaves(self._results)))
+        for node in returned:
+            self._require_own(node)
+        self._made = [x for x in dict.fromkeys(map(self._base, returned)) if x.op != "placeholder"]
         self._graph.output(tuple(self._made))
         for node in self._graph.find_nodes(op="placeholder"):
             if not node.users and _is_tensor(node):
@@ -108,7 +118,14 @@ class Inference:
                     name: declared(part, self._outer.call_function(getattr, (source, name)))
                     for name, part in x.parts.items()
                 }
+                if is_nf4(x.example):
+                    return self._decoded(decode_nf4, nf4_operands(x.example, parts))
                 return Wrapped(parts, x.kind, x.example)
+            if x.example.dtype in FLOAT8:
+                with x.example.fake_mode:  # type: ignore[attr-defined]
+                    codes = self._expander.described(x.example.view(torch.uint8), lambda _: x.place)
+                bits = declared(codes, self._outer.call_method("view", (source, torch.uint8)))
+                return self._decoded(torch.ops.aten.view.dtype, (bits, x.example.dtype))
             own = self._placeholder(source, x.example)
             self._storages[own] = x.place
             if is_static_input(node):
@@ -116,6 +133,12 @@ class Inference:
             return Plain(own, x.kind, x.example)
 
         return declared(self._expander.described(example, storage_identity), given)
+
+    def _decoded(self, op: Any, operands: tuple[Any, ...]) -> Plain:
+        """A weight that the part takes as codes, so that a route can pack it."""
+        decoded: Plain = self._expanded(op, op, (operands, {}), ("", ""))
+        self._read_only.add(decoded.place)
+        return decoded
 
     def _placeholder(self, source: Node, example: Any) -> Node:
         node = self._graph.placeholder(source.name)
@@ -130,24 +153,32 @@ class Inference:
             function = lambda x, *args, **kwargs: getattr(x, _name(node))(*args, **kwargs)  # noqa: E731
         package = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
         identity = node.target if package in _STATELESS else node
-        try:
-            expansion, places = self._expander.expand(function, identity, arguments)
-        except Exception as error:  # if it is the model's fault, AOTAutograd will report it
-            raise UnsupportedError(f"{_name(node)} cannot be expanded: {error}") from error
-        if expansion.result is None and not expansion.steps and _name(node) not in _CHECKS:
+        count, place = len(self._graph.nodes), place_of(node)
+        result = self._expanded(function, identity, arguments, place)
+        if result is None and len(self._graph.nodes) == count and _name(node) not in _CHECKS:
             raise UnsupportedError(f"{_name(node)} may have an effect outside tensors")
+        return result
+
+    def _expanded(
+        self, function: Any, identity: Hashable, arguments: tuple[Any, Any], place: tuple[str, str]
+    ) -> Any:
+        try:
+            expansion, nodes = self._expander.expand(function, identity, arguments)
+        except Exception as error:  # if it is the model's fault, AOTAutograd will report it
+            raise UnsupportedError(f"a call cannot be expanded: {error}") from error
 
         def placed(values: Any) -> Any:
-            return map_tensors(values, lambda x: Plain(places[x.place], x.kind, x.example))
+            return map_tensors(values, lambda x: Plain(nodes[x.place], x.kind, x.example))
 
-        noted = {"qcompile": place_of(node)} if expansion.steps else {}
         for step in expansion.steps:
-            places += self._add(step, self._operands(placed(step.arguments)), noted)
+            nodes += self._add(step, self._operands(placed(step.arguments)), {"qcompile": place})
         return placed(expansion.result)
 
     def _add(self, step: Step, arguments: tuple[Any, Any], noted: dict[str, Any]) -> list[Node]:
         """Gives the nodes of its new tensors."""
         node = self._graph.call_function(step.op, *arguments)
+        if schema_of(step.op).is_mutable:
+            self._require_own(node.all_input_nodes[0])
         node.meta.update(val=step.example, custom=noted)
         made = [node] if isinstance(step.results, Plain) else []
         for at, result in enumerate(step.results if isinstance(step.results, tuple | list) else ()):
@@ -191,6 +222,13 @@ class Inference:
             self._sizes[key] = self._graph.call_function(computed_size, sizes)
             self._sizes[key].meta["val"] = size
         return self._sizes[key]
+
+    def _require_own(self, node: Node) -> None:
+        """Of a tensor that is written or returned."""
+        while node in self._views and node not in self._read_only:
+            node = node.all_input_nodes[0]
+        if node in self._read_only:
+            raise UnsupportedError("a weight in float8 or NF4 is written or returned")
 
     def _base(self, node: Any) -> Node:
         while node in self._views:

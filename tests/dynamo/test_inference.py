@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchao import quantization as ao
+from torchao.quantization import to_nf4
 
+import qcompile
 from qcompile.dynamo import compiler, expansions
 
 
@@ -171,3 +173,40 @@ def test_switches_of_gradients_and_autocast(slow_graphs):
         assert backend(narrow)(x).dtype == torch.bfloat16
         backend(leaving)(x)
         assert not torch.is_grad_enabled()
+
+
+def in_nf4(model):
+    model.bfloat16().weight = torch.nn.Parameter(to_nf4(model.weight, 64, 16), requires_grad=False)
+
+
+@pytest.mark.parametrize(
+    "narrow",
+    [
+        torch.nn.Module.half,
+        torch.nn.Module.bfloat16,
+        lambda model: ao.quantize_(model, ao.Float8WeightOnlyConfig()),
+        in_nf4,
+    ],
+    ids=["float16", "bfloat16", "float8", "nf4"],
+)
+def test_narrow_floats_get_the_kernel_that_they_get_ahead_of_time(narrow, built, slow_graphs):
+    narrow(model := torch.nn.Linear(256, 128, bias=False))
+    x = torch.randn(2, 256, dtype=model.weight.dtype)
+    with torch.no_grad():
+        got = backend(model, options={"validate": True})(x)
+        ahead = qcompile.compile(model, (x,))
+        torch.testing.assert_close(got, ahead(x), rtol=0, atol=0)
+    ours, theirs = ([x.schedule for x in y.report.kernels if x.arithmetic] for y in built)
+    assert ours == theirs
+    assert "weight-only" in [x.arithmetic for x in built[0].report.kernels]
+    assert not slow_graphs
+
+
+def test_16_bit_weights_that_change_are_packed_in_advance_only_once(built):
+    model, x = torch.nn.Linear(256, 128).bfloat16(), torch.randn(2, 256).bfloat16()
+    compiled = backend(model)
+    with torch.no_grad():
+        for _ in range(4):
+            torch.testing.assert_close(compiled(x), model(x))
+            model.weight.data.mul_(2)
+    assert [len(x.inputs) for x in built] == [2, 3]

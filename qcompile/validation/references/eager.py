@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from qcompile import torch_private
 from qcompile.exporter.captured import Captured, SourceCall
 from qcompile.exporter.fx import capture as fx
+from qcompile.exporter.fx.narrow_floats import FLOAT8
 from qcompile.exporter.fx.native.quantization import native_name, split_native
 from qcompile.exporter.fx.native.value import Native
 from qcompile.exporter.fx.tensors import contents_of, tensor_of
@@ -125,6 +126,7 @@ class Eager:
             return
         made = pytree.tree_leaves(args[0] if call.op.name == "__setitem__" else result)
         tensors = [x for x in made if isinstance(x, torch.Tensor)]
+        tensors = [x.float() if x.dtype in FLOAT8 else x for x in tensors]  # as a graph holds them
         if tensors and not watch.excuse:
             parts = (part for x in tensors for part in (split_native(x) if x.is_quantized else [x]))
             yield Answer(self.name, [contents_of(part) for part in parts])

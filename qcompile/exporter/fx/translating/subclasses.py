@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 
-from qcompile.exporter.fx.narrow_floats import as_codes, from_float8, from_nf4
+from qcompile.exporter.fx.narrow_floats import as_codes, from_float8, from_nf4, is_nf4, nf4_operands
 from qcompile.exporter.fx.native.quantization import Quantization, split_native
 from qcompile.exporter.fx.native.value import native_from
 from qcompile.exporter.fx.tensors import contents_of
@@ -69,9 +69,9 @@ def stored_constant(tensor: torch.Tensor, weights: OpenWeights | None = None) ->
         return Storage(node if codes is plain else from_float8(node, plain.dtype))
 
     value = wrapped(tensor, storage_of)
-    if isinstance(value, Wrapper) and type(tensor).__name__ == "NF4Tensor":
+    if isinstance(value, Wrapper) and is_nf4(tensor):
         parts = {name: x.read() for name, x in value.parts.items() if isinstance(x, Storage)}
-        return Storage(from_nf4(tensor, parts))
+        return Storage(from_nf4(*nf4_operands(tensor, parts)))
     return value
 
 
