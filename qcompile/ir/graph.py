@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum, IntEnum, auto
@@ -38,14 +37,17 @@ def current_origin() -> Origin:
     return _origin.get() or Origin()
 
 
-@contextmanager
-def coming_from(origin: Origin) -> Iterator[None]:
+class coming_from:  # a generator would take a tenth of each pass's time
     """Nodes made inside the block get this origin."""
-    token = _origin.set(origin)
-    try:
-        yield
-    finally:
-        _origin.reset(token)
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+
+    def __enter__(self) -> None:
+        self._token = _origin.set(self._origin)
+
+    def __exit__(self, *_: object) -> None:
+        _origin.reset(self._token)
 
 
 @dataclass(frozen=True)
@@ -267,7 +269,10 @@ class Graph:
 
     def map_roots(self, function: Callable[[Node], Node]) -> Graph:
         measured = tuple((symbol, function(node)) for symbol, node in self.measured_sizes)
-        return replace(self, measured_sizes=measured, outputs=tuple(map(function, self.outputs)))
+        outputs = tuple(map(function, self.outputs))
+        if (measured, outputs) == (self.measured_sizes, self.outputs):
+            return self  # which keeps its order of nodes
+        return replace(self, measured_sizes=measured, outputs=outputs)
 
     def map_nodes(self, function: Callable[[Node, Node], Node]) -> Graph:
         """Replaces each node by `function(node, the node on its new operands)`."""
@@ -277,7 +282,8 @@ class Graph:
                 done[node] = function(node, node.with_inputs(*(done[x] for x in node.inputs)))
         # An input is renewed only by an equal node; anything else is computed from it.
         inputs = tuple(done[x] if x in done and done[x].op == x.op else x for x in self.inputs)
-        return replace(self.map_roots(done.__getitem__), inputs=inputs)
+        mapped = self.map_roots(done.__getitem__)
+        return mapped if inputs == self.inputs else replace(mapped, inputs=inputs)
 
     def graphs(self) -> Iterator[Graph]:
         """This graph, and its regions at any depth."""
@@ -293,8 +299,9 @@ class Graph:
         """Applies the function to every region, innermost first, and then to this graph."""
 
         def within(_: Node, node: Node) -> Node:
-            regions = [region.map_graphs(function) for region in node.op.regions]
-            return node.op.with_regions(*regions)(*node.inputs) if regions else node
+            regions = tuple(region.map_graphs(function) for region in node.op.regions)
+            is_same = regions == node.op.regions
+            return node if is_same else node.op.with_regions(*regions)(*node.inputs)
 
         has_regions = any(node.op.regions for node in self.nodes)
         return function(self.map_nodes(within) if has_regions else self)
@@ -319,7 +326,9 @@ def topological(
         elif node not in seen and node not in stop:
             seen.add(node)
             stack.append((node, True))
-            stack.extend((operand, False) for operand in reversed(node.inputs))
+            for operand in node.inputs[::-1]:
+                if operand not in seen:
+                    stack.append((operand, False))
             if earlier and node in earlier:
                 stack.extend((other, False) for other in reversed(earlier[node]))
     return order

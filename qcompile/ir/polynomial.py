@@ -150,8 +150,9 @@ class Expr:
         return from_terms(terms)
 
     def __mul__(self, other: Dim) -> Dim:
-        if other == 1:
-            return self
+        if isinstance(other, int):
+            scaled = {atoms: factor * other for atoms, factor in self.terms.items()}
+            return self if other == 1 else from_terms(scaled)
         terms: dict[Monomial, int] = {}
         for left, left_factor in self.terms.items():
             for right, right_factor in terms_of(other).items():

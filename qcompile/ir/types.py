@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import ml_dtypes
@@ -57,7 +57,7 @@ class TensorType:
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached_property
     def size(self) -> Dim:
         return product(self.shape)
 
@@ -97,11 +97,15 @@ def expect(condition: object, message: str) -> None:
 def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
     """Operands are scalars or share one rank, so an axis means the same in each of them."""
     ranked = [shape for shape in shapes if shape]
-    expect(len({len(shape) for shape in ranked}) <= 1, f"operands differ in rank: {ranked}")
+    if all(shape == ranked[0] for shape in ranked[1:]):
+        return tuple(ranked[0]) if ranked else ()
+    if len({len(shape) for shape in ranked}) > 1:
+        raise GraphError(f"operands differ in rank: {ranked}")
     result: list[Dim] = []
     for dims in zip(*ranked, strict=True):
         sizes = {dim for dim in dims if dim != 1}
-        expect(len(sizes) <= 1, f"shapes do not broadcast: {ranked}")
+        if len(sizes) > 1:
+            raise GraphError(f"shapes do not broadcast: {ranked}")
         result.append(sizes.pop() if sizes else 1)
     return tuple(result)
 

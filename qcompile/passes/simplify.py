@@ -15,6 +15,8 @@ _ALWAYS_FOLDED_BYTES = 4096
 
 def fold_constants(node: Node, functions: Functions) -> Node | None:
     """Never makes weights larger: a dequantized or a tiled constant stays as it is stored."""
+    if node.depends_on_input:
+        return None
     if isinstance(node.op, ops.Reduce) and isinstance(node.inputs[0].op, ops.Cast):
         known = known_value(node) if build.value_of(node.inputs[0].inputs[0]) is not None else None
         return None if known is None else build.constant(known)

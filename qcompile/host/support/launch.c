@@ -168,11 +168,12 @@ int32_t qcompile_run(const int64_t* call, int64_t stage) {
   return team.result;
 }
 
-__attribute__((visibility("hidden"))) int32_t qcompile_launch(
+static void qcompile_launch(
     const int64_t* call, int64_t number, const int64_t* arguments, int64_t pieces, int64_t timer) {
   int64_t* timers = (int64_t*)call[TIMERS];
   if (timers) timers[timer] -= nanoseconds();
   run(call, number, (int64_t)arguments, pieces);
   if (timers) timers[timer] += nanoseconds();
-  return 0;
 }
+
+#include "launch_list.h"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,8 @@ from qcompile.runtime import frame
 KERNEL_PREFIX = "qcompile_kernel_"
 # An empty module takes as long to build as a small kernel.
 _KERNELS_PER_MODULE = 4
-_SLOTS = tuple(
-    f"-D{x}={getattr(frame, x)}" for x in ("THREADS", "PARALLEL", "THREAD_NUMBER", "TIMERS")
-)
+_SLOT_NAMES = "THREADS", "PARALLEL", "THREAD_NUMBER", "TIMERS", "STATUS", "SIZES", "WEIGHTS"
+_SLOTS = tuple(f"-D{x}={getattr(frame, x)}" for x in _SLOT_NAMES)
 _routine_objects: dict[tuple[Routine, Processor], bytes] = {}
 
 
@@ -67,12 +67,12 @@ class _Linker(Linker):
         self._support = pool.submit(support_files, tuple(compiler), _SLOTS)
         self._waiting: dict[str, Any] = {}
         self._routines: set[str] = set()
-        self._objects: dict[str, Future[None]] = {}
+        self._objects: dict[str, tuple[Future[None], Callable[[], None]]] = {}
 
     def _start(self, generate: Callable[[Any, Processor, Path], None], source: Any) -> None:
         name = f"{len(self._objects)}.o"
-        path = self._folder / name
-        self._objects[name] = self._pool.submit(generate, source, self._processor, path)
+        job = partial(generate, source, self._processor, self._folder / name)
+        self._objects[name] = self._pool.submit(job), job
 
     def add(self, kernel: Launch) -> None:
         for routine in kernel.routines:
@@ -87,13 +87,13 @@ class _Linker(Linker):
 
     def link(self, entries: Mapping[str, Any]) -> bytes:
         functions = {**entries, "qcompile_kernel": _dispatcher(len(self.kernels))}
-        functions["qcompile_stage"] = functions.pop(
-            "qcompile_run"
-        )  # launch.c runs it on its threads
-        for module in filter(None, (functions, self._waiting)):
+        # launch.c runs it on its threads.
+        functions["qcompile_stage"] = functions.pop("qcompile_run")
+        for module in filter(None, (self._waiting, functions)):
             self._start(write_object, module)
-        for written in with_progress(self._objects.values(), len(self._objects), "generating code"):
-            written.result()
+        jobs = list(self._objects.values())[::-1]
+        for written, job in with_progress(jobs, len(jobs), "generating code"):
+            job() if written.cancel() else written.result()  # this thread is now free to help
         support = self._support.result()
         return shared_library(self._compiler, self._folder, list(self._objects), support)
 
@@ -101,7 +101,7 @@ class _Linker(Linker):
 @contextmanager
 def linker(compiler: list[str], processor: Processor) -> Iterator[Linker]:
     with build_folder(__package__) as folder:
-        pool = ThreadPoolExecutor(usable_cpus())
+        pool = ThreadPoolExecutor(max(usable_cpus() - 1, 1))  # one core writes the kernels
         try:
             yield _Linker(compiler, processor, folder, pool)
         finally:

@@ -21,7 +21,7 @@ from qcompile.lowering.planning.kernel import Launch
 from qcompile.runtime import frame
 from qcompile.targets import Target
 
-_HEADER_FOLDERS = ("include", "simulator")
+_HEADER_FOLDERS = ("lowering/cuda/include", "lowering/cuda/simulator")
 _LONG_SOURCE = 16_000  # characters
 _MOST_ARGUMENTS = 500  # they must fit 4 KiB
 _KERNEL_LAUNCH = 2  # TVM's calling convention for a __global__ function
@@ -36,7 +36,8 @@ _SIMULATOR_FLAGS = (
     *("-O1", "-w", "-std=gnu++14", "-fPIC", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off"),
     *("-U_FORTIFY_SOURCE", "-pthread", "-include", "simulator.h", "-x", "c++"),
 )
-_NUMBERS = {name: getattr(frame, name) for name in ("STATUS", "STREAM", "FLAG", "TIMERS")}
+_SLOTS = "STATUS", "STREAM", "FLAG", "TIMERS", "SIZES", "WEIGHTS"
+_NUMBERS = {name: getattr(frame, name) for name in _SLOTS}
 _NUMBERS |= {"BLOCK_THREADS": BLOCK_THREADS, "MOST_ARGUMENTS": _MOST_ARGUMENTS}
 _DEFINES = [f"-D{name}={value}" for name, value in _NUMBERS.items()]
 
@@ -88,9 +89,9 @@ def source_of(launches: Sequence[Launch]) -> str:
 
 
 def _folder() -> AbstractContextManager[Path]:
-    package = resources.files(__package__)
+    package = resources.files("qcompile")
     headers = (f"{name}/{x.name}" for name in _HEADER_FOLDERS for x in (package / name).iterdir())
-    return build_folder(__package__, *headers)
+    return build_folder("qcompile", *headers, "host/support/launch_list.h")
 
 
 @cache

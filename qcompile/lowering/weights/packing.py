@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from functools import partial, reduce
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import lru_cache, partial, reduce
 
 import numpy as np
 
+from qcompile.host.processor import usable_cpus
 from qcompile.ir import build, ops
 from qcompile.ir.graph import Node
 from qcompile.ir.types import I32, I64, U8, Array, TensorType
@@ -13,33 +15,52 @@ from qcompile.lowering.weights.layout import QUAD, Layout, Order, Plane
 from qcompile.lowering.weights.narrow import NarrowWeights
 
 _NUMBERS_TOGETHER = 1 << 18  # so that the arrays between stay in cache
+_MOST_THREADS = 4  # NumPy holds Python's lock between its calls, so more would only wait
 
 
 def pack(weights: NarrowWeights, layout: Layout) -> Array:
     """[panel, word]"""
-    panels = -(-weights.columns // layout.columns)
-    packed = np.zeros((panels, layout.panel_bytes), U8)
-    for part, held in enumerate(weights.parts):
-        word = np.dtype(f"u{held.itemsize}")
-        origin = word.type(layout.origin(part) % 256)
-        # The four codes of a quad move as one word.
-        run = QUAD if part == 0 and layout.order is Order.QUADS else 1
-        planes = list(layout.planes(part))
-        length = max(len(plane.along) for plane in planes)
-        moves = [_moves(plane, length, run, run * word.itemsize) for plane in planes]
-        together = max(_NUMBERS_TOGETHER // (length * layout.columns), 1)
-        for first in range(0, panels, together):
-            target = packed[first : first + together].view(f"u{run * word.itemsize}")
-            start, stop = first * layout.columns, (first + together) * layout.columns
-            given = weights.rows(part, start, stop).view(word)
-            filled = np.zeros((len(target) * layout.columns, length), word)
-            np.subtract(given, origin, out=filled[: len(given), : given.shape[1]])
-            source = filled.view(target.dtype).reshape(len(target), -1)
-            for plane, (picks, places) in zip(planes, moves, strict=True):
-                elements = _merged([source.take(each, 1) for each in picks], plane, run)
-                for row, values in zip(target, elements, strict=True):
-                    row[places] = values
+    packed = np.zeros((-(-weights.columns // layout.columns), layout.panel_bytes), U8)
+    with ThreadPoolExecutor(min(usable_cpus(), _MOST_THREADS)) as pool:
+        for part in range(len(weights.parts)):
+            _pack_part(weights, layout, part, packed, pool)
     return packed.view(I32)
+
+
+def _pack_part(
+    weights: NarrowWeights, layout: Layout, part: int, packed: Array, pool: Executor
+) -> None:
+    word = np.dtype(f"u{weights.parts[part].itemsize}")
+    origin = word.type(layout.origin(part) % 256)
+    # The four codes of a quad move as one word.
+    run = QUAD if part == 0 and layout.order is Order.QUADS else 1
+    length, moves = _moves_of(layout, part, run, run * word.itemsize)
+    together = max(_NUMBERS_TOGETHER // (length * layout.columns), 1)
+
+    def pack_panels(first: int) -> None:
+        target = packed[first : first + together].view(f"u{run * word.itemsize}")
+        start, stop = first * layout.columns, (first + together) * layout.columns
+        given = weights.rows(part, start, stop).view(word)
+        filled = np.zeros((len(target) * layout.columns, length), word)
+        np.subtract(given, origin, out=filled[: len(given), : given.shape[1]])
+        source = filled.view(target.dtype).reshape(len(target), -1)
+        for plane, picks, places in moves:
+            elements = _merged([source.take(each, 1) for each in picks], plane, run)
+            for row, values in zip(target, elements, strict=True):
+                row[places] = values
+
+    firsts = range(0, len(packed), together)
+    list(pool.map(pack_panels, firsts) if len(firsts) > 1 else map(pack_panels, firsts))
+
+
+@lru_cache(32)  # the layers of a model have few layouts
+def _moves_of(
+    layout: Layout, part: int, run: int, size: int
+) -> tuple[int, list[tuple[Plane, Array, Array | slice]]]:
+    """The numbers of a column, with their padding, and how each plane moves."""
+    planes = list(layout.planes(part))
+    length = max(len(plane.along) for plane in planes)
+    return length, [(plane, *_moves(plane, length, run, size)) for plane in planes]
 
 
 def _merged(numbers: list[Array], plane: Plane, run: int) -> Array:

@@ -20,7 +20,7 @@ def _per_node(question: Callable[[Node], Answer]) -> Callable[[Node], Answer]:
 
     @wraps(question)
     def answer(node: Node) -> Answer:
-        for pending in topological([node], answers):
+        for pending in () if node in answers else topological([node], answers):
             answers[pending] = question(pending)
         return answers[node]
 

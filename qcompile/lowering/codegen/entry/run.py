@@ -9,6 +9,7 @@ from typing import Protocol
 from qcompile.ir import ops
 from qcompile.ir.graph import Node
 from qcompile.ir.verify import size_conditions
+from qcompile.lowering.codegen.entry.launch_list import LaunchList, Slot, Sum, Table, Term
 from qcompile.lowering.codegen.entry.tables import SizeReader, Tables
 from qcompile.lowering.codegen.llvm import LlvmCode
 from qcompile.lowering.codegen.memory import BufferWords, Variable
@@ -71,7 +72,8 @@ class RunFunction:
         self._call = code.words_at(self._call_address)
         self._sizes = code.words_at(self._call.load(frame.SIZES))
         counts = (len(x.arguments) for kernel in kernels_of(plan.steps) for x in kernel.launches)
-        self._arguments = code.stack_words(max(counts, default=1))
+        self._list = LaunchList(code, self._call, code.stack_words(max(counts, default=1)))
+        self._failure_address = device.failure_address(self._call, self._call_address)
         for number, stage in enumerate(plan.stages):
             with code.when(stage_number.equals(number)):
                 self._stage = number
@@ -87,6 +89,8 @@ class RunFunction:
 
     def _steps(self, steps: Sequence[Step], size: SizeReader) -> None:
         for step in steps:
+            if not isinstance(step, LoweredKernel):
+                self._list.flush()
             if isinstance(step, Conditional):
                 arms = (partial(self._arm, arm, size.nested()) for arm in step.arms)
                 self._code.either(self._read(step.choice) > 0, *arms)
@@ -98,6 +102,7 @@ class RunFunction:
                 self._refuse_empty_axes(step.checks, size)
                 for launch in step.launches:
                     self._launch(step, launch, size)
+        self._list.flush()
 
     def _arm(self, arm: Arm, size: SizeReader) -> None:
         for condition in size_conditions(arm.region):
@@ -148,42 +153,39 @@ class RunFunction:
             start = end
 
     def _launch(self, kernel: LoweredKernel, launch: Launch, size: SizeReader) -> None:
-        code, number = self._code, self._number_of(launch)
-        self.numbers.setdefault(kernel, []).append(number)
-        for slot, argument in enumerate(launch.arguments):
-            self._arguments.store(slot, self._value_of(argument, size))
-        pieces = (size(launch.work) > 0).select(size(launch.pieces), 0)
-        timer = code.constant(self._timers.get(kernel, self._spare_timer))
-        code.extern(
-            "qcompile_launch", self._call, code.constant(number), self._arguments, pieces, timer
+        self.numbers.setdefault(kernel, []).append(number := self._number_of(launch))
+        self._list.add(
+            number,
+            self._timers.get(kernel, self._spare_timer),
+            size.pieces(launch.work, launch.pieces),
+            [self._value_of(argument, size) for argument in launch.arguments],
+            may_fail=CallFrame() in launch.arguments,
         )
-        if CallFrame() in launch.arguments:
-            with code.when(self._call.load(frame.STATUS) > 0):
-                code.leave()
 
-    def _value_of(self, argument: Argument, size: SizeReader) -> Value:
+    def _value_of(self, argument: Argument, size: SizeReader) -> Sum:
         if isinstance(argument, Node):
-            return self._address(argument)
+            return self._place(argument)
         if isinstance(argument, CallFrame):
-            return self._device.failure_address(self._call, self._call_address)
+            return self._failure_address, 0
         if isinstance(argument, ThreadScratch):
             if argument.part == "stride":
-                return self._code.constant(self._plan.stages[self._stage].scratch_bytes)
-            return self._call.load(self._tables.layout.arenas_slot + self._stage)
+                return self._plan.stages[self._stage].scratch_bytes, 0
+            return Slot(Table.CALL, self._tables.layout.arenas_slot + self._stage), 0
         if not isinstance(argument, CheckNumber):
-            return size(argument)
+            return argument if isinstance(argument, int) else size(argument), 0
         if (check := argument.check) not in self._check_numbers:
             failure = Failure("index", str(check.origin))
             if isinstance(check.op, ops.CheckValue):
                 failure = Failure("value", f"{check.origin}: {check.op.problem}")
             self._check_numbers[check] = self._tables.number(failure)
-        return self._code.constant(self._check_numbers[check])
+        return self._check_numbers[check], 0
 
     def _refuse_empty_axes(self, checks: Sequence[Node], size: SizeReader) -> None:
         """Kernels force a bad index into range, but an empty axis has no element to force it to."""
         for check in checks:
             assert isinstance(check.op, ops.CheckIndex)
             if not isinstance(check.op.size, int) or check.op.size == 0:
+                self._list.flush()
                 failure = Failure(
                     "empty", f"{check.origin}: every index is out of range for an axis of size 0"
                 )
@@ -195,20 +197,32 @@ class RunFunction:
                 )
 
     def _address(self, node: Node) -> Value:
-        plan, call, layout = self._plan, self._call, self._tables.layout
+        start, offset = self._place(node)
+        return self._value(start) + self._value(offset)
+
+    def _value(self, term: Term) -> Value:
+        if not isinstance(term, Slot):
+            return self._code.value(term)
+        if term.table is Table.WEIGHTS:
+            word = self._call.load(frame.WEIGHTS) + 8 * term.number
+            return self._device.read_word(self._code, self._call, word)
+        return (self._call if term.table is Table.CALL else self._sizes).load(term.number)
+
+    def _place(self, node: Node) -> Sum:
+        plan, layout = self._plan, self._tables.layout
         while node in plan.aliases and node not in self._moving:
             node = plan.aliases[node]
         if node in self._moving:
-            return self._moving[node]
+            return self._moving[node], 0
         node = plan.aliases.home(node)
         if isinstance(node.op, ops.Constant):
-            block, slot = call.load(frame.WEIGHTS), plan.weights.slots.get(node)
+            block, slot = Slot(Table.CALL, frame.WEIGHTS), plan.weights.slots.get(node)
             if slot is None or self._device.target.is_cuda:
-                return block + plan.weights.offsets[node]
-            return block + self._device.read_word(self._code, call, block + 8 * slot)
+                return block, plan.weights.offsets[node]
+            return block, Slot(Table.WEIGHTS, slot)
         if isinstance(node.op, ops.Input):
-            return call.load(frame.INPUTS + node.op.position)
+            return Slot(Table.CALL, frame.INPUTS + node.op.position), 0
         if node in self._outputs:
-            return call.load(layout.outputs_slot + self._outputs[node])
-        stage, offset = self._stage_of[node], self._tables.offset_slots[node]
-        return call.load(layout.arenas_slot + stage) + self._sizes.load(offset)
+            return Slot(Table.CALL, layout.outputs_slot + self._outputs[node]), 0
+        arena = Slot(Table.CALL, layout.arenas_slot + self._stage_of[node])
+        return arena, Slot(Table.SIZES, self._tables.offset_slots[node])

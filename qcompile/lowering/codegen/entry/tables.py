@@ -33,12 +33,20 @@ class SizeReader:
     ) -> None:
         """`keep` gives a slot to a named size, so that later code need not compute it again."""
         self._code, self._table, self._slot_of, self._keep = code, table, slot_of, keep
-        self._known = ChainMap[Dim, Value]()
+        self._known = ChainMap[Dim | tuple[Dim, Dim], Value]()
 
     def __call__(self, dim: Dim) -> Value:
         if dim not in self._known:
             self._known[dim] = self._code.value(emit_polynomial(dim, self._atom))
         return self._known[dim]
+
+    def pieces(self, work: Dim, pieces: Dim) -> Index:
+        """Those of a launch, which has none if it has no work."""
+        if isinstance(work, int) and isinstance(pieces, int):
+            return pieces * (work > 0)
+        if (work, pieces) not in self._known:
+            self._known[work, pieces] = (self(work) > 0).select(self(pieces), 0)
+        return self._known[work, pieces]
 
     def __contains__(self, atom: object) -> bool:
         """Whether its value is at hand."""

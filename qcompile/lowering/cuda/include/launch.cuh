@@ -1,4 +1,6 @@
 // The host side: calls, and what the runtime needs of CUDA. Each returns 0 or CUDA's error.
+#include <stdint.h>
+#include <string.h>
 #include <time.h>
 
 #ifndef __CUDACC__  // the simulator compiles this apart from the kernels
@@ -83,6 +85,8 @@ int32_t qcompile_launch(int64_t* call, int64_t number, int64_t* arguments, int64
   if (timers) cudaStreamSynchronize(stream), timers[timer] += nanoseconds();
   return 0;
 }
+
+#include "launch_list.h"
 
 int32_t qcompile_wait(int64_t stream) { return cudaStreamSynchronize((cudaStream_t)stream); }
 
