@@ -6,7 +6,7 @@ of a model's layers share one expansion, and only the first pays for PyTorch's s
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +36,7 @@ class Plain:
     """A tensor. In an expansion, `place` numbers it among the operands and the ops' results."""
 
     place: Any
-    kind: Hashable
+    kind: object
     example: torch.Tensor  # which other tensors of its kind may share
 
 
@@ -45,7 +45,7 @@ class Wrapped:
     """A tensor subclass, such as a quantized weight."""
 
     parts: dict[str, Plain | Wrapped]
-    kind: Hashable
+    kind: object
     example: Any
 
     def with_leaves(self, change: Callable[[Plain], Plain]) -> Wrapped:
@@ -76,7 +76,7 @@ def map_tensors(values: Any, change: Callable[[Plain], Any]) -> Any:
     return map_aggregate(values, changed)
 
 
-def _key_of(x: Any) -> Hashable:
+def _key_of(x: Any) -> object:
     """`repr` tells 0.0 from -0.0."""
     if isinstance(x, SYMBOLIC):
         return type(x), x.node.expr
@@ -96,9 +96,9 @@ def _key_of(x: Any) -> Hashable:
 class Expander:
     def __init__(self, fake_mode: Any) -> None:
         self._fake_mode = fake_mode
-        self._kinds: dict[Hashable, tuple[int, torch.Tensor]] = {}
-        self._contexts: dict[Hashable, list[Any]] = {}
-        self._expansions: dict[Hashable, Expansion] = {}
+        self._kinds: dict[object, tuple[int, torch.Tensor]] = {}
+        self._contexts: dict[object, list[Any]] = {}
+        self._expansions: dict[object, Expansion] = {}
 
     def described(self, tensor: Any, place_of: Callable[[torch.Tensor], Any]) -> Plain | Wrapped:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.dtype.is_complex:
@@ -120,7 +120,7 @@ class Expander:
         return Plain(place_of(tensor), *self._kinds[key])
 
     def expand(
-        self, function: Callable[..., Any], identity: Hashable, arguments: tuple[Any, Any]
+        self, function: Callable[..., Any], identity: object, arguments: tuple[Any, Any]
     ) -> tuple[Expansion, list[Any]]:
         """Also gives the place of each operand. Functions of one identity must do the same."""
         numbers: dict[Any, int] = {}

@@ -8,7 +8,7 @@ raises `UnsupportedError`, before anything has changed.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -83,7 +83,7 @@ class Inference:
         self._views: set[Node] = set()
         self._read_only: set[Node] = set()
         self._symbols: dict[Any, Node] = {}
-        self._sizes: dict[Hashable, Node] = {}
+        self._sizes: dict[object, Node] = {}
         self._storages: dict[Node, int] = {}
         values: dict[Node, Any] = {}
         for node in module.graph.find_nodes(op="placeholder"):
@@ -160,7 +160,7 @@ class Inference:
         return result
 
     def _expanded(
-        self, function: Any, identity: Hashable, arguments: tuple[Any, Any], place: tuple[str, str]
+        self, function: Any, identity: object, arguments: tuple[Any, Any], place: tuple[str, str]
     ) -> Any:
         try:
             expansion, nodes = self._expander.expand(function, identity, arguments)

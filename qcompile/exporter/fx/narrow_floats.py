@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from qcompile.exporter.fx import markers
-from qcompile.exporter.fx.registry import Call, translates
 from qcompile.exporter.layers.tables import blockwise, looked_up, nibbles
 from qcompile.ir import build, ops
 from qcompile.ir.graph import Node
@@ -54,11 +53,6 @@ decode_nf4 = markers.define(
     lambda *operands: operands[1].new_empty(operands[5]),
     _decoded_nf4,
 )
-
-
-@translates("qcompile::decode_nf4")
-def _translated_nf4(call: Call, *operands: Any) -> Node:
-    return from_nf4(*operands)
 
 
 def from_nf4(

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 import torch
 
-from qcompile.exporter.fx.narrow_floats import FLOAT8, from_float8
+from qcompile.exporter.fx.narrow_floats import FLOAT8, from_float8, from_nf4
 from qcompile.exporter.fx.registry import Call, translates
 from qcompile.exporter.fx.tensors import dtype_of
 from qcompile.exporter.layers.constants import plain_value
@@ -59,3 +60,8 @@ def _joined(parts: Node, word: DType) -> Node:
         return build.math("shift_left", build.math("and", part, 2**width - 1), at * width)
 
     return reduce(partial(build.math, "or"), map(placed, range(8 * word.itemsize // width)))
+
+
+@translates("qcompile::decode_nf4")
+def _decode_nf4(call: Call, *operands: Any) -> Node:
+    return from_nf4(*operands)
