@@ -17,7 +17,7 @@ from benchmarks.onnx_files import FILES, FOLDER
 from benchmarks.timing import Call, chosen_rows, print_row, side_by_side
 from qcompile.host import support
 from qcompile.ir.types import I16, I32, U8
-from qcompile.lowering.codegen.llvm import LlvmCode, write_object
+from qcompile.lowering.codegen.llvm import LlvmCode, object_file
 from qcompile.lowering.codegen.memory import Variable
 from qcompile.lowering.codegen.values import Value
 from qcompile.lowering.cpu.isa import instruction_set_for
@@ -49,7 +49,7 @@ def multiplier(isa: InstructionSet, kernel: Microkernel, step: Step) -> tuple[Ca
 
 def on_every_thread(code: LlvmCode, isa: InstructionSet, name: str, count: int) -> tuple[Call, int]:
     path, threads = Path(FOLDER.name) / f"{name}.o", torch.get_num_threads()
-    write_object({"multiply": code.function()}, isa.processor, path)
+    path.write_bytes(object_file({"multiply": code.function()}, isa.processor))
     source = Path(support.__file__).with_name("amx.c")
     subprocess.run(
         ["cc", "-shared", "-fPIC", "-o", path.with_suffix(".so"), path, source], check=True

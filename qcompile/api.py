@@ -28,10 +28,12 @@ from qcompile.passes.pipeline import optimize
 from qcompile.report import Chain, Report, printable
 from qcompile.runtime.executable import MAIN, Build, Entry, Executable
 from qcompile.runtime.model import CompiledModel, Source
+from qcompile.source_weights import release_with
 from qcompile.targets import Target, find_targets
 
 if TYPE_CHECKING:
     from qcompile.lowering.build import Lowered
+    from qcompile.lowering.kernels.kept import Store
 
 _MOST_WARNINGS = 5
 
@@ -50,7 +52,7 @@ def compile(
     `torch.export`. Weights are copied as they are now. Nothing falls back to eager: an op that
     cannot be compiled raises `UnsupportedError`.
     """
-    targets, source = find_targets(target), with_plain_layers(source)
+    targets, given, source = find_targets(target), source, with_plain_layers(source)
     if isinstance(example_inputs, Mapping) and is_traced(source):
         names = names_for(source, example_inputs)
         source, example_inputs = by_keyword(source, names), values_for(names, example_inputs)
@@ -62,6 +64,7 @@ def compile(
         again = partial(compile_captured, targets=[model.entry.program.target])
         variants = Variants(source, tuple(example_inputs), dynamic_shapes, captured, again)
         model.source = replace(model.source, variants=variants)
+    release_with(given if callable(given) else None, captured)
     return model
 
 
@@ -161,7 +164,10 @@ def executable_of(
     *,
     uses_cache: bool = True,
 ) -> Executable:
-    """Each graph becomes an entry point, with a build for each target."""
+    """Each graph becomes an entry point, with a build for each target.
+
+    Without `uses_cache`, the disk cache keeps only its kernels, and the caller keeps the whole.
+    """
     if dump and len(targets) > 1:
         raise InputError("a dump is of one target, but several were given")
     entries = {name: _entry(x, targets, dump, uses_cache) for name, x in graphs.items()}
@@ -179,7 +185,8 @@ def _entry(
     for target in targets:
         key = cache.key_of(captured, target) if uses_cache and is_slow and cache.is_on() else None
         if (built := cache.load(key, target) if key and not dump else None) is None:
-            built = build(captured, target, dump)
+            kernels = cache.Kernels(target) if is_slow and cache.is_on() and not dump else None
+            built = build(captured, target, dump, kernels)
             if key:
                 cache.store(key, captured.signature, built)
         builds.append(built)
@@ -197,7 +204,7 @@ def _levels_to_caller() -> int:
 
 
 def lowered(
-    captured: Captured, target: Target, dump: Dump | None = None
+    captured: Captured, target: Target, dump: Dump | None = None, kernels: Store | None = None
 ) -> tuple[Lowered, Sequence[Chain]]:
     hook = sys.excepthook
     from qcompile.lowering.build import backend_for, build_program
@@ -209,7 +216,7 @@ def lowered(
         graph, chains = optimize(
             captured.graph, captured.functions, dump.add_graph if dump else None
         )
-        built = build_program(graph, backend, parameters)
+        built = build_program(graph, backend, parameters, kernels)
     except GraphError as error:
         raise UnsupportedError(str(error)) from error
     if dump:
@@ -220,8 +227,10 @@ def lowered(
     return built, chains
 
 
-def build(captured: Captured, target: Target, dump: Dump | None = None) -> Build:
-    built, chains = lowered(captured, target, dump)
+def build(
+    captured: Captured, target: Target, dump: Dump | None = None, kernels: Store | None = None
+) -> Build:
+    built, chains = lowered(captured, target, dump, kernels)
     report = Report(
         folded=[chain for chain in chains if chain.reason is None],
         unfolded=[chain for chain in chains if chain.reason is not None],

@@ -1,6 +1,6 @@
-"""A disk cache of built programs.
+"""A disk cache of built programs, and of single kernels.
 
-An entry's name covers the graph, its weights, the target, qcompile itself and its toolchain, so an
+A program's name covers the graph, its weights, the target, qcompile itself and its toolchain, so an
 upgrade never finds an old entry. Entries appear atomically and carry a checksum; any that cannot be
 read is built again. The cache is an aid only, so failing to write to it is no error.
 """
@@ -13,7 +13,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -122,48 +122,70 @@ def load_model(key: str) -> Contents | None:
 
 def store_model(key: str, contents: Contents) -> None:
     if is_on():
-        _write(key, artifact.encode(contents))
+        _write({f"{key}.entry": artifact.encode(contents)})
 
 
 def load_note(key: str) -> Any:
     """JSON data, or None."""
-    with suppress(OSError):
-        if path := _used(key):
-            checksum, _, text = path.read_bytes().partition(b" ")
-            return json.loads(text) if checksum == _checksum(text) else None
-    return None
+    return json.loads(text) if (text := _checked(_used(key))) else None
 
 
 def store_note(key: str, data: Any) -> None:
-    text = json.dumps(data).encode()
-    _write(key, [_checksum(text), b" ", text])
+    _write({f"{key}.entry": _with_checksum(json.dumps(data).encode())})
 
 
-def _checksum(data: bytes) -> bytes:
-    return hashlib.sha256(data).hexdigest().encode()
+class Kernels:
+    """The machine code of single kernels, which other models can use."""
+
+    def __init__(self, target: Target) -> None:
+        self._prefix = key_of_source(b"kernels", target).encode()
+
+    def _key(self, name: bytes) -> str:
+        return hashlib.sha256(self._prefix + name).hexdigest()
+
+    def load(self, name: bytes) -> bytes | None:
+        return _checked(_used(self._key(name), ".kernel"))
+
+    def store(self, entries: Mapping[bytes, bytes]) -> None:
+        if entries:
+            _write({f"{self._key(name)}.kernel": _with_checksum(x) for name, x in entries.items()})
 
 
-def _used(key: str) -> Path | None:
+def _with_checksum(data: bytes) -> list[bytes]:
+    return [hashlib.sha256(data).hexdigest().encode(), b" ", data]
+
+
+def _checked(path: Path | None) -> bytes | None:
+    with suppress(OSError):
+        if path:
+            checksum, _, data = path.read_bytes().partition(b" ")
+            return data if checksum == _with_checksum(data)[0] else None
+    return None
+
+
+def _used(key: str, suffix: str = ".entry") -> Path | None:
     if (folder := _folder()) is None:
         return None
     with suppress(OSError):
-        os.utime(folder / f"{key}.entry")  # eviction goes by last use
-    return folder / f"{key}.entry"
+        os.utime(folder / f"{key}{suffix}")  # eviction goes by last use
+    return folder / f"{key}{suffix}"
 
 
-def _write(key: str, parts: Sequence[artifact.Bytes]) -> None:
+def _write(files: Mapping[str, Sequence[artifact.Bytes]]) -> None:
     if (folder := _folder()) is None:
         return
-    chosen, entry = _chosen_limit(), folder / f"{key}.entry"
+    chosen, used = _chosen_limit(), sum(len(x) for parts in files.values() for x in parts)
     with suppress(OSError, InputError):
         folder.mkdir(0o700, parents=True, exist_ok=True)  # entries are native code
-        others = _files(folder, entry)
+        others = _files(folder, files)
         room = shutil.disk_usage(folder).free + sum(size for _, size in others)
-        limit, used = room // _SHARE_OF_DISK if chosen is None else chosen, sum(map(len, parts))
+        limit = room // _SHARE_OF_DISK if chosen is None else chosen
         if used > limit:
             return
-        with replacing(entry) as file:
-            file.writelines(parts)
+        for name, parts in files.items():
+            # A checksum finds what a power cut has damaged, so no write waits for the disk.
+            with replacing(folder / name, syncs=False) as file:
+                file.writelines(parts)
         for path, size in others:
             if (used := used + size) > limit:
                 path.unlink(missing_ok=True)
@@ -177,11 +199,11 @@ def _chosen_limit() -> int | None:
     return int(float(found[1]) * _UNITS[found[2]])
 
 
-def _files(folder: Path, skipped: Path) -> list[tuple[Path, int]]:
+def _files(folder: Path, skipped: Container[str]) -> list[tuple[Path, int]]:
     """With their sizes, the latest used first. Drafts count, so that those of killed writers go."""
     found = []
     for path in folder.glob(f"{'[0-9a-f]' * 64}*"):
-        if path.suffix in (".entry", ".draft") and path != skipped:
+        if path.suffix in (".entry", ".kernel", ".draft") and path.name not in skipped:
             with suppress(FileNotFoundError):  # another process may be evicting too
                 found.append((path, path.stat()))
     return [(path, x.st_size) for path, x in sorted(found, key=lambda x: -x[1].st_mtime)]

@@ -103,7 +103,7 @@ def refuse_replacing(path: str | os.PathLike[str]) -> None:
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def replacing(path: str | os.PathLike[str], *, syncs: bool = True) -> Iterator[BinaryIO]:
     """What is written appears at `path` whole, or not at all."""
     refuse_replacing(_path(path, InputError))
     target = Path(os.path.realpath(path))
@@ -115,8 +115,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         try:
             with file:
                 yield file
-                file.flush()
-                os.fsync(file.fileno())
+                if syncs:
+                    file.flush()
+                    os.fsync(file.fileno())
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)

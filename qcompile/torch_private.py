@@ -53,6 +53,8 @@ PATHS = {
     "make_boxed_func": "torch._functorch.aot_autograd:make_boxed_func",
     # Optional. Importing this one registers PT2E's ops, which a model may have done already.
     "decomposed_ops": "torch.ao.quantization.fx._decomposed",
+    # Optional: it holds the last exported graph, and so its weights, unless it is emptied.
+    "exported_nodes": "torch.fx.experimental.proxy_tensor:_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT",
     # Optional: without these, the backend packs or compares weights at each call.
     "tracing_context": "torch._guards:TracingContext.get",
     "is_copy_on_write": "torch._C:_is_cow_tensor",

@@ -63,7 +63,7 @@ def test_any_change_misses(builds, monkeypatch):
 )
 def test_a_damaged_entry_is_built_again(builds, tmp_path, damage):
     expected = qcompile.compile(layer(), (X,))(X)
-    (entry,) = tmp_path.iterdir()
+    (entry,) = tmp_path.glob("*.entry")
     entry.write_bytes(damage(entry.read_bytes()))
     for _ in range(2):
         assert_same(qcompile.compile(layer(), (X,))(X), expected)
@@ -79,17 +79,19 @@ def test_readers_see_whole_entries_while_writers_race(builds, tmp_path):
 
     with ThreadPoolExecutor(8) as pool:
         assert set(pool.map(write_and_read, range(200))) == {compiled.entry.program.library}
-    assert len(list(tmp_path.iterdir())) == 2
+    assert len(list(tmp_path.glob("*.entry"))) == 2 and not list(tmp_path.glob("*.draft"))
 
 
 def test_the_oldest_entries_go_and_other_files_stay(builds, tmp_path, monkeypatch):
     qcompile.compile(layer(), (X,))
-    (old,) = tmp_path.iterdir()
+    (old,) = tmp_path.glob("*.entry")
     (mine := tmp_path / "notes.entry").write_bytes(bytes(10**6))
     os.utime(old, (2**33, 2**33))  # not even a clock that is ahead spares it
-    monkeypatch.setenv("QCOMPILE_CACHE_LIMIT", f"{old.stat().st_size * 1.5 / 1024:.1f} KiB")
+    limit = old.stat().st_size * 1.5
+    monkeypatch.setenv("QCOMPILE_CACHE_LIMIT", f"{limit / 1024:.1f} KiB")
     qcompile.compile(layer(scale=0.25), (X,))
-    assert not old.exists() and mine.exists() and len(list(tmp_path.iterdir())) == 2
+    assert not old.exists() and mine.exists()
+    assert sum(x.stat().st_size for x in tmp_path.iterdir() if x != mine) <= limit * 1.01
 
 
 def test_an_entry_that_cannot_stay_evicts_nothing(builds, tmp_path, monkeypatch):

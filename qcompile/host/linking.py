@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cache
-from pathlib import Path
 
 from qcompile.host.building import build_folder, run
 
@@ -35,10 +34,11 @@ def support_files(compiler: tuple[str, ...], defines: tuple[str, ...]) -> dict[s
 
 
 def shared_library(
-    compiler: Sequence[str], folder: Path, objects: Sequence[str], support: Mapping[str, bytes]
+    compiler: Sequence[str], objects: Sequence[bytes], support: Mapping[str, bytes]
 ) -> bytes:
-    """`objects` are files in the folder."""
-    for name, code in support.items():
-        (folder / name).write_bytes(code)
-    run([*compiler, *_LINK_FLAGS, "-o", "model.so", *objects, *support, *_STATIC_LIBRARIES], folder)
-    return (folder / "model.so").read_bytes()
+    files = {**{f"{at}.o": code for at, code in enumerate(objects)}, **support}
+    with build_folder(__package__) as folder:
+        for name, code in files.items():
+            (folder / name).write_bytes(code)
+        run([*compiler, *_LINK_FLAGS, "-o", "model.so", *files, *_STATIC_LIBRARIES], folder)
+        return (folder / "model.so").read_bytes()

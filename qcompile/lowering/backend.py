@@ -31,6 +31,10 @@ class Linker(ABC):
     def link(self, entries: Mapping[str, Any]) -> bytes:
         """The shared library. The host's entry functions launch the kernels by number."""
 
+    def built(self, number: int, launch: Launch) -> Launch | None:
+        """After `link`: the launch with object files for its functions, if each has its own."""
+        return None
+
 
 class Backend(ABC):
     # For each `Op.lowering` that the back end supports, the function that writes such a kernel.

@@ -17,8 +17,10 @@ from qcompile.lowering.codegen.entry.tables import Tables
 from qcompile.lowering.codegen.numbering import Numbering
 from qcompile.lowering.cpu.backend import CpuBackend
 from qcompile.lowering.cuda.backend import CudaBackend
+from qcompile.lowering.kernels.kept import KeptKernels, Store
 from qcompile.lowering.kernels.loops import in_turn_if_wide
 from qcompile.lowering.kernels.lowerer import Lowerer
+from qcompile.lowering.kernels.repeats import Repeats
 from qcompile.lowering.planning.description import describe, multiplies_by_source
 from qcompile.lowering.planning.kernel import Launch, LoweredKernel
 from qcompile.lowering.planning.planner import make_plan
@@ -43,7 +45,9 @@ def backend_for(target: Target) -> Backend:
     return CudaBackend(target) if target.is_cuda else CpuBackend(target)
 
 
-def build_program(graph: Graph, backend: Backend, parameter_outputs: Sequence[int] = ()) -> Lowered:
+def build_program(
+    graph: Graph, backend: Backend, parameter_outputs: Sequence[int], store: Store | None
+) -> Lowered:
     # A route restates an op, and with that drops the op's own conditions.
     graph = with_own_nodes(graph).map_graphs(lambda x: replace(x, conditions=size_conditions(x)))
     sources = {node.op for node in graph.all_nodes() if isinstance(node.op, ops.Constant)}
@@ -53,11 +57,13 @@ def build_program(graph: Graph, backend: Backend, parameter_outputs: Sequence[in
     typical = Substitution(graph.hints)
     with backend.linker() as linker:
         numbering = Numbering(linker.add)
-        plan = make_plan(graph, required, Lowerer(backend, typical, numbering), sources)
+        repeats = Repeats(KeptKernels(store, typical) if store else None)
+        plan = make_plan(graph, required, Lowerer(backend, typical, numbering, repeats), sources)
         tables, described = Tables(plan), describe(plan, parameter_outputs, multiplies)
         sizes = sizes_function(plan, tables, backend.target)
         run = RunFunction(plan, tables, backend, numbering, [served for _, served in described])
         library = linker.link({"qcompile_sizes": sizes, "qcompile_run": run.function})
+        repeats.keep(lambda launch: linker.built(numbering(launch), launch))
     return Lowered(
         Program(backend.target, library, plan.weights.block, tables.layout, tuple(tables.failures)),
         [kernel for kernel, _ in described],

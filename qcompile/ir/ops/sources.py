@@ -31,16 +31,20 @@ class Constant(Op):
 
     value: Array
 
+    @property
+    def is_compared_by_value(self) -> bool:
+        return self.value.nbytes <= _COMPARED_BY_VALUE_BYTES
+
     @cached_property
     def _identity(self) -> tuple[object, ...]:
-        small = self.value.nbytes <= _COMPARED_BY_VALUE_BYTES
+        small = self.is_compared_by_value
         return self.value.dtype, self.value.shape, self.value.tobytes() if small else id(self.value)
 
     def move_to(self, copy: Array) -> None:
         """Takes these equal bytes for its value, and lets the old ones go."""
-        vars(self).update(
-            _identity=(object(),), value=copy.view(self.value.dtype).reshape(self.value.shape)
-        )
+        if len(self._identity) > 1:  # it holds the old array's id, which another could get
+            vars(self)["_identity"] = (object(),)
+        vars(self)["value"] = copy.view(self.value.dtype).reshape(self.value.shape)
 
     def __hash__(self) -> int:
         return hash(self._identity)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import tvm
@@ -12,6 +11,7 @@ from tvm import tirx
 from tvm.ir import PointerType
 
 from qcompile.errors import Error
+from qcompile.host.building import build_folder
 from qcompile.host.files import largest_file, memory_file, path_of
 from qcompile.host.linking import triple
 from qcompile.ir.types import BOOL, F16, F32, I32, I64, U8, U16, DType
@@ -161,8 +161,8 @@ def generate(functions: Mapping[str, Any], processor: Processor) -> Any:
     return tvm.get_global_func("target.build.llvm")(tvm.IRModule(named), llvm)
 
 
-def write_object(functions: Mapping[str, Any], processor: Processor, path: Path) -> None:
-    """LLVM ends the process if a write fails, so it writes to memory, and Python to the folder."""
+def object_file(functions: Mapping[str, Any], processor: Processor) -> bytes:
+    """LLVM ends the process if a write fails, so it writes to memory where it can."""
     if largest_file() < _LARGEST_OBJECT_BYTES:
         raise Error(
             f"compiling needs a limit on file sizes (ulimit -f) of at least "
@@ -172,8 +172,9 @@ def write_object(functions: Mapping[str, Any], processor: Processor, path: Path)
     try:
         memory = memory_file()
     except OSError:
-        module.write_to_file(str(path), "o")
-        return
+        with build_folder(__package__) as folder:
+            module.write_to_file(str(path := folder / "module.o"), "o")
+            return path.read_bytes()
     with memory:
         module.write_to_file(path_of(memory), "o")
-        path.write_bytes(memory.read())
+        return memory.read()

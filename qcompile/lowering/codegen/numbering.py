@@ -13,7 +13,7 @@ class Numbering:
     def __init__(self, on_new: Callable[[Launch], None]) -> None:
         self.functions: list[Launch] = []  # the first launch of each
         self._on_new = on_new
-        self._by_hash: dict[int, list[int]] = {}
+        self._by_hash: dict[int | bytes, list[int]] = {}
         self._by_identity: dict[int, tuple[int, Launch]] = {}  # kept, so that no id is reused
 
     def __call__(self, launch: Launch) -> int:
@@ -22,9 +22,10 @@ class Numbering:
         return self._by_identity[id(launch.function)][0]
 
     def _by_code(self, launch: Launch) -> int:
-        alike = self._by_hash.setdefault(tvm_ffi.structural_hash(launch.function), [])
+        is_built = isinstance(code := launch.function, bytes)
+        alike = self._by_hash.setdefault(code if is_built else tvm_ffi.structural_hash(code), [])
         for number in alike:
-            if tvm_ffi.structural_equal(self.functions[number].function, launch.function):
+            if is_built or tvm_ffi.structural_equal(self.functions[number].function, code):
                 return number
         alike.append(len(self.functions))
         self.functions.append(launch)

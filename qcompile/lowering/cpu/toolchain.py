@@ -5,22 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from qcompile.host.building import build_folder
 from qcompile.host.linking import shared_library, support_files
 from qcompile.host.processor import usable_cpus
 from qcompile.lowering.backend import Linker
-from qcompile.lowering.codegen.llvm import LlvmCode, Processor, write_object
+from qcompile.lowering.codegen.llvm import LlvmCode, Processor, object_file
 from qcompile.lowering.planning.kernel import Launch, Routine
 from qcompile.progress import with_progress
 from qcompile.runtime import frame
 
 KERNEL_PREFIX = "qcompile_kernel_"
-# An empty module takes as long to build as a small kernel.
-_KERNELS_PER_MODULE = 4
+# Every kernel is generated under this name, so that its object file can serve any model.
+_UNNUMBERED = f"{KERNEL_PREFIX}unnumbered"
 _SLOT_NAMES = "THREADS", "PARALLEL", "THREAD_NUMBER", "TIMERS", "STATUS", "SIZES", "WEIGHTS"
 _SLOTS = tuple(f"-D{x}={getattr(frame, x)}" for x in _SLOT_NAMES)
 _routine_objects: dict[tuple[Routine, Processor], bytes] = {}
@@ -42,67 +41,70 @@ def _dispatcher(count: int) -> Any:
     return code.function()
 
 
-def _write_routine(routine: Routine, processor: Processor, path: Path) -> None:
+def _object_of(name: str, function: Any, processor: Processor) -> bytes:
+    return function if isinstance(function, bytes) else object_file({name: function}, processor)
+
+
+def _routine_object(routine: Routine, processor: Processor) -> bytes:
     """It is the same in every model, so a process generates it once."""
-    if code := _routine_objects.get((routine, processor)):
-        path.write_bytes(code)
-        return
-    write_object({routine.name: routine.function}, processor, path)
-    _routine_objects[routine, processor] = path.read_bytes()
+    if isinstance(routine.function, bytes):
+        return routine.function
+    if (key := (routine, processor)) not in _routine_objects:
+        _routine_objects[key] = _object_of(routine.name, routine.function, processor)
+    return _routine_objects[key]
+
+
+def _numbered(kernel: bytes, number: int) -> bytes:
+    """Renames its symbol. LLVM writes the table of names after the code and the data."""
+    before, old, after = kernel.rpartition(_UNNUMBERED.encode())
+    return before + f"{KERNEL_PREFIX}{number}".encode().ljust(len(old), b"\0") + after
 
 
 class _Linker(Linker):
-    """LLVM works on other threads, from the time that a module's worth of kernels is written."""
+    """LLVM works on other threads, while the later kernels are written."""
 
-    def __init__(
-        self, compiler: list[str], processor: Processor, folder: Path, pool: Executor
-    ) -> None:
+    def __init__(self, compiler: list[str], processor: Processor, pool: Executor) -> None:
         super().__init__()
-        self._compiler, self._processor, self._folder, self._pool = (
-            compiler,
-            processor,
-            folder,
-            pool,
-        )
+        self._compiler, self._processor, self._pool = compiler, processor, pool
         self._support = pool.submit(support_files, tuple(compiler), _SLOTS)
-        self._waiting: dict[str, Any] = {}
-        self._routines: set[str] = set()
-        self._objects: dict[str, tuple[Future[None], Callable[[], None]]] = {}
+        # By a kernel's number, or another function's name.
+        self._jobs: dict[int | str, tuple[Future[bytes], Callable[[], bytes]]] = {}
+        self._objects: dict[int | str, bytes] = {}
 
-    def _start(self, generate: Callable[[Any, Processor, Path], None], source: Any) -> None:
-        name = f"{len(self._objects)}.o"
-        job = partial(generate, source, self._processor, self._folder / name)
-        self._objects[name] = self._pool.submit(job), job
+    def _start(self, key: int | str, generate: Callable[..., bytes], *source: Any) -> None:
+        if key not in self._jobs:
+            job = partial(generate, *source, self._processor)
+            self._jobs[key] = self._pool.submit(job), job
 
     def add(self, kernel: Launch) -> None:
         for routine in kernel.routines:
-            if routine.name not in self._routines:
-                self._routines.add(routine.name)
-                self._start(_write_routine, routine)
-        self._waiting[f"{KERNEL_PREFIX}{len(self.kernels)}"] = kernel.function
+            self._start(routine.name, _routine_object, routine)
+        self._start(len(self.kernels), _object_of, _UNNUMBERED, kernel.function)
         super().add(kernel)
-        if len(self._waiting) == _KERNELS_PER_MODULE:
-            self._start(write_object, self._waiting)
-            self._waiting = {}
 
     def link(self, entries: Mapping[str, Any]) -> bytes:
         functions = {**entries, "qcompile_kernel": _dispatcher(len(self.kernels))}
         # launch.c runs it on its threads.
         functions["qcompile_stage"] = functions.pop("qcompile_run")
-        for module in filter(None, (self._waiting, functions)):
-            self._start(write_object, module)
-        jobs = list(self._objects.values())[::-1]
-        for written, job in with_progress(jobs, len(jobs), "generating code"):
-            job() if written.cancel() else written.result()  # this thread is now free to help
-        support = self._support.result()
-        return shared_library(self._compiler, self._folder, list(self._objects), support)
+        self._start("entries", object_file, functions)
+        jobs = list(self._jobs.items())[::-1]
+        for key, (made, job) in with_progress(jobs, len(jobs), "generating code"):
+            self._objects[key] = job() if made.cancel() else made.result()  # this thread helps
+        objects = [
+            _numbered(self._objects[key], key) if isinstance(key, int) else self._objects[key]
+            for key in self._jobs
+        ]
+        return shared_library(self._compiler, objects, self._support.result())
+
+    def built(self, number: int, launch: Launch) -> Launch:
+        routines = (Routine(x.name, self._objects[x.name]) for x in launch.routines)
+        return replace(launch, function=self._objects[number], routines=tuple(routines))
 
 
 @contextmanager
 def linker(compiler: list[str], processor: Processor) -> Iterator[Linker]:
-    with build_folder(__package__) as folder:
-        pool = ThreadPoolExecutor(max(usable_cpus() - 1, 1))  # one core writes the kernels
-        try:
-            yield _Linker(compiler, processor, folder, pool)
-        finally:
-            pool.shutdown(cancel_futures=True)
+    pool = ThreadPoolExecutor(max(usable_cpus() - 1, 1))  # one core writes the kernels
+    try:
+        yield _Linker(compiler, processor, pool)
+    finally:
+        pool.shutdown(cancel_futures=True)

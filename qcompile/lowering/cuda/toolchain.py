@@ -15,7 +15,7 @@ import tvm
 
 from qcompile.errors import UnsupportedError
 from qcompile.host.building import build_folder, run
-from qcompile.lowering.codegen.llvm import BASELINES, write_object
+from qcompile.lowering.codegen.llvm import BASELINES, object_file
 from qcompile.lowering.cuda.code import BLOCK_THREADS, DeviceLaunch
 from qcompile.lowering.planning.kernel import Launch
 from qcompile.runtime import frame
@@ -110,7 +110,8 @@ def link(
 ) -> bytes:
     with _folder() as folder:
         for name, function in host_functions.items():
-            write_object({name: function}, BASELINES[target.machine], folder / f"{name}.o")
+            code = object_file({name: function}, BASELINES[target.machine])
+            (folder / f"{name}.o").write_bytes(code)
         source = source_of(launches)
         if target.is_simulated:
             (folder / "simulator.o").write_bytes(_simulator(*compiler))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Sequence
 from itertools import count
 
@@ -9,7 +10,7 @@ from qcompile.ir import ops
 from qcompile.ir.arithmetic import Loop, flat_index, is_nonnegative, running_totals, split_index
 from qcompile.ir.graph import Node, Op
 from qcompile.ir.polynomial import Dim, Shape, product, single_atom
-from qcompile.ir.types import I64, replaced
+from qcompile.ir.types import F32, F64, I64, replaced
 from qcompile.lowering.loops.scalar import (
     Apply,
     Branch,
@@ -23,6 +24,8 @@ from qcompile.lowering.loops.scalar import (
     as_coordinate,
     truth,
 )
+
+_ROUND_NUMBERS = 256  # have at most eight significant bits, and may simplify the code
 
 
 class Expander:
@@ -90,7 +93,10 @@ class Expander:
             loop = self.loop(rows.shape[0])
             start, stop = (self.read(end, at[:1]) for end in ends)
             return Segment(loop, start, stop, self.read(rows, (loop.value, at[1])))
-        operands = [self.read(operand, at) for operand in node.inputs]
+        operands = [
+            Load(x, self.name(x), 0) if _is_scale(op, place, x) else self.read(x, at)
+            for place, x in enumerate(node.inputs)
+        ]
         if isinstance(op, ops.CheckIndex):
             return self._checked(node, op, operands[0], at)
         return op.run(operands, _apply) if isinstance(op, ops.Rescale) else _apply(op, operands)
@@ -155,6 +161,19 @@ class Expander:
         if reports:
             self.fused_checks.add(node)
         return Checked(node, self.name(node), index, reports)
+
+
+def _is_scale(op: Op, place: int, operand: Node) -> bool:
+    """One that calibration may have chosen. It stays data, so that the code serves any other."""
+    if not isinstance(operand.op, ops.Constant) or operand.dtype not in (F32, F64):
+        return False
+    if isinstance(op, ops.Math):
+        multiplies = op.function in ("mul", "fma") and place < 2
+    else:
+        multiplies = isinstance(op, ops.Quantize | ops.Dequantize) and place == 1
+    if not multiplies or operand.op.value.size != 1:
+        return False
+    return math.frexp(operand.op.value.item())[0] * _ROUND_NUMBERS % 1 > 0
 
 
 def _apply(op: Op, operands: list[Scalar]) -> Scalar:

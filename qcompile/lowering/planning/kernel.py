@@ -45,7 +45,7 @@ class Routine:
 class Launch:
     """The function runs once for each piece, in any order: on any thread, or as a GPU's blocks."""
 
-    function: Any
+    function: Any  # TIR, or the bytes of its object file if an earlier build made it
     arguments: tuple[Argument, ...]
     pieces: Dim
     work: Dim  # nothing is launched where this is zero

@@ -21,7 +21,7 @@ from qcompile.exporter.fx.tracing.bindings import Bindings, Change
 from qcompile.exporter.fx.tracing.effects import refusal, reproduce
 from qcompile.exporter.fx.tracing.mode import Tracing
 from qcompile.report import printable
-from qcompile.torch_private import pytree
+from qcompile.torch_private import optional, pytree
 
 
 class Trace:
@@ -98,6 +98,7 @@ class Trace:
                 )
         finally:
             self.tracing.overwritten.undo()
+            (optional("exported_nodes") or {}).clear()
 
     def _run(self, inputs: tuple[Any, ...]) -> Any:
         tracing, leaves = self.tracing, pytree.tree_leaves(inputs)
