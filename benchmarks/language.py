@@ -1,7 +1,8 @@
 """qcompile and llama.cpp on the same GGUF files: prints tables in docs/benchmarks.md."""
 
+import itertools
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import cache, lru_cache, partial
 from pathlib import Path
@@ -33,15 +34,50 @@ def smollm() -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
 
 
-def billion() -> Any:
-    """Llama 3.2 1B's layers and SmolLM2's vocabulary, with random weights."""
-    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
-    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
-    rest = {"vocab_size": 49152, "tie_word_embeddings": True, "max_position_embeddings": LENGTH}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **heads, **rest))
+def random_model(kind: str, **settings: Any) -> Any:
+    settings |= {"vocab_size": 49152, "tie_word_embeddings": True}
+    config = transformers.AutoConfig.for_model(kind, max_position_embeddings=LENGTH, **settings)
+    return transformers.AutoModelForCausalLM.from_config(config)
 
 
-MODELS = {"135M": smollm, "1.1B": billion}
+MODELS = {
+    "135M": smollm,
+    # Random weights, in the layers of Llama 3.2 1B, Qwen3.5 0.8B, LFM2 350M, and Mamba and Mamba 2 at 130M.
+    "1.1B": partial(
+        random_model,
+        "llama",
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+    ),
+    "Qwen3.5": partial(
+        random_model,
+        "qwen3_5_text",
+        hidden_size=1024,
+        intermediate_size=3584,
+        num_hidden_layers=24,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        linear_num_value_heads=16,
+    ),
+    "LFM2": partial(
+        random_model,
+        "lfm2",
+        hidden_size=1024,
+        intermediate_size=4608,
+        num_hidden_layers=16,
+        num_attention_heads=16,
+        full_attn_idxs=[2, 5, 8, 10, 12, 14],
+        block_auto_adjust_ff_dim=False,
+    ),
+    "Mamba": partial(random_model, "mamba", hidden_size=768, num_hidden_layers=24),
+    "Mamba 2": partial(
+        random_model, "mamba2", hidden_size=768, num_hidden_layers=24, num_heads=24, n_groups=1
+    ),
+}
+RECURRENT = list(MODELS)[2:]
 SINGLE = {"token": Work(32, 1), "prompt of 512": Work(0, 512)}
 MANY = {f"{count} sequences": Work(32, 1, count) for count in (4, 16)}
 LONG = {
@@ -57,6 +93,7 @@ SPEEDS = {
         "135M, Q8_0": SINGLE,
         "1.1B, Q4_0": SINGLE,
         "1.1B, Q4_K_M": SINGLE | MANY,
+        **{f"{name}, Q4_K_M": SINGLE for name in RECURRENT},
     }.items()
     for label, work in works.items()
 }
@@ -95,18 +132,26 @@ class Ours:
 def measure_speed(row: str) -> None:
     path, (past, new, count, cache_dtype) = file_in(row), SPEEDS[row]
 
+    grows = past > 0 and row.partition(",")[0] in RECURRENT
+
     def texts(start: int, length: int) -> list[list[int]]:
         return [TOKENS[start + at :][:length] for at in range(count)]
+
+    def stepping(runner: Any) -> Callable[[], None]:
+        if not grows:
+            return partial(runner.step, past, texts(past, new))
+        places = itertools.count(past)  # such a text cannot be rewound, so it grows
+        return lambda: runner.step(next(places), texts(past, new))
 
     with ExitStack() as stack:
         runners: dict[str, Any] = {"qcompile": Ours(decoder_of(path, cache_dtype), count)}
         for name in "plain", "flash":
-            peer = llama.Context(path, count, past + new, flash=name == "flash")
+            peer = llama.Context(path, count, max(past + new, 4096 * grows), flash=name == "flash")
             runners[name] = stack.enter_context(closing(peer))
         for runner in runners.values():
             for start in range(0, past, PIECE):
                 runner.step(start, texts(start, min(PIECE, past - start)))
-        calls = {who: partial(x.step, past, texts(past, new)) for who, x in runners.items()}
+        calls = {who: stepping(x) for who, x in runners.items()}
         times = side_by_side(calls, *(7, 0.3, 5) if new == 1 else (3, 0.0, 3))
     rates = {who: 1e3 * new * count / ms for who, ms in times.items()}
     ours, best = rates.pop("qcompile"), max(rates.values())

@@ -9,7 +9,7 @@ import llama_cpp
 import numpy as np
 import torch
 
-from tests.exporter.checkpoints import writing
+from tests.exporter.checkpoints import writing, writing_recurrent
 
 _QUIET = llama_cpp.llama_log_callback(lambda *_: None)
 llama_cpp.llama_log_set(_QUIET, None)
@@ -17,12 +17,18 @@ llama_cpp.llama_backend_init()
 
 
 def write_floats(model: Any, path: Path) -> None:
-    file = writing.gguf.GGUFWriter(path, "llama")
-    for key, value in writing.keys_of(model.config).items():
-        (file.add_uint32 if isinstance(value, int) else file.add_float32)(f"llama.{key}", value)
+    if architecture := writing_recurrent.ARCHITECTURES.get(model.config.model_type):
+        keys = writing_recurrent.keys_of(model.config)
+        tensors = writing_recurrent.tensors_of(model, quantizes=False)
+    else:
+        architecture, keys = "llama", writing.keys_of(model.config)
+        tensors = writing.tensors_of(model, architecture, quantizes=False)
+    file = writing.gguf.GGUFWriter(path, architecture)
+    for key, value in keys.items():
+        writing.add_key(file, f"{architecture}.{key}", value)
     file.add_vocab_size(model.config.vocab_size)
     file.add_tokenizer_model("none")
-    for name, (data, _) in writing.tensors_of(model, "llama", quantizes=False).items():
+    for name, (data, _) in tensors.items():
         file.add_tensor(name, data)
     file.write_header_to_file()
     file.write_kv_data_to_file()

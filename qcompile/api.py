@@ -22,11 +22,12 @@ from qcompile.exporter.facts import with_facts
 from qcompile.exporter.keywords import by_keyword, names_for, values_for
 from qcompile.files import existing_file, has_suffix
 from qcompile.host.garbage import collecting_seldom
+from qcompile.ir import ops
 from qcompile.ir.graph import Accuracy
 from qcompile.ir.types import GraphError
 from qcompile.passes.pipeline import optimize
 from qcompile.report import Chain, Report, printable
-from qcompile.runtime.executable import MAIN, Build, Entry, Executable
+from qcompile.runtime.executable import ENCODER, MAIN, Build, Entry, Executable
 from qcompile.runtime.model import CompiledModel, Source
 from qcompile.source_weights import release_with
 from qcompile.targets import Target, find_targets
@@ -122,26 +123,37 @@ def capture(
 
 
 @collecting_seldom()
-def capture_step(
+def capture_decoder(
     model: Any, max_length: int | None, target: Target, cache_dtype: str | None
-) -> Captured:
-    """A decoder's step. Sequences share it, unless its target or its attention rules that out."""
+) -> dict[str, Captured]:
+    """Its step, and any encoder. Sequences share the step, unless its target or form forbids."""
     from qcompile.exporter.decoders import caches, capture
-    from qcompile.passes.sequences.paging import shared_step
+    from qcompile.passes.sequences.step import shared_step
 
     has_codes = cache_dtype == "int8"
     step = capture.capture(model, max_length, None if has_codes else cache_dtype)
     decoding, why = step.signature.decoding, "the target is a GPU"
     assert decoding is not None
     if not target.is_cuda:
-        options = decoding.max_length, decoding.switch is not None, has_codes
         try:
-            return caches.with_pools(step, *shared_step(step.graph, step.functions, *options))
+            graph, names, recurrent, encoder = shared_step(
+                step.graph, step.functions, decoding, has_codes
+            )
         except UnsupportedError as error:
             why = str(error)
+        else:
+            graphs = {MAIN: caches.with_pools(step, graph, names, recurrent)}
+            if encoder:
+                graphs[ENCODER] = caches.as_encoder(step, encoder, model.main_input_name)
+            return graphs
     if has_codes:
         raise UnsupportedError(f"this decoder cannot have an int8 cache: {why}")
-    return caches.with_own_cache(step)
+    if any(isinstance(x.op, ops.Recent | ops.Scan | ops.FromSource) for x in step.graph.nodes):
+        raise UnsupportedError(
+            "a decoder with an encoder or recurrent layers needs a step that sequences share, "
+            f"but {why}"
+        )
+    return {MAIN: caches.with_own_cache(step)}
 
 
 def compile_captured(

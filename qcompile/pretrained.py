@@ -108,12 +108,13 @@ def _step(
     """With a `tokenizer`, even an empty one, the caller keeps the result in the disk cache."""
     from qcompile import api
 
-    step = api.capture_step(api.with_plain_layers(model), max_length, targets[0], cache_dtype)
+    graphs = api.capture_decoder(api.with_plain_layers(model), max_length, targets[0], cache_dtype)
+    step = graphs[MAIN]
     assert step.signature.decoding is not None
     decoding = replace(step.signature.decoding, tokenizer=tokenizer or "")
-    step = replace(step, signature=replace(step.signature, decoding=decoding))
+    graphs[MAIN] = replace(step, signature=replace(step.signature, decoding=decoding))
     # It keeps no graph, which would keep the source's weights alive.
-    return CompiledModel(api.executable_of({MAIN: step}, targets, uses_cache=tokenizer is None))
+    return CompiledModel(api.executable_of(graphs, targets, uses_cache=tokenizer is None))
 
 
 def _of_checkpoint(

@@ -148,6 +148,8 @@ class Decoding:
     state: tuple[tuple[int, int], ...] = ()
     # If set, sequences share the step, and its state is pools of blocks of this many tokens.
     block: int = 0
+    recurrent: int = 0  # so many of the last pools have a slot for each sequence, and no blocks
+    source_length: int = 0  # if the model has an encoder, the most positions that it gives
     tokenizer: str = field(default="", repr=False)  # as `runtime/generation/text.py` stores it
 
 

@@ -36,6 +36,9 @@ class Pages:
     def copy(self, target: int, source: int, size: int) -> None:
         self._map.move(target, source, size)
 
+    def write(self, start: int, data: memoryview) -> None:
+        self._map[start : start + len(data)] = data
+
     def release(self, start: int, size: int) -> None:
         """Gives the whole pages of this range back to the system."""
         first, stop = start + -start % mmap.PAGESIZE, (start + size) & -mmap.PAGESIZE

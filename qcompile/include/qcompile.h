@@ -262,7 +262,7 @@ static inline int qcm_read_(qcm_model* m, const char* path, int file, int shares
   if (pread(file, head, sizeof head, 0) != (ssize_t)sizeof head || memcmp(head, "\x89QCM\r\n\x1a\n", 8))
     return qcm_fail_("%s is not a qcompile artifact", path);
   memcpy(&version, head + 1, sizeof version);
-  if (version > 3) return qcm_fail_("%s has format version %u; upgrade qcompile.h", path, version);
+  if (version > 4) return qcm_fail_("%s has format version %u; upgrade qcompile.h", path, version);
   const size_t size = version > 1 ? head[3] : head[12] + head[13];
   if (lseek(file, 0, SEEK_END) != (off_t)size) return qcm_fail_("%s is damaged or truncated", path);
   void* block = shares ? mmap(NULL, size, PROT_READ, MAP_PRIVATE, file, 0)
@@ -514,7 +514,7 @@ static inline int qcm_run(qcm_model* m, const qcm_tensor* inputs, qcm_tensor* ou
 struct qcm_sequence {
   qcm_model* model;
   qcm_tensor* inputs;
-  int64_t max_length, vocabulary, piece, block, rotary_switch;  // as the manifest has them
+  int64_t max_length, vocabulary, piece, block, rotary_switch, recurrent;  // as the manifest has them
   int64_t length, cached, is_long, first_state;
   int64_t *tokens, *counting, *zeros;  // in one allocation. `counting` is 0, 1, 2, ...
 };
@@ -529,11 +529,13 @@ static inline void qcm_sequence_free(qcm_sequence* s) {
 static inline qcm_sequence* qcm_sequence_new(qcm_model* m) {
   const char* stated = qcm_get_(qcm_get_(m->manifest, "signature"), "decoding");
   if (!*stated) return qcm_fail_("the model is not a decoder"), (qcm_sequence*)NULL;
+  if (atoll(qcm_get_(stated, "source_length"))) return qcm_fail_("the decoder has an encoder, which only Python can run"), (qcm_sequence*)NULL;
   qcm_sequence* s = (qcm_sequence*)calloc(1, sizeof *s);
   if (!s) return qcm_fail_("out of memory"), s;
   s->model = m, s->max_length = atoll(qcm_get_(stated, "max_length")), s->vocabulary = atoll(qcm_get_(stated, "vocabulary"));
   s->piece = atoll(qcm_get_(stated, "piece")), s->block = atoll(qcm_get_(stated, "block"));
-  s->rotary_switch = atoll(qcm_get_(stated, "switch")), s->first_state = s->block ? 5 : 2;
+  s->rotary_switch = atoll(qcm_get_(stated, "switch")), s->recurrent = atoll(qcm_get_(stated, "recurrent"));
+  s->first_state = s->recurrent ? 6 : s->block ? 5 : 2;
   s->tokens = (int64_t*)calloc(4 * s->max_length, 8);
   s->inputs = (qcm_tensor*)calloc(m->description.input_count, sizeof *s->inputs);
   int failed = !s->tokens || !s->inputs;
@@ -541,7 +543,7 @@ static inline qcm_sequence* qcm_sequence_new(qcm_model* m) {
     qcm_tensor* x = &s->inputs[at];
     *x = m->tensors[at];
     if (at < s->first_state) continue;
-    if (s->block) x->shape[0] = (s->max_length + s->block - 1) / s->block;
+    if (s->block) x->shape[0] = at + s->recurrent < m->description.input_count ? (s->max_length + s->block - 1) / s->block : 1;
     // Its pages take memory only once they are written.
     x->data = mmap(NULL, qcm_bytes(x), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (x->data == MAP_FAILED) x->data = NULL, failed = 1;
@@ -555,7 +557,8 @@ static inline qcm_sequence* qcm_sequence_new(qcm_model* m) {
 static inline int qcm_sequence_reset(qcm_sequence* s, int64_t length) {
   if (length < 0 || length > s->length)
     return qcm_fail_("the cache has %lld tokens, so it cannot keep %lld", (long long)s->length, (long long)length);
-  s->length = length, s->cached = s->cached < length ? s->cached : length;
+  if (length < s->cached) s->cached = s->recurrent ? 0 : length;  // recurrent state cannot be rewound
+  s->length = length;
   return 0;
 }
 
@@ -570,7 +573,9 @@ static inline int qcm_piece_(qcm_sequence* s, int64_t count, qcm_tensor* logits)
     x[3].shape[0] = 1, x[3].shape[1] = (s->cached + count + s->block - 1) / s->block, x[3].data = s->counting;
     x[4].shape[0] = 1, x[4].data = s->counting + count - 1;
   }
-  return qcm_run(s->model, x, logits) ? -1 : (s->cached += count, 0);
+  if (s->recurrent) x[5].shape[0] = 1, x[5].data = s->zeros;  // its one slot
+  if (!qcm_run(s->model, x, logits)) return s->cached += count, 0;
+  return s->cached *= !s->recurrent, -1;
 }
 
 static inline int qcm_step(qcm_sequence* s, const int64_t* tokens, int64_t count, qcm_tensor* logits) {

@@ -9,18 +9,29 @@ from numbers import Integral
 from typing import Any
 
 from qcompile.errors import InputError
-from qcompile.runtime.generation.answers import Answer, in_batch
-from qcompile.runtime.generation.caches import Text, require_room
+from qcompile.runtime.generation.answers import Answer, Request, in_batch
+from qcompile.runtime.generation.caches import Cache, Text, require_room
 from qcompile.runtime.generation.dense import DenseCache
 from qcompile.runtime.generation.paged import PagedCache
+from qcompile.runtime.generation.recurrent import RecurrentCache
 from qcompile.runtime.generation.scheduler import Scheduler
 from qcompile.runtime.generation.sequence import Sequence, advanced
-from qcompile.runtime.generation.settings import Settings, settings_of
+from qcompile.runtime.generation.settings import settings_of
+from qcompile.runtime.generation.sources import SourceCache
 from qcompile.runtime.generation.text import Tokenizer
 from qcompile.runtime.generation.tokens import checked_tokens
 from qcompile.runtime.model import CompiledModel
+from qcompile.signature import Decoding
 
 _BY_POSITION = ("max_new_tokens", "eos_token_id", "temperature", "top_k", "top_p", "seed")
+
+
+def _kind_of_cache(decoding: Decoding) -> type[Cache]:
+    if decoding.source_length:
+        return SourceCache
+    if decoding.recurrent:
+        return RecurrentCache
+    return PagedCache if decoding.block else DenseCache
 
 
 class Decoder:
@@ -32,10 +43,10 @@ class Decoder:
     def __init__(self, step: CompiledModel) -> None:
         assert step.entry.signature.decoding is not None
         self.model, self.decoding, self.report = step, step.entry.signature.decoding, step.report
-        self._cache = PagedCache(step) if self.decoding.block else DenseCache(step)
+        self._cache = _kind_of_cache(self.decoding)(step)
         self._scheduler = Scheduler(self._cache)
         # Its own text. That of a `generate` is forked before it is changed.
-        self._held: Sequence | Text = self.sequence()
+        self._held: Sequence | Text = Sequence(self._cache)
 
     @property
     def length(self) -> int:
@@ -81,9 +92,10 @@ class Decoder:
         with self._cache.lock():
             return self._own()(tokens, all_logits=all_logits)
 
-    def sequence(self) -> Sequence:
-        """A new, empty text."""
-        return Sequence(self._cache)
+    def sequence(self, source: Mapping[str, Any] | None = None) -> Sequence:
+        """A new, empty text. A model with an encoder needs that encoder's input, by its name."""
+        encoded = self._cache.encoded(self._cache.checked_source(source))
+        return Sequence(self._cache, Text(source=encoded))
 
     def step(self, additions: Mapping[Sequence, Any]) -> Any:
         """Adds each sequence's new tokens, in one pass over the weights. Gives a row for each."""
@@ -103,15 +115,16 @@ class Decoder:
         """Yields each token after the prompt, up to and with an end token. By default it is greedy.
 
         `options` are those of transformers' `generate`, such as `do_sample` and `input_ids`.
+        A model with an encoder also needs `source`, as for `sequence`.
         """
         prompts = prompt, options.pop("input_ids", None), options.pop("inputs", None)
         if len(given := [x for x in prompts if x is not None]) != 1:
             raise InputError("generate takes one prompt: as its first argument, or as input_ids")
         options.pop("token_type_ids", None)
-        mask = options.pop("attention_mask", None)
+        mask, source = options.pop("attention_mask", None), options.pop("source", None)
         values = max_new_tokens, eos_token_id, temperature, top_k, top_p, seed
         options |= dict(zip(_BY_POSITION, values, strict=True))
-        return self._answer(*self._request(given[0], mask, options))
+        return self._answer(self._request(given[0], mask, source, options))
 
     def generate_batch(
         self, prompts: Any, max_new_tokens: int | None = None, **options: Any
@@ -132,13 +145,18 @@ class Decoder:
         prompts, options["max_new_tokens"] = list(prompts), max_new_tokens
         if len(masks := [None] * len(prompts) if masks is None else masks) != len(prompts):
             raise InputError(f"attention_mask has {len(masks)} rows, for {len(prompts)} prompts")
+        sources = options.pop("source", None)
+        if not isinstance(sources, list | tuple):
+            sources = [sources] * len(prompts)
+        if len(sources) != len(prompts):
+            raise InputError(f"source has {len(sources)} entries, for {len(prompts)} prompts")
         requests = []
-        for at, pair in enumerate(zip(prompts, masks, strict=True)):
+        for at, given in enumerate(zip(prompts, masks, sources, strict=True)):
             try:
-                requests.append(self._request(*pair, options))
+                requests.append(self._request(*given, options))
             except (InputError, IndexError) as error:
                 raise type(error)(f"prompt {at}: {error}") from None
-        return in_batch(self._scheduler, requests, self.decoding.max_length)
+        return in_batch(self._scheduler, self._cache, requests)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one `.qcm` file, without the cache's contents. `qcompile.load` opens it."""
@@ -162,18 +180,18 @@ class Decoder:
             self._held = held = Sequence(self._cache, self._cache.fork(held))
         return held
 
-    def _request(
-        self, prompt: Any, mask: Any, options: Mapping[str, Any]
-    ) -> tuple[list[int], Settings]:
+    def _request(self, prompt: Any, mask: Any, source: Any, options: Mapping[str, Any]) -> Request:
         tokens = checked_tokens(prompt, self.decoding.vocabulary, mask)
         require_room(self.decoding.max_length, 0, len(tokens))
-        return tokens, settings_of(options, dict(self.decoding.defaults), len(tokens))
+        settings = settings_of(options, dict(self.decoding.defaults), len(tokens))
+        return Request(tokens, settings, self._cache.checked_source(source))
 
-    def _answer(self, prompt: list[int], settings: Settings) -> Iterator[int]:
+    def _answer(self, request: Request) -> Iterator[int]:
+        encoded = self._cache.encoded(request.source)
         with self._cache.lock():
             held = self._held
             own = held if isinstance(held, Text) else held._text  # noqa: SLF001
-            answer = Answer(self._scheduler, prompt, settings, [own])
+            answer = Answer(self._scheduler, request, encoded, [own])
             self._held = answer.job.text
             del held, own  # or they would keep their blocks
         try:

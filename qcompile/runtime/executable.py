@@ -14,7 +14,7 @@ from qcompile.runtime.program import Program
 from qcompile.runtime.weights import shared_in_process
 from qcompile.signature import Signature
 
-MAIN = "main"
+MAIN, ENCODER = "main", "encoder"
 
 
 class Build(NamedTuple):

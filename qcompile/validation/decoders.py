@@ -10,10 +10,11 @@ import torch
 
 from qcompile.errors import InputError
 from qcompile.exporter.decoders.rotary import tabulated
-from qcompile.exporter.decoders.step import logits_of
+from qcompile.exporter.decoders.step import Cache, logits_of
 from qcompile.passes.sequences.paging import turning_matrix
 from qcompile.runtime.decoder import Decoder
 from qcompile.runtime.generation.caches import require_room
+from qcompile.runtime.generation.sources import SourceCache
 from qcompile.runtime.generation.tokens import checked_tokens
 from qcompile.validation.verdict import Validation
 
@@ -40,20 +41,25 @@ class _Eager(torch.nn.Module):
         )
         return turned(codes.float() * (reach / 127)).to(new.dtype)
 
-    def forward(self, tokens: torch.Tensor) -> dict[str, torch.Tensor]:
-        last = logits_of(self.lm, tokens, 0, self._stored)[-1]
+    def forward(self, tokens: torch.Tensor, *source: torch.Tensor) -> dict[str, torch.Tensor]:
+        encoded = (source[0], self._stored) if source else None
+        last = logits_of(self.lm, tokens, Cache(0, self._stored), encoded)[-1]
         return {"after the prompt": last, "after the next token": last.clone()}
 
 
 class _Compiled:
     """Its sequences are its own, so the decoder's text stays as it was."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder, source_name: str) -> None:
+        self._source_name = source_name
         self._decoder, self.target, self.report = decoder, decoder.target, decoder.report
 
-    def __call__(self, tokens: torch.Tensor) -> dict[str, torch.Tensor]:
-        sequence = self._decoder.sequence()
+    def __call__(self, tokens: torch.Tensor, *source: torch.Tensor) -> dict[str, torch.Tensor]:
+        sequence = self._decoder.sequence({self._source_name: source[0]} if source else None)
         whole = sequence(tokens)
+        if self._decoder.decoding.recurrent and len(tokens) > 1:  # it would compute them all again
+            sequence = self._decoder.sequence()
+            sequence(tokens[:-1])
         sequence.reset(len(tokens) - 1)
         return {"after the prompt": whole, "after the next token": sequence(tokens[-1:])}
 
@@ -65,16 +71,20 @@ def validate_decoder(
     float_model: Any,
     validate: Callable[..., Validation],
 ) -> Validation:
-    if len(inputs) != 1 or not all(
+    decoding = decoder.decoding
+    if len(inputs) != 1 + bool(decoding.source_length) or not all(
         hasattr(x, "get_input_embeddings") for x in (model, float_model or model)
     ):
-        raise InputError("a decoder is validated against its model, with (tokens,) as the inputs")
-    decoding = decoder.decoding
+        wanted = "(tokens, source)" if decoding.source_length else "(tokens,)"
+        raise InputError(f"a decoder is validated against its model, with {wanted} as the inputs")
+    sources = [torch.tensor(SourceCache(decoder.model).checked_source(x)) for x in inputs[1:]]
     tokens = torch.tensor(checked_tokens(inputs[0], decoding.vocabulary))
     require_room(decoding.max_length, 0, len(tokens))
-    dtype = getattr(torch, decoder.model.inputs[decoding.state[0][0]].dtype)
+    has_keys = len(decoding.state) > decoding.recurrent
+    dtype = getattr(torch, decoder.model.inputs[decoding.state[0][0]].dtype) if has_keys else None
     plain = None if float_model is None else _Eager(float_model, None)
     with ExitStack() as changes:
         for source in filter(None, (model, float_model)):
             changes.enter_context(tabulated(source, decoding.max_length))
-        return validate(_Compiled(decoder), _Eager(model, dtype), (tokens,), float_model=plain)
+        compiled = _Compiled(decoder, model.main_input_name)
+        return validate(compiled, _Eager(model, dtype), (tokens, *sources), float_model=plain)

@@ -11,12 +11,14 @@ from qcompile.lowering.cuda import toolchain
 from tests.cuda.counts import Traffic, counted_in
 from tests.support import programs
 
+PACKAGE = Path(toolchain.__file__).parents[2]
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     programs.require("g++")
     path, source = tmp_path_factory.mktemp("cuda") / "kernels.so", Path(__file__).parent
-    headers = (Path(toolchain.__file__).parent / name for name in toolchain._HEADER_FOLDERS)
+    headers = (PACKAGE / name for name in (*toolchain._HEADER_FOLDERS, "host/support"))
     flags = [*(f"-I{folder}" for folder in headers), "-DBLOCK_THREADS=256", "-shared"]
     subprocess.check_call(
         ["g++", *flags, *toolchain._SIMULATOR_FLAGS, source / "simulated.cu", "-o", path]

@@ -284,7 +284,8 @@ def test_a_stage_that_runs_out_of_stack_or_memory_says_so(opened, stage, tmp_pat
 def test_compile_and_the_command_line_do_not_read_an_oversized_file(tmp_path, monkeypatch, capsys):
     with (path := tmp_path / "large.onnx").open("wb") as file:
         file.truncate(2**31)
-    monkeypatch.delattr(Path, "read_bytes")
+    read = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda x: pytest.fail("read") if x == path else read(x))
     with pytest.raises(qcompile.InputError, match="over 2 GiB"):
         qcompile.compile(path)
     assert main(["explain", str(path)]) and "over 2 GiB" in capsys.readouterr().err

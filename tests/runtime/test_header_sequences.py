@@ -9,6 +9,7 @@ import pytest
 
 import qcompile
 from tests.exporter.decoders.test_decoder import language_model, long_rotary_model
+from tests.exporter.decoders.test_recurrent import hybrid
 from tests.runtime.test_header import STORED, on_x86
 from tests.support import c_runner
 
@@ -49,6 +50,13 @@ def test_the_switch_of_rotary_factors_in_both_directions(run):
     assert run(decoder, *steps).stdout == in_python(decoder, *steps).tobytes()
 
 
+@pytest.mark.slow
+def test_recurrent_state_goes_on_and_is_computed_again_after_a_reset(run):
+    decoder = qcompile.compile_decoder(hybrid("qwen3_5_text"), 300)
+    steps = [at % 200 for at in range(270)], [5], 271, [6], 63, [7, 8]
+    assert run(decoder, *steps).stdout == in_python(decoder, *steps).tobytes()
+
+
 @on_x86
 def test_a_stored_decoder_with_a_cache_of_its_own(run):
     decoder, steps = pickle.loads((STORED / "version-1-decoder.pickle").read_bytes()), ([1, 5], [9])
@@ -58,3 +66,4 @@ def test_a_stored_decoder_with_a_cache_of_its_own(run):
 @on_x86
 def test_another_model_is_refused(run):
     assert b"not a decoder" in run(qcompile.load(STORED / "version-2.qcm")).stdout
+    assert b"has an encoder" in run(qcompile.load(STORED / "version-4-encoder.qcm")).stdout

@@ -106,6 +106,15 @@ def test_a_decoder_of_version_3_shares_its_steps():
     assert decoder.decoding.block and answers == [[20, 27, 4, 10, 31], [24, 13, 4, 10, 9]]
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="holds x86-64 code")
+def test_decoders_of_version_4_with_recurrent_layers_and_with_an_encoder():
+    """A random Qwen3.5 and a random T5, whose results in transformers were these."""
+    hybrid, t5 = (qcompile.load(HERE / f"version-4-{x}.qcm") for x in ("recurrent", "encoder"))
+    assert list(hybrid.generate([1, 5, 9], 5)) == [25, 12, 9, 10, 14]
+    logits = t5.sequence({"input_ids": [4, 5, 9]})([1, 7])
+    assert logits[:3].tolist() == pytest.approx([-5.9580, -3.9633, -4.9480], abs=1e-3)
+
+
 def chain(scale):
     return qcompile.compile(lambda x: q(dq(x, 0.5, 3).flip(0), scale, 7), (TABLE,))
 

@@ -9,7 +9,7 @@ from qcompile.exporter.captured import Captured
 from qcompile.ir import build, ops
 from qcompile.ir.graph import Graph, Node, State, at_most
 from qcompile.ir.types import TensorType, replaced
-from qcompile.signature import Leaf, Structure, TensorSpec
+from qcompile.signature import Leaf, Signature, Structure, TensorSpec
 
 
 def _spec(name: str, x: Node) -> TensorSpec:
@@ -32,14 +32,24 @@ def _with_graph(captured: Captured, graph: Graph, inputs: Sequence[Leaf]) -> Cap
     return replace(captured, graph=graph, signature=signature)
 
 
-def with_pools(captured: Captured, graph: Graph, names: Sequence[str]) -> Captured:
+def with_pools(captured: Captured, graph: Graph, names: Sequence[str], recurrent: int) -> Captured:
     """`graph` is the step as many sequences share it."""
     step = _with_graph(captured, graph, list(map(_spec, names, graph.inputs)))
     decoding = step.signature.decoding
     assert decoding is not None
     piece = min(decoding.piece, decoding.max_length)  # the trace may hold for no more rows
-    decoding = replace(decoding, piece=piece, block=graph.block_tokens)
+    decoding = replace(decoding, piece=piece, block=graph.block_tokens, recurrent=recurrent)
     return replace(step, signature=replace(step.signature, decoding=decoding))
+
+
+def as_encoder(captured: Captured, graph: Graph, name: str) -> Captured:
+    """`graph` takes the source, and gives its length and its blocks of keys and values."""
+    names = ["length", *(f"blocks_{at}" for at in range(len(graph.outputs) - 1))]
+    result = Structure("tuple", (Structure(),) * len(names))
+    inputs, outputs = (_spec(name, graph.inputs[0]),), tuple(map(_spec, names, graph.outputs))
+    sizes = tuple((size, replace(place, input=name)) for size, place in graph.given_sizes)
+    signature = Signature((name,), (Structure(),), inputs, result, outputs)
+    return Captured(replace(graph, given_sizes=sizes), signature, functions=captured.functions)
 
 
 def with_own_cache(captured: Captured) -> Captured:

@@ -12,19 +12,22 @@ from torch.export import Dim
 from qcompile.errors import InputError, UnsupportedError
 from qcompile.exporter.captured import Captured
 from qcompile.exporter.decoders.layers import Layers
-from qcompile.exporter.decoders.rotary import tabulated
-from qcompile.exporter.decoders.step import logits_of
+from qcompile.exporter.decoders.recurrent import as_scans
+from qcompile.exporter.decoders.rotary import embeddings_of, tabulated
+from qcompile.exporter.decoders.sources import Source, source_of
+from qcompile.exporter.decoders.step import TracedCache, logits_of
 from qcompile.exporter.fx import capture as fx
 from qcompile.exporter.fx import markers
 from qcompile.ir import ops
 from qcompile.ir.graph import Graph
-from qcompile.ir.polynomial import Substitution
+from qcompile.ir.polynomial import Substitution, symbols_of
 from qcompile.runtime.generation.settings import MODEL_DEFAULTS
 from qcompile.signature import Decoding
 
 _USUAL_LENGTH, _LONGEST = 2048, 1 << 24
 # A prompt runs in pieces, which bounds its scratch memory. Kernels are tuned for a shorter one.
 _PIECE, _TYPICAL_TOKENS = 256, 96
+_LENGTH_NAMES = "max_target_positions", "max_position_embeddings", "max_seq_len"
 
 
 class _TracedStep(torch.nn.Module):
@@ -33,33 +36,40 @@ class _TracedStep(torch.nn.Module):
         self.lm, self._layers = model, layers
         self._cache_dtype = cache_dtype and getattr(torch, cache_dtype)
 
-    def forward(self, tokens: torch.Tensor, past: int) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor, past: int, *source: torch.Tensor) -> torch.Tensor:
         def append(role: int, new: torch.Tensor) -> torch.Tensor:
             return markers.cached(new.to(self._cache_dtype or new.dtype), past, role).to(new.dtype)
 
+        def keep(_: int, whole: torch.Tensor) -> torch.Tensor:
+            return markers.source_cached(whole.to(self._cache_dtype or whole.dtype)).to(whole.dtype)
+
         self._layers.begin()
-        return logits_of(self.lm, tokens, past, append)
+        encoded = (source[0], keep) if source else None
+        return logits_of(self.lm, tokens, TracedCache(past, append), encoded)
 
 
 def capture(model: Any, max_length: int | None, cache_dtype: str | None = None) -> Captured:
     """Its keys and values are `History` nodes, of `cache_dtype` if that names a float."""
-    config = getattr(model, "config", None)
-    generates = hasattr(model, "can_generate") and model.can_generate()
-    if not generates or getattr(config, "is_encoder_decoder", True):
+    if not (hasattr(model, "can_generate") and model.can_generate()):
         raise InputError(
-            "compile_decoder takes a causal language model from transformers, not a "
+            "compile_decoder takes a model from transformers that can generate, not a "
             + type(model).__name__
         )
     length, layers = _checked_length(model, max_length), Layers(model)
-    with tabulated(model, length, markers.is_long) as switch:
-        captured = _traced(_TracedStep(model, layers, cache_dtype), layers, length)
+    source = source_of(model) if model.config.is_encoder_decoder else None
+    with tabulated(model, length, markers.is_long) as switch, as_scans(model):
+        captured = _traced(_TracedStep(model, layers, cache_dtype), layers, length, source)
     _require_every_size(captured.graph, length)
     if captured.signature.state:
-        raise UnsupportedError("a decoder can change no state but its cache of keys and values")
-    if not any(isinstance(x.op, ops.History) for x in captured.graph.nodes):
-        raise UnsupportedError("the model keeps no cache of keys and values")
-    tokens = model.get_input_embeddings().weight.shape[0]
+        raise UnsupportedError("a decoder can change no state but its cache")
+    nodes = captured.graph.nodes
+    if not any(isinstance(x.op, ops.History | ops.Recent | ops.Scan) for x in nodes):
+        raise UnsupportedError("the model keeps no cache of a kind that is supported")
+    if source and not any(isinstance(x.op, ops.FromSource) for x in nodes):
+        raise UnsupportedError("the model caches no keys and values of its source")
+    tokens = embeddings_of(model).weight.shape[0]
     decoding = Decoding(length, tokens, _PIECE, switch, _defaults(model))
+    decoding = replace(decoding, source_length=source.most if source else 0)
     return replace(captured, signature=replace(captured.signature, decoding=decoding))
 
 
@@ -73,8 +83,9 @@ def _defaults(model: Any) -> tuple[tuple[str, Any], ...]:
 
 def _require_every_size(graph: Graph, length: int) -> None:
     """A step has no other trace to fall back on, so what it cannot take is refused now."""
+    symbols = [x for size, _ in graph.given_sizes[:2] for x in symbols_of(size)]
     for count, past in (1, 0), (1, 1), (2, 0), (1, length - 1), (length, 0):
-        sizes = Substitution(dict(zip(graph.hints, (count, past), strict=False)))
+        sizes = Substitution(dict(zip(symbols, (count, past), strict=True)))
         for condition in graph.conditions if count + past <= length else ():
             if isinstance(margin := sizes(condition.margin), int) and margin < 0:
                 raise UnsupportedError(
@@ -84,21 +95,25 @@ def _require_every_size(graph: Graph, length: int) -> None:
 
 
 def _checked_length(model: Any, given: int | None) -> int:
-    stated = (getattr(model.config, x, None) for x in ("max_position_embeddings", "max_seq_len"))
+    config = model.config.get_text_config(decoder=True)
+    stated = (getattr(config, x, None) for x in _LENGTH_NAMES)
     most = next(filter(None, stated), _LONGEST)
     if given is None:
         return min(most, _USUAL_LENGTH)
     tables = [x for x in model.modules() if isinstance(x, torch.nn.Embedding)]
-    most = most if len(tables) > 1 else _LONGEST  # only learned positions end
+    has_learned_positions = len(tables) > 1 or model.config.is_encoder_decoder
+    most = most if has_learned_positions else _LONGEST
     if type(given) is not int or not 0 < given <= most:
         raise InputError(f"max_length must be from 1 to {most:,} for this model, not {given!r}")
     return given
 
 
-def _traced(step: _TracedStep, layers: Layers, length: int) -> Captured:
+def _traced(step: _TracedStep, layers: Layers, length: int, source: Source | None) -> Captured:
     count = max(min(_TYPICAL_TOKENS, length // 2), 2)
     examples = torch.zeros(count, dtype=torch.int64), max(count // 2, 3)
     shapes = {0: Dim.DYNAMIC}, Dim.DYNAMIC
+    if source:  # its layers may hand each other more than the hidden state, so each is traced
+        return fx.capture(step, (*examples, source.example), (*shapes, source.dynamic_shape))
     if layers.can_repeat:
         # Whatever fails here is either a layer that cannot be repeated, or fails again below.
         with suppress(UnsupportedError), layers.traced_once():

@@ -39,6 +39,21 @@ def cached(call: Call, new: Node, past: Dim, role: int) -> Node:
     return ops.History(past, role)(new)
 
 
+@translates("qcompile::source_cached")
+def source_cached(call: Call, x: Node) -> Node:
+    return ops.FromSource()(x)
+
+
+@translates("qcompile::recent")
+def recent(call: Call, rows: Node, length: int) -> Node:
+    return ops.Recent(length)(rows)
+
+
+@translates("qcompile::scan")
+def scan(call: Call, operands: list[Node]) -> Node:
+    return ops.Scan(corrects=len(operands) > 4)(*operands)
+
+
 @translates("qcompile::is_long")
 def is_long(call: Call, positions: Node, switch: int) -> Node:
     return ops.IsLong(switch)(positions)

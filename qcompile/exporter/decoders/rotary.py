@@ -21,6 +21,13 @@ from qcompile.torch_private import pytree
 IsLong = Callable[[torch.Tensor, int], torch.Tensor]  # takes the positions and the switch
 
 
+def embeddings_of(model: Any) -> Any:
+    """Those of the tokens that it generates."""
+    return (
+        model.get_decoder() if model.config.is_encoder_decoder else model
+    ).get_input_embeddings()
+
+
 def _ends_past(positions: torch.Tensor, switch: int) -> torch.Tensor:
     return positions.max() >= switch
 
@@ -28,7 +35,7 @@ def _ends_past(positions: torch.Tensor, switch: int) -> torch.Tensor:
 @contextmanager
 def tabulated(model: Any, length: int, is_long: IsLong = _ends_past) -> Iterator[int | None]:
     """Gives the switch, if any: the length past which every token takes the long factors."""
-    dtype, switches = model.get_input_embeddings().weight.dtype, set[int]()
+    dtype, switches = embeddings_of(model).weight.dtype, set[int]()
     with ExitStack() as changes:
         for module in model.modules():
             kinds = getattr(module, "rope_type", "")

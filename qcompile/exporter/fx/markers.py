@@ -97,6 +97,12 @@ cached = define(
     "cached(Tensor new, SymInt past, int role) -> Tensor",
     lambda new, past, _: new.new_empty(*new.shape[:2], past + new.shape[2], new.shape[3]),
 )
+recent = define(
+    "recent(Tensor rows, int length) -> Tensor",
+    lambda rows, length: rows.new_empty(rows.shape[0], length, rows.shape[1]),
+)
+scan = define("scan(Tensor[] operands) -> Tensor", lambda x: x[2].new_empty(x[2].shape))
+source_cached = define("source_cached(Tensor x) -> Tensor", lambda x: x.new_empty(x.shape))
 is_long = define(
     "is_long(Tensor positions, int switch) -> Tensor",
     lambda x, _: torch.empty_like(x, dtype=torch.bool),

@@ -1,6 +1,6 @@
 """Every op, with its type rule and its NumPy evaluator."""
 
-from qcompile.ir.ops.attention import Attention, History, IsLong, PagedAttention
+from qcompile.ir.ops.attention import Attention, FromSource, History, IsLong, PagedAttention
 from qcompile.ir.ops.contraction import Contraction, Convolution, MatMul
 from qcompile.ir.ops.control import Control, Experts, If, Loop, Result
 from qcompile.ir.ops.elementwise import (
@@ -42,6 +42,7 @@ from qcompile.ir.ops.quantization import (
     RoundInBlocks,
     Rounding,
 )
+from qcompile.ir.ops.recurrence import Recent, Scan, SharedScan
 from qcompile.ir.ops.reduction import Reduce, Running, SumSegments
 from qcompile.ir.ops.selection import Bisect, TopK
 from qcompile.ir.ops.sources import Constant, Input, Iota, Size

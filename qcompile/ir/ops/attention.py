@@ -132,16 +132,24 @@ class PagedAttention(Attention):
 class History(Op):
     """All the keys (role 0) or values (role 1) of a decoder's layer, given the new ones.
 
-    It stands in a traced step until that gets a cache.
+    It stands in a traced step until that gets a cache. With no role, they are an encoder's.
     """
 
     past: Dim
-    role: int
+    role: int | None
 
     def infer(self, *operands: TensorType) -> TensorType:
         (new,) = operands
         expect(new.rank == 4 and new.shape[0] == 1, f"a cache cannot hold {new}")
         return TensorType(new.dtype, replaced(new.shape, 2, self.past + new.shape[2]))
+
+
+@dataclass(frozen=True)
+class FromSource(Op):
+    """Marks the keys or values that a traced step works out from its encoder's result."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[0]
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa import instruction_set_for
 from qcompile.lowering.cpu.pieces import PIECE_BYTES, SCALAR_COST, piece_count
 from qcompile.lowering.cpu.products import routes_for, steady_routes
+from qcompile.lowering.cpu.scan import lower_scan, stored_for_scans
 from qcompile.lowering.cpu.schedules import SCHEDULES
 from qcompile.lowering.cpu.schedules.writer import CpuNestWriter
 from qcompile.lowering.kernels import LOWERINGS
@@ -41,6 +42,7 @@ class CpuBackend(Backend):
             **LOWERINGS,
             "attention": partial(lower_attention, self.isa),
             "paged_attention": partial(lower_paged_attention, self.isa),
+            "scan": partial(lower_scan, self.isa),
         }
 
     def prepare(self, graph: Graph) -> tuple[Graph, set[Node]]:
@@ -48,7 +50,7 @@ class CpuBackend(Backend):
         graph = graph.map_graphs(lambda x: x.map_nodes(lambda _, node: with_lines(node, typical)))
         routes = steady_routes(self.isa, self.routes) if graph.block_tokens else self.routes
         graph, stored = prepare_products(prepare_attention(graph, self.isa), routes)
-        return graph, stored | stored_operands(graph)
+        return graph, stored | stored_operands(graph) | stored_for_scans(graph)
 
     def emitter(self) -> CpuEmitter:
         return CpuEmitter(self.isa)

@@ -22,7 +22,7 @@ from qcompile.passes.attention.positions import counts_keys
 _SIZES_OF_AXES = ("shape", "length", "count")
 
 
-def _resized(node: Node, sizes: Substitution, inputs: list[Node]) -> Node:
+def resized(node: Node, sizes: Substitution, inputs: list[Node]) -> Node:
     def renewed(value: Any) -> Any:
         if type(value) is tuple:
             return tuple(map(renewed, value))
@@ -35,7 +35,7 @@ def _resized(node: Node, sizes: Substitution, inputs: list[Node]) -> Node:
     )
 
 
-def _offsets(node: Node, past: Symbol) -> list[Dim]:
+def offsets_of(node: Node, past: Symbol) -> list[Dim]:
     """The op's attributes that bring `past` into its values, and not only into its shape."""
     if isinstance(node.op, ops.CheckIndex) and counts_keys(node.inputs[0], node.op.size):
         return []
@@ -69,9 +69,9 @@ def at_positions(
     def looked_up(node: Node) -> Node:
         made: dict[Node, Node] = {}
         for step in topological([node]):
-            if any(symbols_of(_unclamped(x, corners) - past.value) for x in _offsets(step, past)):
+            if any(symbols_of(_unclamped(x, corners) - past.value) for x in offsets_of(step, past)):
                 raise UnsupportedError(f"{step.origin} depends on the length of the text")
-            made[step] = _resized(step, whole, [made[x] for x in step.inputs])
+            made[step] = resized(step, whole, [made[x] for x in step.inputs])
         return ops.Gather(node.shape.index(count.value))(made[node], positions)
 
     done: dict[Node, Node] = {}
@@ -80,7 +80,7 @@ def at_positions(
         inputs = [done[x] for x in node.inputs]
         if isinstance(node.op, ops.IsLong):
             return build.reshape(is_long, node.shape)
-        offsets = [] if isinstance(node.op, ops.History) else _offsets(node, past)
+        offsets = [] if isinstance(node.op, ops.History) else offsets_of(node, past)
         counted = [x for x in node.inputs if x in counting]
         if node.depends_on_input:
             # Only a bias for each key may still count from the end: a softmax takes no notice.
@@ -90,7 +90,7 @@ def at_positions(
             if node.shape.count(count.value) == 1:
                 return looked_up(node)
             counting.add(node)
-        return _resized(node, shared, inputs)
+        return resized(node, shared, inputs)
 
     for node in graph.nodes:
         with coming_from(node.origin):

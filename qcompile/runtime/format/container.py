@@ -15,7 +15,7 @@ from qcompile.files import kind_of
 from qcompile.runtime.memory import Array, aligned_bytes
 from qcompile.runtime.weights import constants_table, taken_apart
 
-VERSION = 3  # the one that is written; every earlier one is read too
+VERSION = 4  # the one that is written; every earlier one is read too
 _START = struct.Struct("<8sII")  # the magic, the version and the checksum
 _COUNTS = struct.Struct("<QQ")  # from version 2: the builds, and the file's bytes
 _TABLE = struct.Struct("<12Q")  # each section's offset and size

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from qcompile.runtime.generation.caches import Text, require_room
+from qcompile.runtime.generation.caches import Cache, Text, require_room
 from qcompile.runtime.generation.sampling import Sampler
 from qcompile.runtime.generation.scheduler import Job, Scheduler
 from qcompile.runtime.generation.settings import Settings
@@ -12,17 +14,20 @@ from qcompile.runtime.generation.settings import Settings
 _MOST_TOGETHER = 32  # of a batch. More rows than this make a step no faster for each.
 
 
+class Request(NamedTuple):
+    prompt: list[int]
+    settings: Settings
+    source: Any  # as `Cache.checked_source` gives it
+
+
 class Answer:
     def __init__(
-        self,
-        scheduler: Scheduler,
-        prompt: list[int],
-        settings: Settings,
-        others: Sequence[Text] = (),
+        self, scheduler: Scheduler, request: Request, encoded: Any, others: Sequence[Text] = ()
     ) -> None:
-        self._sampler, self._settings = Sampler(settings, len(prompt)), settings
+        prompt, self._settings, _ = request
+        self._sampler = Sampler(self._settings, len(prompt))
         self.tokens: list[int] = []
-        self.job: Job = scheduler.start(prompt, others)
+        self.job: Job = scheduler.start(prompt, encoded, others)
 
     @property
     def is_over(self) -> bool:
@@ -44,17 +49,22 @@ class Answer:
 
 
 def in_batch(
-    scheduler: Scheduler, requests: Iterable[tuple[list[int], Settings]], max_length: int
+    scheduler: Scheduler, cache: Cache, requests: Iterable[Request]
 ) -> Iterator[tuple[int, list[int]]]:
     """Each answer as it ends, with the number of its request. One ends where its text is full."""
-    pending, active = enumerate(requests), dict[Answer, int]()
+    pending, active = deque(enumerate(requests)), dict[Answer, int]()
+    max_length = cache.decoding.max_length
     try:
         while True:
-            while len(active) < _MOST_TOGETHER and (request := next(pending, None)):
-                if request[1][1].max_new_tokens:
-                    active[Answer(scheduler, *request[1])] = request[0]
+            while len(active) < _MOST_TOGETHER and pending:
+                number, request = pending[0]
+                if not request.settings.max_new_tokens:
+                    yield number, []
+                elif cache.has_room_for(request.source) or not active:
+                    active[Answer(scheduler, request, cache.encoded(request.source))] = number
                 else:
-                    yield request[0], []
+                    break
+                pending.popleft()
             if not active:
                 return
             scheduler.serve([x.job for x in active])

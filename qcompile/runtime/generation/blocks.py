@@ -64,6 +64,10 @@ class Pool:
             pages.copy(other.number * size, block.number * size, size)
         return other
 
+    def fill(self, block: Block, parts: Sequence[memoryview]) -> None:
+        for (pages, size), part in zip(self._buffers, parts, strict=True):
+            pages.write(block.number * size, part)
+
     def give_back(self, number: int) -> None:
         """Any thread may call it, at any time."""
         if len(self._spare) < _SPARE_BLOCKS:

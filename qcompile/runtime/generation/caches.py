@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from qcompile.errors import InputError
 from qcompile.host.locks import ProcessLock
+from qcompile.runtime.generation.blocks import Block
 from qcompile.runtime.memory import Array
 from qcompile.runtime.model import CompiledModel
 
@@ -20,6 +21,8 @@ class Text:
     cached: int = 0  # how many of them have their keys and values in the cache
     is_long: bool = False  # whether those were made past the switch of rotary factors
     memory: list[Any] = field(default_factory=list)  # in the cache's own terms
+    slot: Block | None = None  # for the state of recurrent layers
+    source: Any = None  # what an encoder made for it
 
 
 class Part(NamedTuple):
@@ -61,6 +64,23 @@ class Cache(ABC):
     def forget(self, text: Text, kept: int) -> None:
         """Drops all but the first keys and values. The tokens stay."""
         text.cached = min(text.cached, kept)
+
+    def rewind(self, text: Text, cached: int) -> None:
+        """After a `compute` that failed. The text keeps its room, for another try."""
+        text.cached = cached
+
+    def checked_source(self, source: Any) -> Any:
+        """The input of the model's encoder, from what the user gave."""
+        if source is not None:
+            raise InputError("this model has no encoder, so it takes no source")
+
+    def has_room_for(self, source: Any) -> bool:
+        """For a checked source, with as much again to spare for the texts."""
+        return True
+
+    def encoded(self, source: Any) -> Any:
+        """For `Text.source`, from a checked source. It takes the lock itself."""
+        return None
 
     def reserve(self, text: Text) -> None:
         """Makes room for all its tokens, or raises `FullError`."""

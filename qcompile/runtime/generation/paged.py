@@ -6,7 +6,7 @@ import math
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -20,25 +20,33 @@ from qcompile.runtime.memory import Array
 from qcompile.runtime.model import CompiledModel
 
 _ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
-# Of the texts that are kept only for their starts: the most, and their tokens in `max_length`s.
-_MOST_IDLE, _IDLE_LENGTHS = 64, 4
+_IDLE_LENGTHS = 4  # the tokens of the texts that are kept only for their starts, in `max_length`s
 
 
 class PagedCache(Cache):
+    most_idle = 64
+
     def __init__(self, step: CompiledModel) -> None:
         super().__init__(step)
-        pools: list[Any] = [step.entry.signature.inputs[at] for at, _ in self.decoding.state]
-        self._pool = Pool([math.prod(x.shape[1:]) * _ELEMENT_BYTES[x.dtype] for x in pools])
+        self._state = [step.entry.signature.inputs[at] for at, _ in self.decoding.state]
+        self._pool = self._new_pool(self._state[: len(self._state) - self.decoding.recurrent])
+        # In the order of the step's inputs. It only reads the first few of their buffers.
+        self._state_pools, self._read_pools = [self._pool], 0
         self.most_rows = self.decoding.piece
         self.budget = usable_bytes() // 2
         self._idle = deque[Text]()  # the oldest first
         self._retired = deque[Text]()
         self._addresses: list[int] = []
+        self._sizes: list[int] = []  # the capacity of each buffer
         self._run: Callable[[Sequence[int], Sequence[int], int], None] | None = None
+
+    @staticmethod
+    def _new_pool(inputs: Sequence[Any]) -> Pool:
+        return Pool([math.prod(x.shape[1:]) * _ELEMENT_BYTES[x.dtype] for x in inputs])
 
     @property
     def used_bytes(self) -> int:
-        return self._pool.used * self._pool.block_bytes
+        return sum(x.used * x.block_bytes for x in self._state_pools)
 
     def _blocks(self, tokens: int) -> int:
         return -(-tokens // self.decoding.block)
@@ -61,10 +69,8 @@ class PagedCache(Cache):
         best, count, is_long = None, 0, self.is_long(len(tokens))
         for other in (*others, *self._idle):
             most = min(other.cached, len(tokens) - 1)  # the last token must still give its logits
-            if (
-                other.is_long == is_long
-                and (same := _common(tokens, other.tokens, count, most)) > count
-            ):
+            same = _common(tokens, other.tokens, count, most) if other.is_long == is_long else 0
+            if self._reusable(other, same) > count:
                 best, count = other, same
         if best is None:
             return Text(tokens)
@@ -73,8 +79,13 @@ class PagedCache(Cache):
             self._idle.append(best)
         return self._sharing(tokens, best, count)
 
+    def _reusable(self, other: Text, count: int) -> int:
+        """How many of the tokens that it has in common with a new text."""
+        return count
+
     def retire(self, text: Text) -> None:
-        self._retired.append(text)
+        if self.most_idle:
+            self._retired.append(text)
 
     def _tidy(self) -> None:
         while self._retired:
@@ -87,7 +98,7 @@ class PagedCache(Cache):
             ]
             self._idle = deque([*longer, text])
         most = _IDLE_LENGTHS * self._blocks(self.decoding.max_length)
-        while len(self._idle) > _MOST_IDLE or sum(len(x.memory) for x in self._idle) > most:
+        while len(self._idle) > self.most_idle or sum(len(x.memory) for x in self._idle) > most:
             self.forget(self._idle.popleft(), 0)
 
     def reserve(self, text: Text) -> None:
@@ -95,29 +106,35 @@ class PagedCache(Cache):
         blocks, (whole, rest) = text.memory, divmod(text.cached, self.decoding.block)
         more = self._blocks(len(text.tokens)) - len(blocks)
         if more > 0 or (rest and blocks[whole].is_shared):
-            self._make_room(more + bool(rest and blocks[whole].is_shared), text)
+            count = more + bool(rest and blocks[whole].is_shared)
+            self._make_room(count * self._pool.block_bytes, text)
             if rest and blocks[whole].is_shared:
                 blocks[whole] = self._pool.copy_of(blocks[whole])
             blocks.extend(self._pool.take() for _ in range(more))
 
-    def _make_room(self, count: int, text: Text) -> None:
-        needed = count * self._pool.block_bytes
+    def _make_room(self, needed: int, taker: Text | str) -> None:
         if self.used_bytes + needed > self.budget:
             self._tidy()
         while self.used_bytes + needed > self.budget:
             if not self._idle:
+                if isinstance(taker, Text):
+                    taker = f"a text of {len(taker.tokens):,} tokens"
                 raise FullError(
-                    f"a text of {len(text.tokens):,} tokens needs {needed:,} more bytes of cache, "
+                    f"{taker} needs {needed:,} more bytes of cache, "
                     f"but {self.used_bytes:,} are in use, and cache_budget is {self.budget:,}"
                 )
             self.forget(self._idle.popleft(), 0)
 
     def compute(self, parts: Sequence[Part]) -> Array:
         logits = np.empty((sum(x.rows for x in parts), self.logit_count), np.float32)
-        if (addresses := self._pool.addresses) != self._addresses:
+        addresses, self._sizes = [], []
+        for pool in self._state_pools:
+            addresses += (own := pool.addresses)
+            self._sizes += [pool.capacity] * len(own)
+        if addresses != self._addresses:
             runner = self.step.runner
             assert isinstance(runner, CpuRunner)
-            self._run, self._addresses = runner.stepping(addresses), addresses
+            self._run, self._addresses = runner.stepping(addresses[self._read_pools :]), addresses
         done = 0
         for piece in _pieces(parts, self.decoding.piece):
             self._step(piece, NumpyTensors.address(logits) + done * logits.strides[0])
@@ -135,13 +152,23 @@ class PagedCache(Cache):
             own = [block.number for block in text.memory[:pages]]
             table += own + own[:1] * (pages - len(own))
             wanted += range(len(tokens) - rows, len(tokens))
-        words = array("q", tokens + positions + owners + table + wanted)
-        starts = accumulate((8 * len(x) for x in inputs[:-1]), initial=words.buffer_info()[0])
-        sizes = [*[len(tokens)] * 3, len(parts), pages, len(wanted)]
+        more, more_sizes = self._more_inputs(parts)
+        words = array("q", list(chain(*inputs, *more)))
+        lengths = (8 * len(x) for x in (*inputs, *more)[:-1])
+        starts = [*accumulate(lengths, initial=words.buffer_info()[0])]
+        sizes = [*[len(tokens)] * 3, len(parts), pages, len(wanted), *more_sizes, *self._sizes]
         assert self._run is not None
-        self._run(sizes + [self._pool.capacity] * len(self._addresses), list(starts), logits)
+        self._begin(parts)
+        self._run(sizes, starts + self._addresses[: self._read_pools], logits)
         for text, stop, _ in parts:
             text.cached = stop
+
+    def _more_inputs(self, parts: Sequence[Part]) -> tuple[list[list[int]], list[int]]:
+        """Those that come before the pools, and their sizes."""
+        return [], []
+
+    def _begin(self, parts: Sequence[Part]) -> None:
+        """Just before the step runs."""
 
 
 def _common(a: list[int], b: list[int], least: int, most: int) -> int:

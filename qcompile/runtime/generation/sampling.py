@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qcompile.errors import Error
+from qcompile.errors import Error, InputError
 from qcompile.runtime.generation.settings import Settings
 from qcompile.runtime.memory import Array
 
@@ -14,11 +14,16 @@ from qcompile.runtime.memory import Array
 class Sampler:
     def __init__(self, settings: Settings, prompt_length: int = 0) -> None:
         self._settings, self._first_end = settings, prompt_length + settings.min_new_tokens
+        self._prompt_length = prompt_length
         self._random = np.random.default_rng(settings.seed) if settings.temperature else None
 
     def __call__(self, logits: Array, text: Sequence[int] = ()) -> int:
         """`text` is every token so far. The logits are changed in place."""
         settings = self._settings
+        if len(text) == 1 and (forced := settings.forced_bos_token_id) is not None:
+            if forced >= len(logits):
+                raise InputError(f"forced_bos_token_id is {forced}, which is no token")
+            return forced
         if (penalty := settings.repetition_penalty) != 1:
             seen = logits[earlier := np.array(text, np.int64)]
             logits[earlier] = np.where(seen < 0, seen * penalty, seen / penalty)
@@ -46,6 +51,7 @@ class Sampler:
     def _banned(self, text: Sequence[int]) -> list[int]:
         settings, size = self._settings, self._settings.no_repeat_ngram_size
         banned = [*settings.suppress_tokens, *settings.eos_token_id * (len(text) < self._first_end)]
+        banned += settings.begin_suppress_tokens * (len(text) == self._prompt_length)
         if 0 < size <= len(text):
             runs = np.lib.stride_tricks.sliding_window_view(np.array(text), size)
             banned += runs[(runs[:, :-1] == runs[-1, 1:]).all(1), -1].tolist()

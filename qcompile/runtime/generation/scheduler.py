@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Any
 
 from qcompile.host.locks import PerProcess
 from qcompile.runtime.generation.caches import Cache, FullError, Part, Text
@@ -45,11 +46,12 @@ class Scheduler:
     def __init__(self, cache: Cache) -> None:
         self._cache, self._queue = cache, PerProcess(_Queue)
 
-    def start(self, tokens: list[int], others: Sequence[Text] = ()) -> Job:
+    def start(self, tokens: list[int], source: Any, others: Sequence[Text] = ()) -> Job:
+        """`source` is from `encoded`."""
         running = self._queue().running
         with self._cache.lock():
             job = Job(self._cache.started(tokens, [*others, *(x.text for x in list(running))]))
-            running[job] = None
+            job.text.source, running[job] = source, None
         return job
 
     def finish(self, job: Job) -> None:
@@ -121,7 +123,7 @@ class Scheduler:
             rows = iter(self._cache.compute(list(parts.values())))
         except Exception as error:
             for (job, part), cached in zip(parts.items(), before, strict=True):
-                job.text.cached = cached
+                self._cache.rewind(job.text, cached)
                 if len(parts) == 1:
                     job.outcome = error
                 else:  # to find whose error it is

@@ -19,7 +19,7 @@ _NEUTRAL = {
     **dict.fromkeys(["num_beams", "num_return_sequences", "typical_p", "length_penalty"], 1),
     **dict.fromkeys(["return_dict_in_generate", "output_scores", "early_stopping"], 0),
     **dict.fromkeys(["streamer", "stopping_criteria", "logits_processor", "stop_strings"]),
-    **dict.fromkeys(["bad_words_ids", "sequence_bias", "forced_bos_token_id"]),
+    **dict.fromkeys(["bad_words_ids", "sequence_bias"]),
 }
 
 
@@ -29,6 +29,8 @@ class Settings:
     min_new_tokens: int = 0
     eos_token_id: tuple[int, ...] = ()
     suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()  # as the first new token
+    forced_bos_token_id: int | None = None  # after a text of one token
     repetition_penalty: float = 1.0
     no_repeat_ngram_size: int = 0
     temperature: float = 0.0  # greedy
@@ -40,7 +42,12 @@ class Settings:
 
 _NAMES = tuple(x.name for x in fields(Settings))
 # A decoder takes these from its model's generation_config.
-MODEL_DEFAULTS = ("eos_token_id", "suppress_tokens", "repetition_penalty", *_SAMPLING)
+_TOKEN_LISTS = "eos_token_id", "suppress_tokens", "begin_suppress_tokens"
+MODEL_DEFAULTS = (
+    *_TOKEN_LISTS,
+    *("forced_bos_token_id", "repetition_penalty", "no_repeat_ngram_size"),
+    *_SAMPLING,
+)
 _ACCEPTED = (*_NAMES, "do_sample", "max_length", "min_length")
 
 
@@ -100,7 +107,7 @@ def _has_effect(name: str, value: Any) -> bool:
 
 
 def _checked(name: str, value: Any) -> Any:
-    if name in ("eos_token_id", "suppress_tokens"):
+    if name in _TOKEN_LISTS:
         listed = value.tolist() if hasattr(value, "tolist") else value
         tokens = tuple(listed) if hasattr(listed, "__iter__") else (listed,)
         if not all(isinstance(x, Integral) for x in tokens):

@@ -194,7 +194,7 @@ def test_an_encoder(tmp_path):
     compiled = qcompile.compile(model, (tokens,))
     assert sum("4-bit weights" in x.schedule for x in compiled.report.kernels) == 7
     assert decibels(compiled(tokens).logits, oracle(tokens).logits.detach()) > 90
-    with pytest.raises(qcompile.InputError, match="causal language model"):
+    with pytest.raises(qcompile.InputError, match="that can generate"):
         qcompile.compile_decoder(tmp_path)
 
 

@@ -244,8 +244,8 @@ def test_an_inconsistent_file_is_named_with_the_cause(keys, tensors, error, word
 
 
 def test_other_files(tmp_path):
-    writing.write(tmp_path / "m.gguf", "mamba", {}, {})
-    with pytest.raises(qcompile.UnsupportedError, match="architecture, 'mamba'"):
+    writing.write(tmp_path / "m.gguf", "rwkv7", {}, {})
+    with pytest.raises(qcompile.UnsupportedError, match="architecture, 'rwkv7'"):
         qcompile.from_pretrained(tmp_path / "m.gguf")
     (tmp_path / "m.gguf").write_text("<!DOCTYPE html>")
     with pytest.raises(qcompile.InputError, match="not a GGUF file: it is a web page"):

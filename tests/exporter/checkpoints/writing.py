@@ -106,11 +106,15 @@ def tensors_of(model, architecture, quantizes=True):
     return found
 
 
+def add_key(file, key, value):
+    kinds = {int: file.add_uint32, float: file.add_float32, str: file.add_string}
+    (kinds | {bool: file.add_bool, list: file.add_array})[type(value)](key, value)
+
+
 def write(path, architecture, keys, tensors, template=TEMPLATE, vocabulary=None, **options):
     file = gguf.GGUFWriter(path, architecture, **options)
     for key, value in keys.items():
-        add = {int: file.add_uint32, float: file.add_float32, str: file.add_string}[type(value)]
-        add(f"{architecture}.{key}", value)
+        add_key(file, f"{architecture}.{key}", value)
     padding = (vocabulary or SIZES["vocab_size"]) - len(WORDS)
     words = WORDS + [f"[PAD{at}]" for at in range(padding)]
     file.add_tokenizer_model("gpt2")

@@ -226,7 +226,7 @@ def test_a_bad_call_changes_nothing(llama, call, error, cause):
 
 @pytest.mark.slow
 def test_what_is_no_decoder_is_refused():
-    with pytest.raises(qcompile.InputError, match="causal language model"):
+    with pytest.raises(qcompile.InputError, match="that can generate"):
         qcompile.compile_decoder(torch.nn.Linear(2, 2))
     with pytest.raises(qcompile.InputError, match="from 1 to 1,024"):
         qcompile.compile_decoder(language_model("gpt2"), 2048)

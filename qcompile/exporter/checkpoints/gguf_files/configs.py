@@ -34,6 +34,11 @@ class Header:
         return any(f"blk.0.{x}.bias" in self.tensors for x in layers)
 
     @property
+    def layers(self) -> int:
+        """Without the last blocks, which only guess further tokens ahead."""
+        return int(self["block_count"] - self.get("nextn_predict_layers", 0))
+
+    @property
     def head_size(self) -> int:
         usual = self["embedding_length"] // self["attention.head_count"]
         return self.get("attention.key_length", usual)
@@ -46,7 +51,7 @@ def _rotary(header: Header, base: float) -> Settings:
     gain = header.get("rope.scaling.attn_factor", 1.0)
     found = {"rope_type": "default", "rope_theta": base}
     if (turned := header.get("rope.dimension_count", header.head_size)) != header.head_size:
-        if not header.architecture.startswith("phi3"):
+        if not header.architecture.startswith(("phi3", "qwen35")):
             raise UnsupportedError(f"it rotates {turned} of a head's {header.head_size} elements")
         found["partial_rotary_factor"] = turned / header.head_size
     stretched = {"original_max_position_embeddings": length, "attention_factor": gain}
@@ -66,25 +71,32 @@ def _rotary(header: Header, base: float) -> Settings:
 
 
 def _common(header: Header) -> Settings:
-    heads, tensors = header["attention.head_count"], header.tensors
-    if header.get("attention.causal") is False:
-        raise UnsupportedError("its attention is not causal")
+    tensors = header.tensors
     if not 0 < header["block_count"] <= len(tensors):
         raise InputError(f"it states {header['block_count']:,} blocks, with {len(tensors)} tensors")
     return {
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "hidden_size": header["embedding_length"],
-        "intermediate_size": header["feed_forward_length"],
-        "num_hidden_layers": header["block_count"],
+        "num_hidden_layers": header.layers,
+        "tie_word_embeddings": "output.weight" not in tensors,
+        **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"]),
+    }
+
+
+def _attention(header: Header) -> Settings:
+    heads = header["attention.head_count"]
+    if header.get("attention.causal") is False:
+        raise UnsupportedError("its attention is not causal")
+    width = header.get("expert_feed_forward_length") if header.architecture == "qwen35moe" else None
+    return {
+        "intermediate_size": width or header["feed_forward_length"],
         "num_attention_heads": heads,
         "num_key_value_heads": header.get("attention.head_count_kv", heads),
         "head_dim": header.head_size,
         "max_position_embeddings": header["context_length"],
         "rms_norm_eps": header["attention.layer_norm_rms_epsilon"],
         "rope_parameters": _rotary(header, header.get("rope.freq_base", 10000.0)),
-        "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": header.has("attn_q", "attn_k", "attn_v", "attn_qkv", "attn_output"),
-        **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"]),
     }
 
 
@@ -163,6 +175,59 @@ def _phi_experts(header: Header) -> Settings:
     }
 
 
+def _qwen35(header: Header) -> Settings:
+    period = header.get("full_attention_interval", 4)
+    usual = [(at + 1) % period for at in range(header.layers)]
+    recurrent = header.get("attention.recurrent_layers", usual)[: header.layers]
+    found = _qwen_experts(header) if header.architecture == "qwen35moe" else {}
+    return found | {
+        "model_type": "qwen3_5_moe_text" if found else "qwen3_5_text",
+        "layer_types": [f"{'linear' if x else 'full'}_attention" for x in recurrent],
+        "partial_rotary_factor": header.get("rope.dimension_count", header.head_size)
+        / header.head_size,
+        "linear_conv_kernel_dim": header["ssm.conv_kernel"],
+        "linear_key_head_dim": header["ssm.state_size"],
+        "linear_value_head_dim": header["ssm.inner_size"] // header["ssm.time_step_rank"],
+        "linear_num_key_heads": header["ssm.group_count"],
+        "linear_num_value_heads": header["ssm.time_step_rank"],
+    }
+
+
+def _lfm2(header: Header) -> Settings:
+    if header.get("attention.sliding_window"):
+        raise UnsupportedError("its attention has a sliding window")
+    groups = header["attention.head_count_kv"]  # 0 for a convolution
+    groups = groups if isinstance(groups, list) else [groups] * header.layers
+    return {
+        "model_type": "lfm2",
+        "layer_types": ["full_attention" if x else "conv" for x in groups],
+        "num_key_value_heads": max(*groups, 1),
+        "conv_L_cache": header["shortconv.l_cache"],
+        "norm_eps": header["attention.layer_norm_rms_epsilon"],
+        "block_auto_adjust_ff_dim": False,
+    }
+
+
+def _mamba(header: Header) -> Settings:
+    found = {
+        "expand": header["ssm.inner_size"] // header["embedding_length"],
+        "state_size": header["ssm.state_size"],
+        "conv_kernel": header["ssm.conv_kernel"],
+        "layer_norm_epsilon": (epsilon := header["attention.layer_norm_rms_epsilon"]),
+    }
+    rank = header["ssm.time_step_rank"]
+    if header.architecture == "mamba2":
+        heads = {"num_heads": rank, "head_dim": header["ssm.inner_size"] // rank}
+        return found | heads | {"model_type": "mamba2", "n_groups": header["ssm.group_count"]}
+    if header.get("ssm.dt_b_c_rms"):
+        return found | {
+            "model_type": "falcon_mamba",
+            "time_step_rank": rank,
+            "mixer_rms_eps": epsilon,
+        }
+    return found | {"model_type": "mamba", "time_step_rank": rank}
+
+
 ARCHITECTURES: dict[str, Callable[[Header], Settings]] = {
     "llama": _llama,
     "qwen2": lambda _: {"model_type": "qwen2"},
@@ -173,6 +238,11 @@ ARCHITECTURES: dict[str, Callable[[Header], Settings]] = {
     "gemma3": _gemma3,
     "phi3": _phi3,
     "phimoe": _phi_experts,
+    "qwen35": _qwen35,
+    "qwen35moe": _qwen35,
+    "lfm2": _lfm2,
+    "mamba": _mamba,
+    "mamba2": _mamba,
 }
 
 
@@ -182,4 +252,5 @@ def settings_of(header: Header) -> Settings:
             f"its architecture, {header.architecture!r}, is not supported; these are: "
             + ", ".join(ARCHITECTURES)
         )
-    return _common(header) | ARCHITECTURES[header.architecture](header)
+    own = ARCHITECTURES[header.architecture]
+    return _common(header) | ({} if own is _mamba else _attention(header)) | own(header)

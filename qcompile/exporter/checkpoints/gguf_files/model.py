@@ -10,10 +10,10 @@ import gguf
 import torch
 import transformers
 
-from qcompile.errors import InputError
+from qcompile.errors import InputError, UnsupportedError
 from qcompile.exporter.checkpoints import assembly
 from qcompile.exporter.checkpoints.blame import reading
-from qcompile.exporter.checkpoints.gguf_files import configs, vocabulary
+from qcompile.exporter.checkpoints.gguf_files import configs, recurrent, vocabulary
 from qcompile.exporter.checkpoints.gguf_files.files import Stored, contents
 from qcompile.exporter.checkpoints.sources import Checkpoint
 from qcompile.exporter.checkpoints.weights.tensor import PackedWeight
@@ -35,6 +35,8 @@ class _Tensors:
         self._architecture, self._config = header.architecture, config
         self._stored = header.tensors
         self.unused = set(header.tensors) - {*configs.ROTARY_FACTORS.values()}
+        ahead = tuple(f"blk.{at}." for at in range(header.layers, header["block_count"]))
+        self.unused -= {x for x in self.unused if x.startswith(ahead)}
         self._names = gguf.get_tensor_name_map(
             _ARCHITECTURES[header.architecture], config.num_hidden_layers
         )
@@ -53,19 +55,32 @@ class _Tensors:
         layer, _, role = (
             key.rpartition(".") if key.endswith((".weight", ".bias")) else (key, 0, "weight")
         )
+        if layer.endswith(".dt_bias"):
+            layer, role = layer.replace("dt_bias", "dt_proj"), "bias"
         if found := re.fullmatch(r".*\.(\d+)\.mlp\.experts\.gate_up_proj", layer):
             layer = f"blk.{found[1]}.ffn_gate_up_exps"  # gguf knows it only for later architectures
         name = f"{self._names.get_name(layer) or layer}.{role}"
         block, _, kind = name.removesuffix(f".{role}").rpartition(".")
-        if name in self._stored:
+        merged = next((x for x, parts in recurrent.MERGED.items() if kind in parts), None)
+        if kind in ("ssm_a", "ssm_d"):
+            x = self.read(f"{block}.{kind}", *shape)
+        elif kind == "ssm_norm" and self._architecture == "mamba2":
+            x = self.read(name, self._config.n_groups, shape[0] // self._config.n_groups).flatten()
+        elif name in self._stored:
             x = self.read(name, *shape)
+        elif merged and (whole := f"{block}.{merged}.{role}") in self._stored:
+            sizes = recurrent.merged_rows(merged, self._config)
+            x = self._rows(whole, sizes, recurrent.MERGED[merged].index(kind), shape)
         elif kind == "ffn_gate_up_exps":
             half = shape[0], shape[1] // 2, shape[2]
             x = torch.cat(
                 [self.read(f"{block}.ffn_{x}_exps.{role}", *half) for x in ("gate", "up")], 1
             )
         elif kind in ("attn_q", "attn_k", "attn_v") and f"{block}.attn_qkv.{role}" in self._stored:
-            x = self._of_three(f"{block}.attn_qkv.{role}", "qkv".index(kind[-1]), shape)
+            heads = self._config.num_attention_heads, *[self._config.num_key_value_heads] * 2
+            sizes = [count * self._config.head_dim for count in heads]
+            sizes[0] *= 1 + self._architecture.startswith("qwen35")  # each query has a gate
+            x = self._rows(f"{block}.attn_qkv.{role}", sizes, "qkv".index(kind[-1]), shape)
         else:
             x = torch.zeros(shape) if role == "bias" else self.read(name, *shape)
         if self._architecture == "llama" and kind in ("attn_q", "attn_k"):
@@ -74,19 +89,19 @@ class _Tensors:
             return _with_rows(
                 x, lambda rows: rows.unflatten(0, pairs).transpose(1, 2).flatten(0, 2)
             )
-        is_raised = self._architecture.startswith("gemma") and kind.endswith("norm")
-        return x.float() - 1 if is_raised else x
+        is_norm = kind.endswith("norm") and kind != "ssm_norm"
+        is_raised = is_norm and self._architecture.startswith(("gemma", "qwen35"))
+        return x.float() - 1 if is_raised else recurrent.restored(x, kind, self._config)
 
-    def _of_three(self, name: str, which: int, shape: torch.Size) -> torch.Tensor:
-        config = self._config
-        heads = config.num_attention_heads, *[config.num_key_value_heads] * 2
-        sizes = [count * config.head_dim for count in heads]
+    def _rows(self, name: str, sizes: list[int], which: int, shape: torch.Size) -> torch.Tensor:
         whole = self.read(name, sum(sizes), *shape[1:])
         return _with_rows(whole, lambda rows: rows.split(sizes)[which].clone())
 
 
 def load(checkpoint: Checkpoint, activations: str | None) -> assembly.Loaded:
     keys, stored = contents(checkpoint.files)
+    if any(x.startswith("prism.hadamard.") for x in keys):
+        raise UnsupportedError("its weights are turned by a Hadamard matrix")
     header = configs.Header(keys, stored)
     config = transformers.AutoConfig.for_model(**configs.settings_of(header))
     outline = assembly.outline(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config)

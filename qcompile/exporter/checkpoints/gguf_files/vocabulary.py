@@ -17,7 +17,7 @@ _END_WORDS = (
 # These take digits one at a time.
 _SINGLE_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
 # These take a word that is a token whole, even if no merges lead to it.
-_WHOLE_WORDS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken")
+_WHOLE_WORDS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken", "lfm2")
 _SPACE = "\u2581"
 
 

@@ -26,6 +26,12 @@ from qcompile.torch_private import (
 # Parts that say how to prepare the data. Each is one row: the order in which the terms are stored,
 # and a fixed scale and zero point to round by.
 FOR_DATA = ("order", "data_scale", "data_zero")
+_MATMULS = (
+    torch.matmul,
+    torch.Tensor.matmul,
+    torch.Tensor.__matmul__,
+    torch.ops.aten.matmul.default,
+)
 _GROUPED = ("_grouped_mm", "grouped", "grouped_mm_fallback")
 # With the position of the data. The weights come next.
 _PRODUCTS = {"mm": 0, "addmm": 1, "matmul": 0, **dict.fromkeys(_GROUPED, 0)}
@@ -103,6 +109,8 @@ class PackedWeight(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_subclass_functions():
+            if func in _MATMULS and _is_left_layer(*args):
+                return _linear(args[1].mT, args[0]).mT
             return (_linear if func is F.linear else func)(*args, **kwargs or {})
 
     @classmethod
@@ -127,6 +135,13 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torc
     rows = input.reshape(-1, input.shape[-1])
     sums = torch.mm(rows, weight.t()) if bias is None else torch.addmm(bias, rows, weight.t())
     return sums.reshape(*input.shape[:-1], sums.shape[1])
+
+
+def _is_left_layer(weights: torch.Tensor, data: Any = None) -> bool:
+    """As Mamba multiplies its steps."""
+    is_packed = isinstance(weights, PackedWeight) and not weights.recipe.is_turned
+    is_plain = isinstance(data, torch.Tensor) and not isinstance(data, PackedWeight)
+    return is_packed and is_plain and weights.dim() == 2 <= data.dim()
 
 
 def _is_layer(data: torch.Tensor, weights: torch.Tensor) -> bool:

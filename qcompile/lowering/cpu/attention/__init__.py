@@ -47,7 +47,8 @@ def stored_operands(model: Graph) -> set[Node]:
     nodes = [node for node in model.all_nodes() if isinstance(node.op, ops.Attention)]
     found = {without_reshapes(read_through(x)[-1]) for node in nodes for x in node.inputs[:3]}
     # New keys are scattered one element at a time, so they are first computed in vectors.
-    keys = (x.inputs[1].inputs[1] for x in nodes if isinstance(x.op, ops.PagedAttention))
+    pools = (x.inputs[1] for x in nodes if isinstance(x.op, ops.PagedAttention))
+    keys = (x.inputs[1] for x in pools if isinstance(x.op, ops.Write))
     found |= set(map(_before_moves, keys))
     return {x for x in found if not is_given(x)}
 

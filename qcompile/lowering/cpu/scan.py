@@ -1,0 +1,144 @@
+"""Linear attention over the rows of a step. A tile of the state stays in cache for all of them.
+
+Vectors run across a tile's lanes, so every sum is a plain run of steps. A row's bits then depend
+neither on the other sequences nor on where a call begins.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from qcompile.ir import ops
+from qcompile.ir.arithmetic import flat_index
+from qcompile.ir.graph import Graph, Node
+from qcompile.ir.types import F32
+from qcompile.ir.views import without_reshapes
+from qcompile.lowering.backend import KernelBuilder
+from qcompile.lowering.codegen.memory import Variable
+from qcompile.lowering.codegen.values import Value
+from qcompile.lowering.cpu.emitter import CpuEmitter
+from qcompile.lowering.cpu.isa.record import InstructionSet
+from qcompile.lowering.cpu.pieces import piece_count
+from qcompile.lowering.loops.scalar import Scalar
+from qcompile.lowering.planning.fusion import is_given
+from qcompile.lowering.planning.kernel import Launch
+
+_FLOAT = F32.itemsize
+_MOST_VECTORS = 4
+_TERMS_PER_PIECE = 1 << 13
+
+
+def stored_for_scans(model: Graph) -> set[Node]:
+    """What is read one element at a time is first computed in vectors."""
+    scans = (x for x in model.nodes if isinstance(x.op, ops.SharedScan))
+    operands = (x for scan in scans for x in scan.inputs[:-5] if x.shape[5:] == (1,))
+    return {x for x in map(without_reshapes, operands) if not is_given(x)}
+
+
+class _Scan:
+    def __init__(self, isa: InstructionSet, builder: KernelBuilder, node: Node) -> None:
+        self._emitter, expander = CpuEmitter(isa), builder.expander
+        self._code, self._function = self._emitter.code, self._emitter.function
+        self._result, self._states = builder.kernel.results
+        self._pool, *by_sequence = node.inputs[-5:]
+        rows = self._result.shape[0]
+        shape = (rows, *ops.Scan.state_shape(node.inputs[1].shape, self._result.shape))
+        loops = list(map(expander.loop, shape))
+        self._row, *self._tile, self._term, self._lane = loops
+        at = tuple(0 if x.extent == 1 else x.value for x in loops)
+        self._query, self._key, self._value, self._decay, *self._strength = (
+            expander.read(x, at) for x in node.inputs[:-5]
+        )
+        self._sequence = expander.loop(self._states.shape[0])
+        self._facts = [expander.read(x, (self._sequence.value,)) for x in by_sequence]
+        self._written = flat_index((*at[:4], 0, at[5]), self._result.shape) * _FLOAT
+        self._within = flat_index(at[1:], shape[1:]) * _FLOAT
+        self._terms, self._width = (int(str(x)) for x in shape[4:])
+        self._lanes = min(isa.floats.n, self._width)
+        self._zero = self._code.constant(0, F32).spread(self._lanes)
+
+    def launch(self) -> Launch:
+        code, emitter = self._code, self._emitter
+        run = min(self._width, _MOST_VECTORS * self._lanes)
+        with emitter.shared_out([*self._tile, self._sequence]), emitter.guarded():
+            slot, first, stop, is_new = map(emitter.value, self._facts)
+            code.either(is_new, partial(self._begin, None), partial(self._begin, slot))
+            with (
+                code.loop(stop - first, first) as row,
+                emitter.at(self._row, row),
+                emitter.guarded(),
+                code.loop(self._width // run, step=run) as start,
+            ):
+                self._step([start + x for x in range(0, run, self._lanes)])
+        work = self._result.type.size * self._terms
+        return self._function.launch(piece_count(work, _TERMS_PER_PIECE), work)
+
+    def _place(self) -> Value:
+        start = self._sequence.value * self._states.shape[1] * _FLOAT
+        return self._emitter.index_value(start + self._within)
+
+    def _begin(self, slot: Value | None) -> None:
+        code, emitter, state = self._code, self._emitter, self._zero
+        with (
+            emitter.guarded(),
+            code.loop(self._terms) as term,
+            emitter.at(self._term, term),
+            code.loop(self._width // self._lanes, step=self._lanes) as lane,
+            emitter.at(self._lane, lane),
+        ):
+            if slot is not None:
+                place = slot * emitter.index(self._pool.shape[1] * _FLOAT)
+                pool = self._function.memory(self._pool)
+                state = pool.load(place + emitter.index(self._within), F32, self._lanes)
+            self._function.memory(self._states).store(self._place(), state)
+
+    def _each(self, starts: list[Value]) -> Iterator[int]:
+        for at, start in enumerate(starts):
+            with self._emitter.at(self._lane, start, self._lanes):
+                yield at
+
+    def _vector(self, scalar: Scalar) -> Value:
+        return self._emitter.value(scalar).spread(self._lanes)
+
+    def _sums(
+        self, starts: list[Value], factors: Callable[[int], tuple[Value, Value]]
+    ) -> list[Value]:
+        """Over the terms. Even and odd ones have sums of their own, which hides their latency."""
+        code, chains = self._code, 2 - self._terms % 2
+        sums = [[Variable(code, self._zero) for _ in starts] for _ in range(chains)]
+        with code.loop(code.opaque(self._terms // chains), step=chains) as term:
+            for offset, chain in enumerate(sums):
+                with self._emitter.at(self._term, term + offset):
+                    for at in self._each(starts):
+                        a, b = factors(at)
+                        chain[at].set(a.call("llvm.fmuladd", b, chain[at].get()))
+        return [
+            sum((x.get() for x in rest), first.get()) for first, *rest in zip(*sums, strict=True)
+        ]
+
+    def _step(self, starts: list[Value]) -> None:
+        emitter, states = self._emitter, self._function.memory(self._states)
+
+        def recalled(_: int) -> tuple[Value, Value]:
+            factor = (emitter.value(self._key) * emitter.value(self._decay)).unfused()
+            return factor.spread(self._lanes), states.load(self._place(), F32, self._lanes)
+
+        added = [self._vector(self._value) for _ in self._each(starts)]
+        for strength in self._strength:
+            known = self._sums(starts, recalled)
+            added = [(added[at] - known[at]) * self._vector(strength) for at in self._each(starts)]
+
+        def updated(at: int) -> tuple[Value, Value]:
+            kept = states.load(place := self._place(), F32, self._lanes) * self._vector(self._decay)
+            state = self._vector(self._key).call("llvm.fmuladd", added[at], kept.unfused())
+            states.store(place, state)
+            return self._vector(self._query), state
+
+        results = self._sums(starts, updated)
+        for at in self._each(starts):
+            self._function.memory(self._result).store(emitter.index(self._written), results[at])
+
+
+def lower_scan(isa: InstructionSet, builder: KernelBuilder, node: Node) -> None:
+    builder.add(_Scan(isa, builder, node).launch(), "scan in tiles of state")
