@@ -42,7 +42,7 @@ def random_model(kind: str, **settings: Any) -> Any:
 
 MODELS = {
     "135M": smollm,
-    # Random weights, in the layers of Llama 3.2 1B, Qwen3.5 0.8B, LFM2 350M, and Mamba and Mamba 2 at 130M.
+    # Random weights, in the layers of Llama 3.2 1B, Qwen3.5 0.8B, LFM2 350M and Mamba 130M.
     "1.1B": partial(
         random_model,
         "llama",

@@ -58,7 +58,8 @@ class Context:
 
     def step(self, past: int, texts: Sequence[Sequence[int]], *, all_logits: bool = False) -> None:
         """Each sequence keeps `past` tokens, and adds its text."""
-        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._handle), -1, past, -1)
+        for which in range(len(texts)):
+            llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._handle), which, past, -1)
         batch, count = self._batch, len(texts[0])
         batch.n_tokens = len(texts) * count
         for row, (which, at) in enumerate(np.ndindex(len(texts), count)):

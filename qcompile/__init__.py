@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     from qcompile.pretrained import compile_decoder, from_pretrained
     from qcompile.runtime.calls.tensors import QuantizedArray
     from qcompile.runtime.loading import load
+    from qcompile.session.bindings import IOBinding
     from qcompile.session.session import InferenceSession
     from qcompile.validation.check import validate
 
 __all__ = [
     "ArtifactError",
     "Error",
+    "IOBinding",
     "InferenceSession",
     "InputError",
     "QuantizedArray",
@@ -33,6 +35,7 @@ __all__ = [
     "validate",
 ]
 _LAZY = {
+    "IOBinding": "qcompile.session.bindings",
     "InferenceSession": "qcompile.session.session",
     "QuantizedArray": "qcompile.runtime.calls.tensors",
     "compile": "qcompile.api",

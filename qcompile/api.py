@@ -123,15 +123,13 @@ def capture(
 
 
 @collecting_seldom()
-def capture_decoder(
-    model: Any, max_length: int | None, target: Target, cache_dtype: str | None
+def decoder_entries(
+    step: Captured, target: Target, has_codes: bool, source_name: str = ""
 ) -> dict[str, Captured]:
-    """Its step, and any encoder. Sequences share the step, unless its target or form forbids."""
-    from qcompile.exporter.decoders import caches, capture
+    """From a traced step. Sequences share it, unless its target or its form rules that out."""
+    from qcompile.exporter.decoders import caches
     from qcompile.passes.sequences.step import shared_step
 
-    has_codes = cache_dtype == "int8"
-    step = capture.capture(model, max_length, None if has_codes else cache_dtype)
     decoding, why = step.signature.decoding, "the target is a GPU"
     assert decoding is not None
     if not target.is_cuda:
@@ -144,7 +142,7 @@ def capture_decoder(
         else:
             graphs = {MAIN: caches.with_pools(step, graph, names, recurrent)}
             if encoder:
-                graphs[ENCODER] = caches.as_encoder(step, encoder, model.main_input_name)
+                graphs[ENCODER] = caches.as_encoder(step, encoder, source_name)
             return graphs
     if has_codes:
         raise UnsupportedError(f"this decoder cannot have an int8 cache: {why}")

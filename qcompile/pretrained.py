@@ -13,12 +13,13 @@ from qcompile import cache
 from qcompile.errors import Error, InputError, has_compiler, needs_compiler
 from qcompile.host.garbage import collecting_seldom
 from qcompile.runtime.decoder import Decoder
-from qcompile.runtime.executable import MAIN
 from qcompile.runtime.generation import text
 from qcompile.runtime.model import CompiledModel
+from qcompile.signature import Decoding
 from qcompile.targets import Target, find_targets
 
 if TYPE_CHECKING:
+    from qcompile.exporter.captured import Captured
     from qcompile.exporter.checkpoints.sources import Checkpoint
 
 ACTIVATIONS = ("float", "int8")
@@ -55,9 +56,9 @@ def compile_decoder(
     activations: str | None = None,
     cache_dtype: str | None = None,
 ) -> Decoder:
-    """Compiles a causal language model, with a cache of its own.
+    """Compiles a model that generates tokens, with a cache of its own.
 
-    It is a model from transformers, or a checkpoint as `from_pretrained` takes it.
+    It is a model from transformers, a checkpoint as `from_pretrained` takes it, or an ONNX file.
     `max_length` is the most tokens that the cache holds: 2,048, unless the model takes fewer.
     The cache has the model's dtype unless you name one, and float16 for a GGUF file.
     """
@@ -75,7 +76,7 @@ def compile_decoder(
             )
         if activations is not None:
             raise InputError("activations is for a checkpoint; give it to from_pretrained")
-        return Decoder(_step(causal_lm, max_length, targets, cache_dtype))
+        return Decoder(_of_model(causal_lm, max_length, targets, cache_dtype))
 
 
 def _require_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
@@ -98,21 +99,60 @@ def needing_readers(what: str) -> Iterator[None]:
         ) from None
 
 
-def _step(
+def _of_model(
     model: Any,
     max_length: int | None,
     targets: Sequence[Target],
     cache_dtype: str | None,
     tokenizer: str | None = None,
 ) -> CompiledModel:
+    from qcompile import api
+    from qcompile.exporter.decoders.capture import capture
+
+    step = capture(api.with_plain_layers(model), max_length, _traced_dtype(cache_dtype))
+    return _built(step, targets, cache_dtype, tokenizer, model.main_input_name)
+
+
+def _of_onnx(
+    checkpoint: Checkpoint,
+    max_length: int | None,
+    targets: Sequence[Target],
+    cache_dtype: str | None,
+) -> tuple[CompiledModel, bool]:
+    """Also tells whether the checkpoint's files hold all of the model."""
+    from qcompile.exporter.checkpoints.onnx_folders import described
+    from qcompile.exporter.decoders import lengths, onnx_files
+    from qcompile.exporter.onnx.files import external_files, read_model
+
+    assert checkpoint.onnx is not None
+    model, (stated, defaults, tokenizer) = read_model(checkpoint.onnx), described(checkpoint)
+    data = {checkpoint.onnx.parent / name for name in external_files(model)}
+    length = lengths.chosen_length(max_length, stated, is_limit=True)
+    decoding = Decoding(length, 0, lengths.PIECE, defaults=defaults)
+    step = onnx_files.capture_decoder(model, checkpoint.onnx, decoding, _traced_dtype(cache_dtype))
+    stored = text.stored(tokenizer) if tokenizer else ""
+    return _built(step, targets, cache_dtype, stored), data <= set(checkpoint.files)
+
+
+def _traced_dtype(cache_dtype: str | None) -> str | None:
+    return None if cache_dtype == "int8" else cache_dtype
+
+
+def _built(
+    step: Captured,
+    targets: Sequence[Target],
+    cache_dtype: str | None,
+    tokenizer: str | None,
+    source_name: str = "",
+) -> CompiledModel:
     """With a `tokenizer`, even an empty one, the caller keeps the result in the disk cache."""
     from qcompile import api
 
-    graphs = api.capture_decoder(api.with_plain_layers(model), max_length, targets[0], cache_dtype)
-    step = graphs[MAIN]
     assert step.signature.decoding is not None
     decoding = replace(step.signature.decoding, tokenizer=tokenizer or "")
-    graphs[MAIN] = replace(step, signature=replace(step.signature, decoding=decoding))
+    step = replace(step, signature=replace(step.signature, decoding=decoding))
+    graphs = api.decoder_entries(step, targets[0], cache_dtype == "int8", source_name)
+    del step
     # It keeps no graph, which would keep the source's weights alive.
     return CompiledModel(api.executable_of(graphs, targets, uses_cache=tokenizer is None))
 
@@ -129,18 +169,26 @@ def _of_checkpoint(
         with suppress(metadata.PackageNotFoundError):
             versions.append(metadata.version(package))
     names = [] if checkpoint.is_gguf else [x.name for x in checkpoint.files]
+    names += [checkpoint.onnx.name] if checkpoint.onnx else []
     options = repr((names, versions, max_length, activations, cache_dtype)).encode()
     key = cache.key_of_source(cache.digest_of_files(checkpoint.files) + options, *targets)
     if (contents := cache.load_model(key)) is not None:
         return CompiledModel(*contents)
 
-    from qcompile.exporter.checkpoints import loading
+    if checkpoint.onnx:
+        if activations is not None:
+            raise InputError("an ONNX file states its own activations")
+        step, is_whole = _of_onnx(checkpoint, max_length, targets, cache_dtype)
+    else:
+        from qcompile.exporter.checkpoints import loading
 
-    model, find_tokenizer = loading.load(checkpoint, activations)
-    tokenizer = find_tokenizer()
-    stored = text.stored(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else ""
-    del tokenizer, find_tokenizer
-    step = _step(model, max_length, targets, cache_dtype, stored)
-    if cache.stamps(checkpoint.files) == before:  # else the key may be that of other bytes
+        model, find_tokenizer = loading.load(checkpoint, activations)
+        tokenizer = find_tokenizer()
+        stored = text.stored(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else ""
+        del tokenizer, find_tokenizer
+        step, is_whole = _of_model(model, max_length, targets, cache_dtype, stored), True
+    if (
+        is_whole and cache.stamps(checkpoint.files) == before
+    ):  # else the key may be that of other bytes
         cache.store_model(key, step.contents)
     return step

@@ -4,8 +4,10 @@ it.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 from qcompile.errors import InputError
@@ -194,6 +196,23 @@ class Header:
     graph_name: str = ""
     graph_description: str = ""
     version: int = 0
+
+    @cached_property
+    def caches(self) -> dict[str, str]:
+        """For a language model, each input of past keys or values, and its output.
+
+        They go by the names that ONNX Runtime GenAI's builder and Optimum give them.
+        """
+        shapes = {x.name: x.shape or () for x in self.inputs}
+        pasts = [x for x in shapes if re.fullmatch(r"past_key_values\.\d+\.(key|value)", x)]
+        found = {x: x.replace("past_key_values", "present") for x in pasts}
+        others = shapes.keys() - {*pasts, "attention_mask", "position_ids", "use_cache_branch"}
+        fits = others == {"input_ids"} and {x.name for x in self.outputs} == {
+            "logits",
+            *found.values(),
+        }
+        fits = fits and len(shapes["input_ids"]) == 2 and all(len(shapes[x]) == 4 for x in pasts)
+        return found if fits else {}
 
 
 @dataclass(frozen=True)

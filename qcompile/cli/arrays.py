@@ -83,6 +83,7 @@ def made_up(signature: Signature, limits: Mapping[str, tuple[int, int | None]]) 
     for name, (low, high) in limits.items():
         sizes[name] = max(sizes.get(name, low), low)
         sizes[name] = sizes[name] if high is None else min(sizes[name], high)
+    caches = signature.header.caches if signature.header else {}
     random, found = np.random.default_rng(0), Named()
     for spec in (x for x in signature.inputs if not isinstance(x, FixedSpec)):
         if not isinstance(spec, TensorSpec) or any(
@@ -98,7 +99,18 @@ def made_up(signature: Signature, limits: Mapping[str, tuple[int, int | None]]) 
         found.append((spec.name, np.asarray(values).astype(dtype)))
         for part, value in zip(spec.parts[1:], (_MADE_UP_SCALE, 0), strict=False):
             found.append((part.name, np.full(spec.buffer_shapes(shape)[1], value, part.dtype)))
-    return found
+    return _going_on(dict(found), next(iter(caches))) if caches else found
+
+
+def _going_on(arrays: dict[str, Array], first_past: str) -> Named:
+    """A language model's mask and positions must agree with the length of its past."""
+    (batch, count), past = arrays["input_ids"].shape, arrays[first_past].shape[2]
+    known = {
+        "attention_mask": np.ones((batch, past + count)),
+        "position_ids": np.tile(np.arange(past, past + count), (batch, 1)),
+        "use_cache_branch": np.ones(1),
+    }
+    return [(name, known.get(name, x).astype(x.dtype)) for name, x in arrays.items()]
 
 
 def _next_token(signature: Signature) -> Named:

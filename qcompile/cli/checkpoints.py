@@ -42,7 +42,7 @@ def refuse_build_options(options: Namespace) -> None:
 
 
 def decoder_of(options: Namespace) -> Decoder:
-    if is_checkpoint(options.model):
+    if is_checkpoint(options.model) or has_suffix(options.model, ".onnx"):
         chosen = {name: getattr(options, name) for name in _BUILD_OPTIONS}
         return pretrained.compile_decoder(options.model, target=options.target or "cpu", **chosen)
     refuse_build_options(options)

@@ -29,6 +29,9 @@ class _Answerer:
                 "tokens to the decoder in Python"
             )
         self._tokenizer, self._is_raw = tokenizer, options.raw or not tokenizer.has_chat_template
+        self._start: Any = dict(self._decoder.decoding.defaults).get("decoder_start_token_id")
+        if (name := self._decoder.source_name) and (self._start is None or name != "input_ids"):
+            raise InputError(f"the encoder of {options.model!r} takes no text; call it in Python")
         if options.system and self._is_raw:
             raise InputError("--system needs a chat template")
         self._messages = [{"role": "system", "content": options.system}] * bool(options.system)
@@ -44,23 +47,32 @@ class _Answerer:
     def _prompt(self, text: str, name: str = "the text") -> list[int]:
         tokenizer = self._tokenizer
         prompt = tokenizer.encode(text) if self._is_raw else tokenizer.chat(self._asked(text))
-        if not 0 < len(prompt) <= self._length:
+        most = self._decoder.decoding.source_length or self._length
+        if not 0 < len(prompt) <= most:
+            advice = "; --max-length sets that when compiling" * (not self._decoder.source_name)
             raise InputError(
-                f"{name} has {len(prompt):,} tokens, and must have from 1 to "
-                f"{self._length:,}; --max-length sets that when compiling"
+                f"{name} has {len(prompt):,} tokens, and must have from 1 to {most:,}{advice}"
             )
         return prompt
+
+    def _request(self, prompt: list[int]) -> tuple[list[int], Record | None]:
+        """The start of the decoder's text, and its source."""
+        if self._decoder.source_name:
+            return [self._start], {"input_ids": prompt}
+        return prompt, None
 
     def _pieces(self, tokens: Iterator[int], prompt: list[int]) -> Iterator[str]:
         return self._tokenizer.stream(tokens, prompt if self._is_raw else ())
 
     def answer(self, text: str) -> Record:
         """It prints the answer as that comes, and remembers the turn."""
-        prompt, tokens, pieces = self._prompt(text), list[int](), list[str]()
+        prompt, source = self._request(self._prompt(text))
+        tokens, pieces = list[int](), list[str]()
         room = self._length - len(prompt) + 1
+        options: Record = self._sampling | {"source": source}
 
         def noted() -> Iterator[int]:
-            for token in self._decoder.generate(prompt, min(self._most, room), **self._sampling):
+            for token in self._decoder.generate(prompt, min(self._most, room), **options):
                 tokens.append(token)
                 yield token
 
@@ -77,10 +89,11 @@ class _Answerer:
         """By their lines' numbers. It prints each in order, once all before it are whole."""
         from qcompile.progress import with_progress
 
-        prompts = [self._prompt(x["prompt"], f"line {at}") for at, x in records.items()]
+        texts = (self._prompt(x["prompt"], f"line {at}") for at, x in records.items())
+        prompts, sources = zip(*map(self._request, texts), strict=True)
         answers, shown = list(records.values()), 0
         waiting = set(range(len(answers)))
-        made = self._decoder.generate_each(prompts, self._most, **self._sampling)
+        made = self._decoder.generate_each(prompts, self._most, source=sources, **self._sampling)
         for at, tokens in with_progress(made, len(prompts), "answering", "prompt", fewest=1):
             text = "".join(self._pieces(iter(tokens), prompts[at]))
             answers[at] = answers[at] | {"answer": text, "answer_tokens": len(tokens)}

@@ -9,6 +9,7 @@ from numbers import Integral
 from typing import Any
 
 from qcompile.errors import InputError
+from qcompile.runtime.executable import ENCODER
 from qcompile.runtime.generation.answers import Answer, Request, in_batch
 from qcompile.runtime.generation.caches import Cache, Text, require_room
 from qcompile.runtime.generation.dense import DenseCache
@@ -63,6 +64,12 @@ class Decoder:
     def tokenizer(self) -> Tokenizer | None:
         """The checkpoint's own, if the decoder was compiled from one that has it."""
         return Tokenizer(self.decoding.tokenizer) if self.decoding.tokenizer else None
+
+    @property
+    def source_name(self) -> str | None:
+        """The key that `source` must have, if the model has an encoder."""
+        encoder = self.model.executable.entries.get(ENCODER)
+        return encoder.signature.names[0] if encoder else None
 
     @property
     def cache_bytes(self) -> int:

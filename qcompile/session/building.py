@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
 from onnx import helper
 
 from qcompile import api
+from qcompile.exporter.decoders.onnx_files import capture_appending
 from qcompile.exporter.onnx.capture import capture
-from qcompile.exporter.onnx.files import parse_model, subgraphs
+from qcompile.exporter.onnx.files import external_files, parse_model
 from qcompile.exporter.onnx.header import header_of
 from qcompile.runtime.executable import MAIN
 from qcompile.runtime.model import CompiledModel
@@ -23,26 +23,19 @@ from qcompile.targets import Target
 def outline(data: bytes, file: Path | None) -> tuple[Header, list[str]]:
     """Also gives the files of the model's external data."""
     model = parse_model(data, file)
-    entries = (entry for tensor in _tensors(model) for entry in tensor.external_data)
-    return header_of(model), sorted({x.value for x in entries if x.key == "location"})
-
-
-def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    bodies: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
-    for body in bodies:
-        bodies += subgraphs(body.node)
-        yield from getattr(body, "initializer", ())
-        for attribute in (x for node in body.node for x in node.attribute):
-            yield from (attribute.t, *attribute.tensors)
+    return header_of(model), external_files(model)
 
 
 def compiled(
     data: bytes, file: Path | None, recipe: Recipe, feeds: Feeds | None, target: Target
 ) -> CompiledModel:
     model = parse_model(data, file)
-    sizes = _specialise(model.graph, recipe)
-    values = {name: feeds[name] for name, _ in recipe.values} if feeds else None
-    captured = capture(model, feeds, sizes, file, values)
+    if recipe.appends:
+        captured = capture_appending(model, file)
+    else:
+        sizes = _specialise(model.graph, recipe)
+        values = {name: feeds[name] for name, _ in recipe.values} if feeds else None
+        captured = capture(model, feeds, sizes, file, values)
     executable = api.executable_of({MAIN: captured}, [target], uses_cache=False)
     return CompiledModel(executable, captured.state)  # its graph would keep the file's weights
 

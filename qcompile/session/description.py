@@ -50,15 +50,12 @@ class ModelMetadata:
         )
 
 
+def type_name(dtype: str) -> str:
+    return f"tensor({_ONNX_NAMES.get(dtype, dtype.replace('_', ''))})"
+
+
 def node_args(values: Iterable[Declared]) -> list[NodeArg]:
-    return [
-        NodeArg(
-            x.name,
-            f"tensor({_ONNX_NAMES.get(x.dtype, x.dtype.replace('_', ''))})",
-            list(x.shape or ()),
-        )
-        for x in values
-    ]
+    return [NodeArg(x.name, type_name(x.dtype), list(x.shape or ())) for x in values]
 
 
 def header_for(header: Header | None, signature: Signature | None) -> Header:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from qcompile.errors import InputError, SizeError
 from qcompile.runtime.calls import flat
@@ -21,6 +23,10 @@ class Models(ABC):
     @abstractmethod
     def run(self, feeds: Feeds) -> list[Array]:
         """All the outputs."""
+
+    def append(self, given: Mapping[str, Any]) -> list[Array] | None:
+        """The same, for a call that a language model serves without copying its cache."""
+        return None
 
 
 def call(model: CompiledModel, feeds: Feeds) -> list[Array]:

@@ -16,6 +16,7 @@ class Recipe(NamedTuple):
     shapes: tuple[tuple[str, tuple[int | str, ...]], ...] = ()
     # The inputs whose values decide a shape, an axis or a branch, each with a digest of its value.
     values: tuple[tuple[str, bytes], ...] = ()
+    appends: bool = False  # a language model, for one sequence whose cache grows in place
 
 
 def recipe_for(

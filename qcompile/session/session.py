@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from qcompile.errors import Error, InputError
 from qcompile.files import ARTIFACT_MAGIC, existing_file, first_bytes, kind_of
+from qcompile.host.locks import PerProcess
 from qcompile.runtime.format import artifact
 from qcompile.runtime.memory import Array
+from qcompile.session.bindings import IOBinding, OrtValue
 from qcompile.session.description import ModelMetadata, NodeArg, Options, header_for, node_args
 from qcompile.session.feeds import checked_feeds
 from qcompile.session.models import Models, Stored
 from qcompile.session.specialising import Specialising
 
 _PROVIDER = "CPUExecutionProvider"
+_background = PerProcess(ThreadPoolExecutor)
 
 
 class InferenceSession:
@@ -46,7 +52,10 @@ class InferenceSession:
         self._options = sess_options
         self.set_providers(providers, provider_options)
         self._models = _opened(path_or_bytes, max(threads, 0), native_code)
+        # Optimum reads this private name of ONNX Runtime's.
+        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         self._header = header_for(self._models.header, self._models.signature)
+        self._outputs = node_args(self._header.outputs)  # generation loops ask at every token
         self._positions = {x.name: at for at, x in enumerate(self._header.outputs)}
 
     def run(
@@ -63,14 +72,54 @@ class InferenceSession:
                 raise InputError(f"the model has no output {name!r}, only {list(self._positions)}")
         if getattr(run_options, "terminate", False):
             raise Error("the call was not made, because run_options.terminate is set")
-        results = self._models.run(checked_feeds(self._header, input_feed))
+        models = self._models
+        results = models.append(input_feed) or models.run(checked_feeds(self._header, input_feed))
         return [results[self._positions[name]] for name in names] if names else results
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[OrtValue]:
+        return list(map(OrtValue, self.run(output_names, input_dict_ort_values, run_options)))
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Array], Any, str], object],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        """Another thread calls back with the results, `user_data`, and the text of any error."""
+        feeds = checked_feeds(self._header, input_feed)
+
+        def run() -> None:
+            try:
+                results, message = self.run(output_names, feeds, run_options), ""
+            except Exception as error:
+                results, message = [], str(error) or type(error).__name__
+            try:
+                callback(results, user_data, message)
+            except Exception:  # a pool would hide it
+                traceback.print_exc()
+
+        _background().submit(run)
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        if not isinstance(iobinding, IOBinding):
+            raise InputError("run_with_iobinding needs a binding from this session's io_binding()")
+        iobinding._run(partial(self.run, run_options=run_options))  # noqa: SLF001
 
     def get_inputs(self) -> list[NodeArg]:
         return node_args(self._header.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return node_args(self._header.outputs)
+        return self._outputs.copy()
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return node_args(self._header.defaults)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import copy
 from pathlib import Path
+from typing import Any
 
 from qcompile.errors import Error, InputError, UnsupportedError, VaryingInputError
 from qcompile.host.forks import BuildLock
 from qcompile.runtime.memory import Array
 from qcompile.runtime.model import CompiledModel
+from qcompile.session.appending import Appending
 from qcompile.session.feeds import Feeds
 from qcompile.session.models import Models, call, is_about_sizes
 from qcompile.session.recipes import Recipe, recipe_for
@@ -31,18 +33,37 @@ class Specialising(Models):
         # These are kept too, since finding one again would take a translation.
         self._refusals: OrderedDict[Recipe, Error] = OrderedDict()
         self._general: CompiledModel | None = None
+        self._has_tried_general = False
         self._needed = VaryingInputError()  # what every variant must fix
         with self._lock.held():
             self._source = Source(model)
             self.header = self._source.header
-            if all(x.shape is not None or not x.dtype for x in self.header.inputs):
-                try:
-                    self._general = self._built(Recipe(), None)
-                except VaryingInputError as error:
-                    self._needed = copy(error)
+            self._appending: Appending | None = None
+            if self.header.caches:
+                with suppress(InputError, UnsupportedError):
+                    self._appending = Appending(
+                        self._built(Recipe(appends=True), None), self.header
+                    )
+            if self._appending is None:
+                self._build_general()
         self.signature = self._general.entry.signature if self._general else None
 
+    def _build_general(self) -> None:
+        if all(x.shape is not None or not x.dtype for x in self.header.inputs):
+            try:
+                self._general = self._built(Recipe(), None)
+            except VaryingInputError as error:
+                self._needed = copy(error)
+        self._has_tried_general = True
+
+    def append(self, given: Mapping[str, Any]) -> list[Array] | None:
+        return self._appending.run(given) if self._appending else None
+
     def run(self, feeds: Feeds) -> list[Array]:
+        if not self._has_tried_general:
+            with self._lock.held():
+                if not self._has_tried_general:
+                    self._build_general()
         refusals: list[Error] = []
         for model in self._candidates(feeds):
             if isinstance(model, Error):
@@ -99,5 +120,7 @@ class Specialising(Models):
 
     def _built(self, recipe: Recipe, feeds: Feeds | None) -> CompiledModel:
         model = self._source.compiled(recipe, feeds)
+        if self.header.caches:  # its builds have the same weights
+            model = CompiledModel(model.executable.sharing_weights(), model.state)
         model.runner.threads = self._threads
         return model

@@ -50,12 +50,13 @@ class _Eager(torch.nn.Module):
 class _Compiled:
     """Its sequences are its own, so the decoder's text stays as it was."""
 
-    def __init__(self, decoder: Decoder, source_name: str) -> None:
-        self._source_name = source_name
+    def __init__(self, decoder: Decoder) -> None:
         self._decoder, self.target, self.report = decoder, decoder.target, decoder.report
 
     def __call__(self, tokens: torch.Tensor, *source: torch.Tensor) -> dict[str, torch.Tensor]:
-        sequence = self._decoder.sequence({self._source_name: source[0]} if source else None)
+        sequence = self._decoder.sequence(
+            {str(self._decoder.source_name): source[0]} if source else None
+        )
         whole = sequence(tokens)
         if self._decoder.decoding.recurrent and len(tokens) > 1:  # it would compute them all again
             sequence = self._decoder.sequence()
@@ -86,5 +87,5 @@ def validate_decoder(
     with ExitStack() as changes:
         for source in filter(None, (model, float_model)):
             changes.enter_context(tabulated(source, decoding.max_length))
-        compiled = _Compiled(decoder, model.main_input_name)
+        compiled = _Compiled(decoder)
         return validate(compiled, _Eager(model, dtype), (tokens, *sources), float_model=plain)

@@ -39,6 +39,18 @@ def cli(capsys):
 
 
 @pytest.mark.slow
+def test_a_model_with_an_encoder_takes_the_prompt_as_its_source(cli, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text(
+        "translate English to German: The house is small.\n"
+    )
+    answer = cli(
+        "generate", "google-t5/t5-small", "--prompt", "translate English to German: Thank you."
+    )
+    assert "dank" in answer.lower()
+    assert "Haus" in cli("generate", "google-t5/t5-small", "--prompts", str(prompts))
+
+
+@pytest.mark.slow
 def test_an_artifact_answers_as_its_file_does(cli):
     assert cli("compile", "m.gguf", "--json")["output"] == "m.qcm"
     decoder, asking = qcompile.load("m.qcm"), ("--prompt", "ab é", "--max-new-tokens", "9")

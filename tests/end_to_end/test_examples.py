@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -79,8 +80,10 @@ def test_calibrate_and_convert():
     assert all(float(to_float) > 10 for *_, to_float, _ in rows)
 
 
-@programs.needs("espeak-ng", "npm")
-def test_speak(tmp_path):
+@pytest.fixture(scope="module")
+def speech(tmp_path_factory):
+    programs.require("espeak-ng", "npm")
+    tmp_path = tmp_path_factory.mktemp("speech")
     # Mirrors of the model may lack its voices. Its makers also ship them in this package.
     subprocess.run(["npm", "pack", "--silent", "kokoro-js@1.2.1"], cwd=tmp_path, check=True)
     shutil.unpack_archive(tmp_path / "kokoro-js-1.2.1.tgz", tmp_path, "gztar")
@@ -88,7 +91,13 @@ def test_speak(tmp_path):
     output_of(
         "speak.py", "This voice was compiled to integer kernels.", "--voice", voice, "-o", path
     )
-    rate, samples = wavfile.read(path)
+    return path
+
+
+def test_speak_and_transcribe(speech):
+    words = re.findall(r"\w+", output_of("transcribe.py", speech).splitlines()[0].lower())
+    assert " ".join(words) == "this voice was compiled to integer kernels"
+    rate, samples = wavfile.read(speech)
     listener = transformers.pipeline("automatic-speech-recognition", "openai/whisper-tiny")
     heard = listener(signal.resample_poly(samples / 2**15, 16_000, rate).astype("float32"))
     assert "this voice was compiled" in heard["text"].lower()

@@ -109,6 +109,18 @@ def test_a_sink_takes_its_share_in_the_kernel(name, shifts, target):
             assert_close(compiled, model, inputs)
 
 
+@pytest.mark.parametrize("depth", [16, 256, 288])
+def test_queries_and_keys_that_are_codes_fuse_while_their_sums_are_exact(depth):
+    def model(q, k, v):
+        scores = dq(q, 2.0**-9, 0) @ dq(k, 2.0**-7, 255).mT
+        return scores.masked_fill(torch.ones(40, 50).triu(11) > 0, -math.inf).softmax(-1) @ dq(v)
+
+    inputs = codes(2, 3, 40, depth), codes(2, 3, 50, depth), codes(2, 3, 50, 16)
+    compiled = qcompile.compile(model, inputs)
+    qcompile.testing.assert_kernels(compiled, {"attention": int(depth <= 258)})
+    assert_close(compiled, model, inputs)
+
+
 def test_a_sink_for_each_row_is_left_apart():
     def model(q, k, v, sinks):
         return torch.cat([q @ k.mT, sinks], -1).softmax(-1)[..., :-1] @ v

@@ -1,6 +1,9 @@
 """Programs that were written for ONNX Runtime, with that one class swapped."""
 
+import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -85,3 +88,24 @@ def test_fastembed(monkeypatch, tmp_path):
     ours, theirs, sessions = on_both(monkeypatch, "onnxruntime", client)
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
     assert ours.shape == (3, 384) and sessions == 1
+
+
+OPTIMUM = "optimum==2.1.0 optimum-onnx==0.1.0 transformers==4.57.6"
+OPTIMUM += " huggingface_hub==0.36.2 tokenizers==0.22.2"
+
+
+@pytest.mark.slow
+def test_optimum_with_and_without_bindings_and_its_export_as_a_decoder(tmp_path):
+    packages, program = tmp_path / "packages", Path(__file__).with_name("optimum_client.py")
+    install = ["-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", packages]
+    subprocess.run([sys.executable, *install, *OPTIMUM.split()], check=True)
+    paths = {"PYTHONPATH": os.pathsep.join([str(packages), str(ROOT)])}
+    subprocess.run([sys.executable, program, tmp_path], env=os.environ | paths, check=True)
+    theirs, *ours = json.loads((tmp_path / "answers.json").read_text())
+    for each in ours:
+        assert each["session"].startswith("qcompile") and each["texts"] == theirs["texts"]
+        assert each["features"] == pytest.approx(theirs["features"], abs=1e-4)
+    decoder, ((text,), _) = qcompile.compile_decoder(tmp_path / "llama", 32), theirs["texts"]
+    qcompile.testing.assert_kernels(decoder, {"attention in spans of blocks": 2})
+    assert decoder.model.inputs[-1].shape[1] == 2  # heads still share their keys
+    assert list(decoder.generate(text[:4], 6)) == text[4:]

@@ -23,6 +23,7 @@ _MOST_LISTED = 12
 class Checkpoint:
     path: Path  # a folder, or the first part of a GGUF file
     files: tuple[Path, ...]  # all that it is read from
+    onnx: Path | None = None  # then the folder has only its settings and its tokenizer
 
     @property
     def is_gguf(self) -> bool:
@@ -50,7 +51,25 @@ def located(source: Any) -> Checkpoint:
         )
     name = _on_hub(source)
     path = _downloaded(name[1], name[2]) if name else Path(source)
-    return _in_folder(path) if os.path.isdir(path) else _gguf(path)
+    if os.path.isdir(path):
+        return _in_folder(path)
+    return _onnx(existing_file(path)) if has_suffix(path, ".onnx") else _gguf(path)
+
+
+def _onnx(file: Path) -> Checkpoint:
+    """The hub keeps such files in a folder of their own. Their data has a name like theirs."""
+    home = file.absolute().parent
+    folder = home.parent if home.name == "onnx" and not (home / "tokenizer.json").exists() else home
+    data = (home / x for x in _names_in(home) if x.startswith(file.name))
+    settings = (folder / x for x in _names_in(folder) if x.endswith(_DATA[1:]))
+    return Checkpoint(folder, tuple(x for x in (*data, *settings) if x.is_file()), home / file.name)
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return sorted(x.name for x in folder.iterdir() if not x.name.startswith("."))
+    except OSError as error:
+        raise InputError(f"cannot read {str(folder)!r}: {error.strerror}") from None
 
 
 def _part_names(name: str) -> list[str]:
@@ -70,10 +89,13 @@ def _gguf(path: Path) -> Checkpoint:
 
 
 def _in_folder(folder: Path) -> Checkpoint:
-    try:
-        names = sorted(x.name for x in folder.iterdir() if not x.name.startswith("."))
-    except OSError as error:
-        raise InputError(f"cannot read {str(folder)!r}: {error.strerror}") from None
+    names = _names_in(folder)
+    graphs = [x for x in names if has_suffix(x, ".onnx")]
+    if graphs and not any(x.endswith(".safetensors") or has_suffix(x, ".gguf") for x in names):
+        if len(graphs) > 1:
+            listed = ", ".join(map(repr, graphs[:_MOST_LISTED]))
+            raise InputError(f"{str(folder)!r} has several ONNX files; name one: {listed}")
+        return _onnx(existing_file(folder / graphs[0]))
     if only := _only_gguf(str(folder), names):
         return _gguf(folder / only)
     files = (folder / x for x in names if x.endswith(_DATA) and not (folder / x).is_dir())

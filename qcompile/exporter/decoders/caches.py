@@ -8,11 +8,12 @@ from dataclasses import replace
 from qcompile.exporter.captured import Captured
 from qcompile.ir import build, ops
 from qcompile.ir.graph import Graph, Node, State, at_most
+from qcompile.ir.polynomial import Dim
 from qcompile.ir.types import TensorType, replaced
 from qcompile.signature import Leaf, Signature, Structure, TensorSpec
 
 
-def _spec(name: str, x: Node) -> TensorSpec:
+def spec_of(name: str, x: Node) -> TensorSpec:
     shape = tuple(n if isinstance(n, int) else str(n) for n in x.shape)
     return TensorSpec(name, x.dtype.name, shape, tuple(range(x.rank)))
 
@@ -26,7 +27,7 @@ def _with_graph(captured: Captured, graph: Graph, inputs: Sequence[Leaf]) -> Cap
         names=tuple(x.name for x in inputs),
         arguments=(Structure(),) * len(inputs),
         inputs=tuple(inputs),
-        outputs=(_spec(signature.outputs[0].name, graph.outputs[0]),),
+        outputs=(spec_of(signature.outputs[0].name, graph.outputs[0]),),
         updates=tuple(enumerate(state, first)),
     )
     return replace(captured, graph=graph, signature=signature)
@@ -34,7 +35,7 @@ def _with_graph(captured: Captured, graph: Graph, inputs: Sequence[Leaf]) -> Cap
 
 def with_pools(captured: Captured, graph: Graph, names: Sequence[str], recurrent: int) -> Captured:
     """`graph` is the step as many sequences share it."""
-    step = _with_graph(captured, graph, list(map(_spec, names, graph.inputs)))
+    step = _with_graph(captured, graph, list(map(spec_of, names, graph.inputs)))
     decoding = step.signature.decoding
     assert decoding is not None
     piece = min(decoding.piece, decoding.max_length)  # the trace may hold for no more rows
@@ -46,10 +47,18 @@ def as_encoder(captured: Captured, graph: Graph, name: str) -> Captured:
     """`graph` takes the source, and gives its length and its blocks of keys and values."""
     names = ["length", *(f"blocks_{at}" for at in range(len(graph.outputs) - 1))]
     result = Structure("tuple", (Structure(),) * len(names))
-    inputs, outputs = (_spec(name, graph.inputs[0]),), tuple(map(_spec, names, graph.outputs))
+    inputs, outputs = (spec_of(name, graph.inputs[0]),), tuple(map(spec_of, names, graph.outputs))
     sizes = tuple((size, replace(place, input=name)) for size, place in graph.given_sizes)
     signature = Signature((name,), (Structure(),), inputs, result, outputs)
     return Captured(replace(graph, given_sizes=sizes), signature, functions=captured.functions)
+
+
+def appended(buffer: Node, new: Node, past: Dim) -> tuple[Node, Node]:
+    """The buffer with these keys or values written in place, and its part that is in use."""
+    places = [build.iota(size, axis, 4) for axis, size in enumerate(new.shape)]
+    places[2] = build.math("add", places[2], past)
+    written = ops.Write(accumulate=False)(buffer, new, *places)
+    return written, build.take_slice(written, 2, 0, past + new.shape[2])
 
 
 def with_own_cache(captured: Captured) -> Captured:
@@ -72,11 +81,8 @@ def with_own_cache(captured: Captured) -> Captured:
             return build.broadcast(is_long, node.shape)
         if not isinstance(node.op, ops.History):
             return node
-        (new,) = node.inputs
-        places = [build.iota(size, axis, 4) for axis, size in enumerate(new.shape)]
-        places[2] = build.math("add", places[2], node.op.past)
-        written[old] = ops.Write(accumulate=False)(inputs[old], new, *places)
-        return build.take_slice(written[old], 2, 0, node.shape[2])
+        written[old], every = appended(inputs[old], node.inputs[0], node.op.past)
+        return every
 
     graph = graph.map_nodes(visit)
     last = build.flatten(build.take_slice(graph.outputs[0], 0, count - 1, 1))
@@ -89,5 +95,5 @@ def with_own_cache(captured: Captured) -> Captured:
         state=tuple(State(len(graph.inputs) + at, 2) for at in range(len(inputs))),
     )
     return _with_graph(
-        captured, graph, [*captured.signature.inputs, *map(_spec, names, inputs.values())]
+        captured, graph, [*captured.signature.inputs, *map(spec_of, names, inputs.values())]
     )

@@ -12,6 +12,12 @@ from torch.export import Dim
 from qcompile.errors import InputError, UnsupportedError
 from qcompile.exporter.captured import Captured
 from qcompile.exporter.decoders.layers import Layers
+from qcompile.exporter.decoders.lengths import (
+    PIECE,
+    TYPICAL_TOKENS,
+    chosen_length,
+    require_every_size,
+)
 from qcompile.exporter.decoders.recurrent import as_scans
 from qcompile.exporter.decoders.rotary import embeddings_of, tabulated
 from qcompile.exporter.decoders.sources import Source, source_of
@@ -19,14 +25,9 @@ from qcompile.exporter.decoders.step import TracedCache, logits_of
 from qcompile.exporter.fx import capture as fx
 from qcompile.exporter.fx import markers
 from qcompile.ir import ops
-from qcompile.ir.graph import Graph
-from qcompile.ir.polynomial import Substitution, symbols_of
 from qcompile.runtime.generation.settings import MODEL_DEFAULTS
 from qcompile.signature import Decoding
 
-_USUAL_LENGTH, _LONGEST = 2048, 1 << 24
-# A prompt runs in pieces, which bounds its scratch memory. Kernels are tuned for a shorter one.
-_PIECE, _TYPICAL_TOKENS = 256, 96
 _LENGTH_NAMES = "max_target_positions", "max_position_embeddings", "max_seq_len"
 
 
@@ -59,7 +60,7 @@ def capture(model: Any, max_length: int | None, cache_dtype: str | None = None) 
     source = source_of(model) if model.config.is_encoder_decoder else None
     with tabulated(model, length, markers.is_long) as switch, as_scans(model):
         captured = _traced(_TracedStep(model, layers, cache_dtype), layers, length, source)
-    _require_every_size(captured.graph, length)
+    require_every_size(captured.graph, length)
     if captured.signature.state:
         raise UnsupportedError("a decoder can change no state but its cache")
     nodes = captured.graph.nodes
@@ -68,7 +69,7 @@ def capture(model: Any, max_length: int | None, cache_dtype: str | None = None) 
     if source and not any(isinstance(x.op, ops.FromSource) for x in nodes):
         raise UnsupportedError("the model caches no keys and values of its source")
     tokens = embeddings_of(model).weight.shape[0]
-    decoding = Decoding(length, tokens, _PIECE, switch, _defaults(model))
+    decoding = Decoding(length, tokens, PIECE, switch, _defaults(model))
     decoding = replace(decoding, source_length=source.most if source else 0)
     return replace(captured, signature=replace(captured.signature, decoding=decoding))
 
@@ -81,35 +82,15 @@ def _defaults(model: Any) -> tuple[tuple[str, Any], ...]:
     )
 
 
-def _require_every_size(graph: Graph, length: int) -> None:
-    """A step has no other trace to fall back on, so what it cannot take is refused now."""
-    symbols = [x for size, _ in graph.given_sizes[:2] for x in symbols_of(size)]
-    for count, past in (1, 0), (1, 1), (2, 0), (1, length - 1), (length, 0):
-        sizes = Substitution(dict(zip(symbols, (count, past), strict=True)))
-        for condition in graph.conditions if count + past <= length else ():
-            if isinstance(margin := sizes(condition.margin), int) and margin < 0:
-                raise UnsupportedError(
-                    f"the model cannot take {count:,} tokens after {past:,}, which max_length "
-                    f"allows: it needs {condition.text}"
-                )
-
-
 def _checked_length(model: Any, given: int | None) -> int:
     config = model.config.get_text_config(decoder=True)
-    stated = (getattr(config, x, None) for x in _LENGTH_NAMES)
-    most = next(filter(None, stated), _LONGEST)
-    if given is None:
-        return min(most, _USUAL_LENGTH)
+    stated = next(filter(None, (getattr(config, x, None) for x in _LENGTH_NAMES)), None)
     tables = [x for x in model.modules() if isinstance(x, torch.nn.Embedding)]
-    has_learned_positions = len(tables) > 1 or model.config.is_encoder_decoder
-    most = most if has_learned_positions else _LONGEST
-    if type(given) is not int or not 0 < given <= most:
-        raise InputError(f"max_length must be from 1 to {most:,} for this model, not {given!r}")
-    return given
+    return chosen_length(given, stated, is_limit=len(tables) > 1 or model.config.is_encoder_decoder)
 
 
 def _traced(step: _TracedStep, layers: Layers, length: int, source: Source | None) -> Captured:
-    count = max(min(_TYPICAL_TOKENS, length // 2), 2)
+    count = max(min(TYPICAL_TOKENS, length // 2), 2)
     examples = torch.zeros(count, dtype=torch.int64), max(count // 2, 3)
     shapes = {0: Dim.DYNAMIC}, Dim.DYNAMIC
     if source:  # its layers may hand each other more than the hidden state, so each is traced

@@ -66,7 +66,7 @@ class TracedCache(Cache):
 def _both_caches() -> type:
     from transformers import EncoderDecoderCache
 
-    class BothCaches(Cache, EncoderDecoderCache):
+    class BothCaches(Cache, EncoderDecoderCache):  # type: ignore[misc]
         """Its keys and values of the source are worked out anew, as at a first step."""
 
         is_sliding = is_linear = is_dummy = ()

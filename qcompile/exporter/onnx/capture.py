@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,7 @@ def capture(
     dynamic_shapes: Any,
     file: Path | None = None,
     fixed: Mapping[str, Array] | None = None,
+    finish: Callable[[Graph], Graph] = without_inner_rounding,
 ) -> Captured:
     """`file` locates the external data of a model that is given in memory.
 
@@ -55,7 +57,7 @@ def capture(
     model, implied = normalise(source, file), ChainMap[Dim, int]()
     while (captured := _captured(source, model, examples, dynamic_shapes, fixed, implied)) is None:
         pass
-    return captured
+    return replace(captured, graph=finish(captured.graph), finish=finish)
 
 
 def _captured(
@@ -127,11 +129,10 @@ def _captured(
     if examples is None and given_sizes:
         written = with_fitting_hints(written)
     captured = Captured(
-        without_inner_rounding(written),
+        written,
         signature,
         calls=tuple(translation.calls),
         tensors=translation.latest,
-        finish=without_inner_rounding,
     )
     return captured.with_seeds(sizes.seeds) if sizes.draws else captured
 

@@ -159,3 +159,8 @@ def _digest(path: Path, changed: int) -> str:
     """Many tensors share a file, which is hashed again only once it has `changed`."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha1").hexdigest()
+
+
+def external_files(model: onnx.ModelProto) -> list[str]:
+    entries = (entry for tensor in all_tensors(model) for entry in tensor.external_data)
+    return sorted({x.value for x in entries if x.key == "location"})

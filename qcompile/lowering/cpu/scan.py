@@ -7,12 +7,12 @@ neither on the other sequences nor on where a call begins.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from dataclasses import dataclass
 
 from qcompile.ir import ops
 from qcompile.ir.arithmetic import flat_index
 from qcompile.ir.graph import Graph, Node
-from qcompile.ir.types import F32
+from qcompile.ir.types import F32, TensorType
 from qcompile.ir.views import without_reshapes
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.codegen.memory import Variable
@@ -29,6 +29,47 @@ _MOST_VECTORS = 4
 _TERMS_PER_PIECE = 1 << 13
 
 
+@dataclass(frozen=True)
+class _InPlace(ops.SharedScan):
+    """It changes the states where they lie. A copy of them would take as long as a token's scan."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[2]
+
+
+@dataclass(frozen=True)
+class _Scanned(ops.Write):
+    """The pool after the scan that is its second operand. Nothing is left to write."""
+
+    lowering = "scanned"
+
+    @property
+    def name(self) -> str:
+        return "write"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[0]
+
+
+def prepare_scans(model: Graph) -> Graph:
+    def restated(_: Node, node: Node) -> Node:
+        if type(node.op) is ops.SharedScan:
+            scans[node] = _InPlace(node.op.corrects)(*node.inputs)
+        elif isinstance(node.op, ops.Result) and node.inputs[0] in scans:
+            return node if node.op.index else scans[node.inputs[0]]
+        elif (
+            isinstance(node.op, ops.Write)
+            and (made := node.inputs[1].inputs[:1])
+            and made[0] in scans
+        ):
+            return _Scanned(accumulate=False)(node.inputs[0], scans[made[0]])
+        return node
+
+    scans: dict[Node, Node] = {}
+    has_scans = any(isinstance(x.op, ops.SharedScan) for x in model.nodes)
+    return model.map_nodes(restated) if has_scans else model
+
+
 def stored_for_scans(model: Graph) -> set[Node]:
     """What is read one element at a time is first computed in vectors."""
     scans = (x for x in model.nodes if isinstance(x.op, ops.SharedScan))
@@ -40,8 +81,8 @@ class _Scan:
     def __init__(self, isa: InstructionSet, builder: KernelBuilder, node: Node) -> None:
         self._emitter, expander = CpuEmitter(isa), builder.expander
         self._code, self._function = self._emitter.code, self._emitter.function
-        self._result, self._states = builder.kernel.results
-        self._pool, *by_sequence = node.inputs[-5:]
+        self._result, (self._pool, *by_sequence) = node, node.inputs[-5:]
+        self._states = self._function.memory(self._pool)
         rows = self._result.shape[0]
         shape = (rows, *ops.Scan.state_shape(node.inputs[1].shape, self._result.shape))
         loops = list(map(expander.loop, shape))
@@ -50,7 +91,7 @@ class _Scan:
         self._query, self._key, self._value, self._decay, *self._strength = (
             expander.read(x, at) for x in node.inputs[:-5]
         )
-        self._sequence = expander.loop(self._states.shape[0])
+        self._sequence = expander.loop(by_sequence[0].shape[0])
         self._facts = [expander.read(x, (self._sequence.value,)) for x in by_sequence]
         self._written = flat_index((*at[:4], 0, at[5]), self._result.shape) * _FLOAT
         self._within = flat_index(at[1:], shape[1:]) * _FLOAT
@@ -63,7 +104,9 @@ class _Scan:
         run = min(self._width, _MOST_VECTORS * self._lanes)
         with emitter.shared_out([*self._tile, self._sequence]), emitter.guarded():
             slot, first, stop, is_new = map(emitter.value, self._facts)
-            code.either(is_new, partial(self._begin, None), partial(self._begin, slot))
+            self._start = slot * emitter.index(self._pool.shape[1] * _FLOAT)
+            with code.when(is_new), emitter.guarded():
+                self._clear()
             with (
                 code.loop(stop - first, first) as row,
                 emitter.at(self._row, row),
@@ -75,23 +118,17 @@ class _Scan:
         return self._function.launch(piece_count(work, _TERMS_PER_PIECE), work)
 
     def _place(self) -> Value:
-        start = self._sequence.value * self._states.shape[1] * _FLOAT
-        return self._emitter.index_value(start + self._within)
+        return self._start + self._emitter.index(self._within)
 
-    def _begin(self, slot: Value | None) -> None:
-        code, emitter, state = self._code, self._emitter, self._zero
+    def _clear(self) -> None:
+        code, emitter = self._code, self._emitter
         with (
-            emitter.guarded(),
             code.loop(self._terms) as term,
             emitter.at(self._term, term),
             code.loop(self._width // self._lanes, step=self._lanes) as lane,
             emitter.at(self._lane, lane),
         ):
-            if slot is not None:
-                place = slot * emitter.index(self._pool.shape[1] * _FLOAT)
-                pool = self._function.memory(self._pool)
-                state = pool.load(place + emitter.index(self._within), F32, self._lanes)
-            self._function.memory(self._states).store(self._place(), state)
+            self._states.store(self._place(), self._zero)
 
     def _each(self, starts: list[Value]) -> Iterator[int]:
         for at, start in enumerate(starts):
@@ -118,7 +155,7 @@ class _Scan:
         ]
 
     def _step(self, starts: list[Value]) -> None:
-        emitter, states = self._emitter, self._function.memory(self._states)
+        emitter, states = self._emitter, self._states
 
         def recalled(_: int) -> tuple[Value, Value]:
             factor = (emitter.value(self._key) * emitter.value(self._decay)).unfused()

@@ -9,9 +9,9 @@ import numpy as np
 
 from qcompile.ir import build, ops, parameters
 from qcompile.ir.arithmetic import floor_divide
-from qcompile.ir.graph import Node
+from qcompile.ir.graph import Node, substituted
 from qcompile.ir.polynomial import Dim, Shape, exact_quotient, product
-from qcompile.ir.types import F32, is_float
+from qcompile.ir.types import F32, I16, I32, is_float
 from qcompile.ir.views import unbroadcast
 from qcompile.passes.attention.reach import reach
 from qcompile.passes.attention.softmaxes import as_computed, has_rows_of, operands_of, softmax_in
@@ -19,6 +19,7 @@ from qcompile.passes.products.heads import every, sharing
 
 _MOST_STEPS = 24
 _WIDEST_HEAD = 1024
+_MOST_EXACT_TERMS = 2**24 // 255**2
 
 
 def fuse_attention(node: Node) -> Node | None:
@@ -26,7 +27,7 @@ def fuse_attention(node: Node) -> Node | None:
         return None
     shares, cleared = _without_clearing(node.inputs[0])
     softmax = softmax_in(shares)
-    if softmax is None or (path := _from_product(softmax.scores, _MOST_STEPS)) is None:
+    if softmax is None or (path := _from_product(_in_floats(softmax.scores), _MOST_STEPS)) is None:
         return None
     queries, keys, values = (
         build.reshape(x, (product(x.shape[:-2]), *x.shape[-2:]))
@@ -77,6 +78,39 @@ def _without_clearing(shares: Node) -> tuple[Node, Node | None]:
         if by_rows and known is not None and not known.any():
             return inner, step
     return shares, None
+
+
+def _in_floats(scores: Node) -> Node:
+    """With a product of codes restated in float32, where every sum of it is still exact."""
+    x = scores
+    for _ in range(_MOST_STEPS):
+        if x.op == ops.Dequantize(F32, I32) and isinstance((sums := x.inputs[0]).op, ops.MatMul):
+            terms, zero = sums.inputs[0].shape[-1], build.value_of(x.inputs[2])
+            reals = [real for each in sums.inputs if (real := _whole_numbers(each))]
+            if (
+                len(reals) < 2
+                or not isinstance(terms, int)
+                or terms > _MOST_EXACT_TERMS
+                or zero != 0
+            ):
+                break
+            return substituted(scores, {x: build.math("mul", sums.op(*reals), x.inputs[1])})
+        whole = [each for each in x.inputs if each.type.size == x.type.size and each.dtype == F32]
+        if not isinstance(x.op, ops.Elementwise | ops.Reshape) or not whole:
+            break
+        x = whole[0]
+    return scores
+
+
+def _whole_numbers(centred: Node) -> Node | None:
+    if not operands_of(centred, "sub") or centred.inputs[0].op != ops.Cast(I16):
+        return None
+    (codes,), zero = centred.inputs[0].inputs, centred.inputs[1]
+    return (
+        ops.Dequantize(F32, F32)(codes, build.scalar(1, F32), zero)
+        if codes.dtype.itemsize == 1
+        else None
+    )
 
 
 def _from_product(node: Node, steps: int, tried: set[Node] | None = None) -> list[Node] | None:

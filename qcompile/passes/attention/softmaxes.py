@@ -112,6 +112,8 @@ def as_computed(shares: Node) -> Node:
 
 
 def _plain(shares: Node) -> Softmax | None:
+    if shares.dtype == F32 and (parts := operands_of(shares, "div")):  # as for float16 in ONNX
+        shares = build.math("mul", parts[0], build.math("div", 1, parts[1]))
     if shares.dtype != F32 or not operands_of(shares, "mul"):
         return None
     (powers, factor), last = shares.inputs, (shares.rank - 1,)

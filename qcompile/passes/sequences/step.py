@@ -11,7 +11,7 @@ from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import minimum
 from qcompile.ir.evaluate import Functions
 from qcompile.ir.graph import Graph, Node, SizeSource, State, topological
-from qcompile.ir.polynomial import Symbol, single_atom
+from qcompile.ir.polynomial import Atom, Shape, Symbol, single_atom
 from qcompile.ir.types import I64, GraphError, TensorType
 from qcompile.passes import simplify
 from qcompile.passes.attention.fusing import fuse_attention
@@ -26,7 +26,7 @@ from qcompile.signature import Decoding
 
 _SEQUENCES, _PAGES, _WANTED, _BLOCKS = map(Symbol, ("sequences", "pages", "rows", "blocks"))
 _SLOTS, _SOURCE_PAGES, _SOURCE_BLOCKS = map(Symbol, ("slots", "source_pages", "source_blocks"))
-_TYPICAL = {_SEQUENCES: 1, _PAGES: 4, _WANTED: 1, _BLOCKS: 4}
+_TYPICAL: dict[Atom, int] = {_SEQUENCES: 1, _PAGES: 4, _WANTED: 1, _BLOCKS: 4}
 _TYPICAL |= {_SLOTS: 1, _SOURCE_PAGES: 4, _SOURCE_BLOCKS: 4}
 
 
@@ -58,7 +58,7 @@ class _Step:
         count, past = (single_atom(size) for size, _ in graph.given_sizes)
         assert isinstance(count, Symbol) and isinstance(past, Symbol)
         self._rows, self._length = count.value, (length := decoding.max_length)
-        shapes = {"positions": (self._rows,), "owners": (self._rows,)}
+        shapes: dict[str, Shape] = {"positions": (self._rows,), "owners": (self._rows,)}
         shapes |= {"table": (_SEQUENCES.value, _PAGES.value), "wanted": (_WANTED.value,)}
         inputs = self._inputs = {"tokens": graph.inputs[0]}
         inputs |= {x: ops.Input(at, TensorType(I64, shapes[x]))() for at, x in enumerate(shapes, 1)}
@@ -143,5 +143,5 @@ class _Step:
             state=tuple(State(at, 0) for at in state),
             block_tokens=BLOCK,
         )
-        encoder = self._source and self._source.encoder(self._read.written)
+        encoder = self._source.encoder(self._read.written) if self._source else None
         return Shared(graph, list(every), len(self._states.inputs), encoder)

@@ -46,6 +46,7 @@ _TOKEN_LISTS = "eos_token_id", "suppress_tokens", "begin_suppress_tokens"
 MODEL_DEFAULTS = (
     *_TOKEN_LISTS,
     *("forced_bos_token_id", "repetition_penalty", "no_repeat_ngram_size"),
+    "decoder_start_token_id",  # for the command line
     *_SAMPLING,
 )
 _ACCEPTED = (*_NAMES, "do_sample", "max_length", "min_length")

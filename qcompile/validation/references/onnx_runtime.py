@@ -209,6 +209,8 @@ def _follows_runtime(piece: Piece, given: Mapping[str, Array]) -> bool:
 
 def _round_beforehand(node: onnx.NodeProto, call: SourceCall, given: dict[str, Array]) -> None:
     """For an `accuracy_level`, each runtime rounds the activations in a way of its own."""
+    if node.op_type == "QMoE":  # it also rounds between its two products
+        return
     steps = topological(map(node_of, call.results), set(map(node_of, call.operands)))
     rounding = next((x.op for x in steps if isinstance(x.op, ops.RoundInBlocks)), None)
     remove_attribute(node, "accuracy_level")

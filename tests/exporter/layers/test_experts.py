@@ -7,7 +7,7 @@ from torch.export import Dim
 import qcompile
 from qcompile.ir import ops
 from tests.support.graphs import codes, dq, schedule_of
-from tests.support.onnx_graphs import model_of
+from tests.support.onnx_graphs import as_written, decibels, model_of
 from tests.support.oracles import check, floats, randn
 
 TARGETS = pytest.mark.parametrize("target", ["cpu", "cuda-sim"])
@@ -91,3 +91,23 @@ def test_onnx_runtimes_quantized_mixture(bits, block, normalises, target):
     )
     if target == "cpu":
         assert compiled.entry.program.weights.size < 4 * (128 * 32 + 32 * 64)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("bits", "level"), [(4, 4), (8, 0)])
+def test_blocks_multiply_in_integers_in_both_layouts_of_swiglu(bits, level):
+    random, weights = np.random.default_rng(0), {"bias": floats(4, 128)}
+    for name, (outputs, terms) in {"a": (128, 32), "b": (32, 64)}.items():
+        weights[name] = random.integers(0, 256, (4, outputs, terms * bits // 8), np.uint8)
+        weights[f"{name}s"] = random.random((4, outputs, terms // 32), np.float32) / 2**bits
+    attributes = f"{SWIGLU}, expert_weight_bits={bits}, block_size=32, accuracy_level={level}"
+    pairs = mixture("QMoE", attributes, "a, as, bias, b, bs", **weights)
+    weights |= {x: weights[x][:, np.r_[:128:2, 1:128:2]] for x in ("a", "as", "bias")}
+    halves = mixture(
+        "QMoE", attributes.replace("fusion=1", "fusion=2"), "a, as, bias, b, bs", **weights
+    )
+    for compiled in map(qcompile.compile, (halves, pairs)):
+        assert schedule_of(compiled).count("grouped integers") == 8
+        for call in CALLS:  # a code may round the other way
+            assert decibels(compiled(*call), as_written(pairs, *call)) > 55
+    assert qcompile.validate(compiled, pairs, CALLS[1]).ok

@@ -6,7 +6,7 @@ import pytest
 
 import qcompile
 from tests.support.graphs import schedule_of
-from tests.support.onnx_graphs import model_of
+from tests.support.onnx_graphs import as_written, model_of
 
 RANDOM = np.random.default_rng(0)
 TURNS = np.arange(64)[:, None] * 100.0 ** (-np.arange(8) / 8)
@@ -101,6 +101,18 @@ def test_attention_with_a_cache_a_mask_and_a_bias(mask, options):
         bias=normal(96),
     )
     agrees(fused, (*inputs, normal(2, 3, 2, 4, 16)), schedule="attention")
+
+
+def test_attention_that_is_spelled_out_in_float16():
+    model = model_of(
+        """(float16[4, 30, 16] q, float16[4, 16, 50] k, float16[4, 50, 16] v)
+        => (float16[4, 30, 16] y)
+        { s = MatMul(q, k)  p = Softmax<axis=-1>(s)  y = MatMul(p, v) }"""
+    )
+    inputs = tuple(normal(4, *x).astype(np.float16) for x in ((30, 16), (16, 50), (50, 16)))
+    compiled = qcompile.compile(model)
+    assert "attention" in schedule_of(compiled)
+    np.testing.assert_allclose(compiled(*inputs), as_written(model, *inputs), rtol=2e-3, atol=1e-3)
 
 
 def test_cross_attention_over_heads():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from qcompile.exporter.checkpoints.blame import reading
 from qcompile.exporter.checkpoints.folders import awq, torchao_tensors
 from qcompile.exporter.checkpoints.folders.layer import Layer, Settings
 from qcompile.exporter.checkpoints.folders.methods import METHODS, classes_of
+from qcompile.exporter.checkpoints.json_files import read_json
 from qcompile.exporter.checkpoints.sources import Checkpoint
 from qcompile.progress import with_progress
 
@@ -26,14 +26,6 @@ _DROPPED = ("auto_map", "attn_implementation", "experts_implementation", "quanti
 _DROPPED += ("compression_config", "transformers_weights")  # type: ignore[assignment]
 _CACHE_SCALES = (".k_scale", ".v_scale", ".q_scale", ".k_zero_point", ".v_zero_point", ".kv_scale")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-_MOST_JSON_BYTES = 1 << 28
-
-
-def _json(file: Path) -> Any:
-    with reading(file):
-        if file.stat().st_size > _MOST_JSON_BYTES:
-            raise InputError(f"it has more than {_MOST_JSON_BYTES:,} bytes")
-        return json.loads(file.read_bytes())
 
 
 def _harmless(config: Any, most_layers: int) -> Any:
@@ -53,7 +45,7 @@ def _settings(folder: Path, config: Settings) -> Settings:
         stated = {"quant_method": "bitsandbytes"} | stated
     for name, method in _SETTINGS_FILES.items():
         if (folder / name).exists() and stated.get("quant_method", method) == method:
-            return {"quant_method": method} | _json(folder / name) | stated
+            return {"quant_method": method} | read_json(folder / name) | stated
     return stated
 
 
@@ -62,7 +54,9 @@ def _shards(checkpoint: Checkpoint) -> list[Path]:
     if (folder / "model.safetensors") in found:
         return [folder / "model.safetensors"]
     if indices := [x for x in checkpoint.files if x.name == "model.safetensors.index.json"]:
-        shards = [folder / name for name in sorted(set(_json(indices[0])["weight_map"].values()))]
+        shards = [
+            folder / name for name in sorted(set(read_json(indices[0])["weight_map"].values()))
+        ]
         for missing in (x for x in shards if x not in found):
             raise InputError(f"its index names {missing.name!r}, which is not in the folder")
         return shards
@@ -102,7 +96,7 @@ def _outline(folder: Path, described: Settings, tensor_count: int) -> Any:
 
 
 def load(checkpoint: Checkpoint, activations: str | None) -> assembly.Loaded:
-    folder, described = checkpoint.path, _json(checkpoint.path / "config.json")
+    folder, described = checkpoint.path, read_json(checkpoint.path / "config.json")
     settings = _settings(folder, described)
     if (method := settings.get("quant_method")) not in (None, "torchao", *METHODS):
         raise UnsupportedError(
@@ -140,7 +134,7 @@ def load(checkpoint: Checkpoint, activations: str | None) -> assembly.Loaded:
     if (file := folder / "generation_config.json") in checkpoint.files and model.can_generate():
         with reading(file):
             model.generation_config = transformers.GenerationConfig.from_dict(
-                _harmless(_json(file), 0)
+                _harmless(read_json(file), 0)
             )
     return assembly.Loaded(model, lambda: _tokenizer(checkpoint, model.config))
 

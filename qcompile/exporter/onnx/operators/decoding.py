@@ -113,7 +113,14 @@ def group_query_attention(
     queries, keys, values = _heads(query, key, value, num_heads, kv_num_heads)
     (batch, _, rows, _), new = queries.shape, keys.shape[2]
     (longest,), room = call.sizes.dims(total), 0 if past_key is None else past_key.shape[2]
-    length = maximum(longest, room)
+    if past_value is not None:
+        call.sizes.require_equal(past_value.shape[2], room)
+    # Known from the sizes alone, if the graph is for one sequence with no padding.
+    is_plain = (
+        batch == 1 and new == rows and longest == room + rows and call.sizes.is_derived(last_places)
+    )
+    is_plain = is_plain and call.sizes.dims(last_places) == [longest - 1]
+    length = longest if is_plain else maximum(longest, room)
     call.sizes.require(longest - rows, f"{rows} <= {longest}")
     # A layer that borrows another's cache adds nothing to it.
     call.sizes.require(minimum(rows - new, maximum(new - rows, -new)), f"{new} in (0, {rows})")
@@ -129,7 +136,7 @@ def group_query_attention(
         else build.where(build.math("eq", build.scalar(new, I64), 0), ends, start)
     )
     kept = build.checked(kept, room + 1, wrap=False)
-    own = build.math("add", start, build.iota(rows, 2, 3))
+    own = build.math("add", room if is_plain else start, build.iota(rows, 2, 3))
 
     if do_rotary:
         if cos is None or sin is None:
@@ -142,8 +149,12 @@ def group_query_attention(
             for x in (queries, keys)
         )
     presents = [
-        _present(call, past, build.cast(x, query.dtype), kept, length)
-        for past, x in ((past_key, keys), (past_value, values))
+        after_past(call, past, x) if is_plain else _present(call, past, x, kept, length)
+        for past, x in zip(
+            (past_key, past_value),
+            (build.cast(x, query.dtype) for x in (keys, values)),
+            strict=True,
+        )
     ]
 
     has_sink = sinks is not None or smooth_softmax == 1
@@ -155,7 +166,7 @@ def group_query_attention(
         scores = build.math("add", scores, padded)
     at, own = build.iota(length, 3, 4), build.reshape(own, (batch, 1, rows, 1))
     last = build.math("sub", build.reshape(ends, (batch, 1, 1, 1)), 1)
-    latest = build.math("min", own, last) if causal else last
+    latest = last if not causal else own if is_plain else build.math("min", own, last)
     seen = build.math("le", at, latest)
     if local_window_size >= 0:
         # ONNX Runtime's two kernels differ on where the window of a row of padding ends.

@@ -48,11 +48,12 @@ class _Mixture:
                 return build.math("silu", x)
             case "gelu":
                 return build.math("gelu_tanh", x)
-            case "swiglu" if self.swiglu_fusion == 1:
+            case "swiglu" if self.swiglu_fusion in (1, 2):
                 half = floor_divide(x.shape[1], 2)
+                second, step = (1, 2) if self.swiglu_fusion == 1 else (half, 1)
                 gate, linear = (
-                    build.math("min", build.take_slice(x, 1, at, half, 2), self.swiglu_limit)
-                    for at in (0, 1)
+                    build.math("min", build.take_slice(x, 1, at, half, step), self.swiglu_limit)
+                    for at in (0, second)
                 )
                 linear = build.math("max", linear, -self.swiglu_limit)
                 opening = build.math("sigmoid", build.math("mul", gate, self.activation_alpha))
@@ -140,7 +141,9 @@ def quantized(
                 static(n, "an expert's size") for n in (rows.shape[1], packed.shape[1])
             )
             own = (each and _own(each, at) for each in (packed, scales, zeros, None, bias))
-            size, level = (block_size, accuracy_level) if scales.rank == 3 else (terms, 0)
+            # Blocks of 8 bits have only a kernel for rounded activations.
+            level = low_bit.EIGHT_BIT_LEVEL if expert_weight_bits == 8 else accuracy_level
+            size, level = (block_size, level) if scales.rank == 3 else (terms, 0)
             if zeros and scales.rank == 2:
                 raise UnsupportedError("zero points are supported only for blocks")
             sizes = {"K": terms, "N": outputs, "block_size": size, "bits": expert_weight_bits}

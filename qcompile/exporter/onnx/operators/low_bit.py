@@ -22,7 +22,7 @@ from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, product
 from qcompile.ir.types import F32, I64, U8, expect, is_float
 
-_EIGHT_BIT_LEVEL = 4  # the `accuracy_level` that asks for 8-bit activations
+EIGHT_BIT_LEVEL = 4  # the `accuracy_level` that asks for 8-bit activations
 
 
 def _unpacked(packed: Node, bits: int, count: Dim) -> Node:
@@ -78,7 +78,7 @@ def matmul(
     if groups is not None and (order := _order_of_groups(groups, block_size)):
         data, codes = (ops.Gather(x.rank - 1)(x, order) for x in (data, codes))
         groups = None
-    elif groups is None and accuracy_level == _EIGHT_BIT_LEVEL and not is_float(zeros.dtype):
+    elif groups is None and accuracy_level == EIGHT_BIT_LEVEL and not is_float(zeros.dtype):
         rows = build.reshape(data, (product(data.shape[:-1]), K))
         data = build.reshape(ops.RoundInBlocks(block_size)(rows), data.shape)
     if groups is None:

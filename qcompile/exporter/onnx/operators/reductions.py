@@ -13,7 +13,7 @@ from qcompile.exporter.sizes import static
 from qcompile.ir import build, ops
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import product
-from qcompile.ir.types import I64, is_float
+from qcompile.ir.types import I64, is_float, is_integer
 
 _MOST_SPELLED_FACTORS = 32
 
@@ -38,6 +38,9 @@ def reduce(
     chosen, kind, wide = sorted({axis_of(a, x.rank) for a in given}), call.name[6:], widened(x)
     if kind in ("Max", "Min"):
         result = build.reduce("max" if kind == "Max" else "min", wide, chosen)
+    elif kind == "Sum" and (known := _repeated(wide)) is not None:  # a mask of ones gives a size
+        count = build.math("mul", known, product([x.shape[a] for a in chosen]))
+        result = build.broadcast(count, [1 if a in chosen else n for a, n in enumerate(x.shape)])
     elif kind == "Prod":
         result = _product(wide, chosen)
     elif kind == "Mean" and is_float(x.dtype):
@@ -50,6 +53,14 @@ def reduce(
         if kind == "Mean":
             result = build.math("trunc_div", result, product([x.shape[a] for a in chosen]))
     return without(build.cast(result, x.dtype), chosen, keepdims)
+
+
+def _repeated(x: Node) -> Node | None:
+    """The one integer that fills it."""
+    if isinstance(x.op, ops.Cast) and is_integer(x.dtype):
+        return (known := _repeated(x.inputs[0])) and build.cast(known, x.dtype)
+    is_filled = isinstance(x.op, ops.Broadcast) and is_integer(x.dtype) and not x.inputs[0].rank
+    return x.inputs[0] if is_filled else None
 
 
 def _product(x: Node, axes: Sequence[int]) -> Node:
