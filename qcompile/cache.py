@@ -12,6 +12,7 @@ import json
 import os
 import re
 import shutil
+import threading
 import time
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
@@ -20,6 +21,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from qcompile.errors import ArtifactError, InputError
 from qcompile.files import replacing
@@ -36,6 +38,8 @@ if TYPE_CHECKING:
 _SHARE_OF_DISK = 4  # by default, the cache takes at most a quarter of the room that it could
 _COARSEST_CLOCK_NS = 2 * 10**9
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
+_WRITTEN_LATER_BYTES = 32 << 20
+_writers = WeakValueDictionary[str, threading.Thread]()
 
 
 def _folder() -> Path | None:
@@ -115,14 +119,30 @@ def store(key: str, signature: Signature, build: Build) -> None:
 
 
 def load_model(key: str) -> Contents | None:
+    if writer := _writers.get(key):
+        writer.join()
     with suppress(ArtifactError):
         return artifact.read(path, mapped=True) if (path := _used(key)) else None
     return None
 
 
 def store_model(key: str, contents: Contents) -> None:
-    if is_on():
-        _write({f"{key}.entry": artifact.encode(contents)})
+    """A large one is written while the model runs. The process waits for that before it ends."""
+    if (folder := _folder()) is None:
+        return
+    limit = _chosen_limit()
+
+    def write() -> None:
+        _write_to(folder, limit, {f"{key}.entry": artifact.encode(contents)})
+
+    size = sum(
+        x.program.weight_bytes for each in contents.executable.entries.values() for x in each.builds
+    )
+    if size < _WRITTEN_LATER_BYTES or contents.state:  # which a call would change
+        write()
+    else:
+        _writers[key] = writer = threading.Thread(target=write, name="qcompile cache", daemon=False)
+        writer.start()
 
 
 def load_note(key: str) -> Any:
@@ -172,9 +192,14 @@ def _used(key: str, suffix: str = ".entry") -> Path | None:
 
 
 def _write(files: Mapping[str, Sequence[artifact.Bytes]]) -> None:
-    if (folder := _folder()) is None:
-        return
-    chosen, used = _chosen_limit(), sum(len(x) for parts in files.values() for x in parts)
+    if (folder := _folder()) is not None:
+        _write_to(folder, _chosen_limit(), files)
+
+
+def _write_to(
+    folder: Path, chosen: int | None, files: Mapping[str, Sequence[artifact.Bytes]]
+) -> None:
+    used = sum(len(x) for parts in files.values() for x in parts)
     with suppress(OSError, InputError):
         folder.mkdir(0o700, parents=True, exist_ok=True)  # entries are native code
         others = _files(folder, files)

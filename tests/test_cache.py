@@ -3,6 +3,7 @@ import os
 import pty
 import shutil
 import termios
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 
 import qcompile
 from qcompile import api, cache, progress
+from qcompile.runtime.format import artifact
 from qcompile.targets import find_target
 from tests.support.graphs import assert_same, codes, dq
 
@@ -127,3 +129,14 @@ def test_progress_shows_on_a_terminal_only(monkeypatch, capsys):
         stream.flush()
         assert b"qcompile: scheduling" in os.read(screen, 9999)
     os.close(screen)
+
+
+def test_a_large_entry_is_written_later_and_a_reader_waits_for_it(builds, monkeypatch):
+    monkeypatch.setattr(cache, "_WRITTEN_LATER_BYTES", 0)
+    may_write, encode = threading.Event(), artifact.encode
+    monkeypatch.setattr(artifact, "encode", lambda x: may_write.wait(60) and encode(x))
+    first = qcompile.compile(layer(), (X,))
+    assert not list(cache._folder().glob("*.entry"))
+    threading.Timer(0.5, may_write.set).start()
+    assert_same(qcompile.compile(layer(), (X,))(X), first(X))
+    assert len(builds) == 1
