@@ -25,7 +25,8 @@ def digest(graph: Graph) -> bytes:
     large: list[Future[bytes]] = []
 
     def text(value: Any) -> str:
-        if (kind := type(value)) in _PLAIN:
+        kind: Any = type(value)
+        if kind in _PLAIN:
             return repr(value)
         if kind is Node:
             return f"%{number[value]}"
