@@ -60,11 +60,11 @@ def test_the_manifest_is_plain_json_where_the_header_says(path):
     magic, version, checksum, start, size = struct.unpack_from("<8sII16xQQ", data)
     assert (magic, version, checksum) == (
         b"\x89QCM\r\n\x1a\n",
-        3,
+        4,
         zlib.crc32(data[:12] + data[16:]),
     )
     manifest = json.loads(data[start : start + size])
-    assert manifest["format_version"] == 3
+    assert manifest["format_version"] == 4
     assert manifest["target"]["features"] == list(find_target("cpu").flags)
     assert manifest["signature"]["bounds"] == [
         {"name": "count", "least": 1, "greatest": 5000, "typical": 1}

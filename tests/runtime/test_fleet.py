@@ -82,7 +82,7 @@ def test_one_target_has_the_same_version_and_bad_lists_are_refused(path, tmp_pat
     source = model_of("(float[2] x) => (float[2] y) { y = Neg(x) }")
     qcompile.compile(source, target=["generic", "generic"]).save(single := tmp_path / "one.qcm")
     starts = [struct.unpack_from("<I4xQ", x.read_bytes(), 8) for x in (single, path)]
-    assert starts == [(3, 1), (3, 3)]
+    assert starts == [(4, 1), (4, 3)]
     for names, message in ([], "empty"), (["cuda", "generic"], "only CPU"), (["x"], "no target"):
         with pytest.raises(qcompile.InputError, match=message):
             qcompile.compile(source, target=names)

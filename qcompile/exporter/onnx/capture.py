@@ -45,7 +45,7 @@ def capture(
     dynamic_shapes: Any,
     file: Path | None = None,
     fixed: Mapping[str, Array] | None = None,
-    finish: Callable[[Graph], Graph] = without_inner_rounding,
+    finish: Callable[[Graph], Graph] | None = None,
 ) -> Captured:
     """`file` locates the external data of a model that is given in memory.
 
@@ -57,6 +57,7 @@ def capture(
     model, implied = normalise(source, file), ChainMap[Dim, int]()
     while (captured := _captured(source, model, examples, dynamic_shapes, fixed, implied)) is None:
         pass
+    finish = finish or without_inner_rounding
     return replace(captured, graph=finish(captured.graph), finish=finish)
 
 

@@ -110,7 +110,7 @@ def long_rotary_model(family):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["phi3", "phimoe"])
 def test_long_rotary_factors_apply_to_the_whole_text_past_the_switch(family, monkeypatch):
-    monkeypatch.setattr(capture, "_PIECE", 8)
+    monkeypatch.setattr(capture, "PIECE", 8)
     decoder = follows_eager(model := long_rotary_model(family))
     if family == "phi3":
         prompt = torch.randint(3, 200, (1, 18))
