@@ -12,7 +12,7 @@ from torch.export import Dim
 import qcompile
 from examples.beam_cache import BeamCache, step_inputs
 from qcompile import api
-from tests.support.graphs import assert_same, codes
+from tests.support.graphs import assert_same, codes, schedule_of
 
 
 def close(actual, expected):
@@ -48,6 +48,30 @@ def test_a_failed_step_writes_nothing():
     with pytest.raises(IndexError):
         step(*step_inputs(256))
     assert_same(cache.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype"),
+    [((4, 2, 4099), 0, torch.int8), ((3, 7, 17), 1, torch.float32), ((300, 70), 0, torch.int16)],
+)
+def test_a_reorder_moves_rows_in_place(shape, axis, dtype):
+    def model(cache, parents):
+        before = cache.sum(axis)
+        cache.copy_(cache[(slice(None),) * axis + (parents,)])
+        return before, cache + 1
+
+    rows, widths = shape[axis], {len(shape) - 1: Dim.AUTO}
+    example = torch.zeros(shape, dtype=dtype), torch.arange(rows)
+    compiled = qcompile.compile(model, example, dynamic_shapes=(widths, None))
+    assert "changed rows, in place" in schedule_of(compiled)
+    orders = torch.arange(rows), torch.randperm(rows), *torch.randint(-rows, rows, (4, rows))
+    for parents, width in zip(orders, (shape[-1], 64, 2, 9000, shape[-1], 65), strict=True):
+        twin = (cache := torch.randint(100, (*shape[:-1], width)).to(dtype)).clone()
+        assert_same((*compiled(cache, parents), cache), (*model(twin, parents), twin))
+    parents[-1] = rows
+    with pytest.raises(IndexError):
+        compiled(cache, parents)
+    assert_same(cache, twin)
 
 
 def test_a_hundred_reorders_change_no_bit():

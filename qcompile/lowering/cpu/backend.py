@@ -22,6 +22,7 @@ from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa import instruction_set_for
 from qcompile.lowering.cpu.pieces import PIECE_BYTES, SCALAR_COST, piece_count
 from qcompile.lowering.cpu.products import routes_for, steady_routes
+from qcompile.lowering.cpu.reorder import lower_reorder, reordered_in_place
 from qcompile.lowering.cpu.scan import lower_scan, prepare_scans, stored_for_scans
 from qcompile.lowering.cpu.schedules import SCHEDULES
 from qcompile.lowering.cpu.schedules.writer import CpuNestWriter
@@ -42,6 +43,7 @@ class CpuBackend(Backend):
             **LOWERINGS,
             "attention": partial(lower_attention, self.isa),
             "paged_attention": partial(lower_paged_attention, self.isa),
+            "reorder": partial(lower_reorder, self.isa),
             "scan": partial(lower_scan, self.isa),
             "scanned": lambda builder, node: None,
         }
@@ -50,7 +52,8 @@ class CpuBackend(Backend):
         typical = Substitution(graph.hints)
         graph = graph.map_graphs(lambda x: x.map_nodes(lambda _, node: with_lines(node, typical)))
         routes = steady_routes(self.isa, self.routes) if graph.block_tokens else self.routes
-        graph, stored = prepare_products(prepare_attention(prepare_scans(graph), self.isa), routes)
+        graph = prepare_scans(reordered_in_place(graph))
+        graph, stored = prepare_products(prepare_attention(graph, self.isa), routes)
         return graph, stored | stored_operands(graph) | stored_for_scans(graph)
 
     def emitter(self) -> CpuEmitter:
