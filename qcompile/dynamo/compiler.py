@@ -148,7 +148,9 @@ def _compiled_part(
         bound = freezer.bound(inputs)
         arguments = bound.arguments(inputs)
         if options.validates(next(calls)):
-            reference = (lambda *given: eager(*bound.all_inputs(given))) if bound.weights else eager
+            reference = (
+                (lambda *given: eager(*bound.all_inputs(given, inputs))) if bound.weights else eager
+            )
             validation = Comparison(
                 bound.model, reference, lambda: bound.captured, arguments
             ).validation()

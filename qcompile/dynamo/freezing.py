@@ -106,17 +106,17 @@ def _has_same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.shape != b.shape:
         return False
     order = sorted(range(a.dim()), key=a.stride, reverse=True)
-    rows = [x.detach().permute(order).contiguous().view(-1).view(torch.uint8) for x in (a, b)]
+    rows = [x.detach().cpu().permute(order).contiguous().view(-1).view(torch.uint8) for x in (a, b)]
     if not any(x.numel() % 8 or x.storage_offset() % 8 for x in rows):
         rows = [x.view(torch.int64) for x in rows]
     return torch.equal(*rows)
 
 
 def _copy_of(tensor: torch.Tensor, stamp: tuple[object, ...]) -> torch.Tensor:
-    """The graphs of one model share it."""
+    """On the host, where memory is less scarce. The graphs of one model share it."""
     key = *stamp, tensor.shape, tensor.dtype
     copy = _copies.get(key)
-    return _copies.setdefault(key, tensor.detach().clone()) if copy is None else copy
+    return _copies.setdefault(key, tensor.detach().to("cpu", copy=True)) if copy is None else copy
 
 
 @dataclass
@@ -136,10 +136,13 @@ class Bound:
     def arguments(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return list(compress(inputs, self._is_taken))
 
-    def all_inputs(self, arguments: Sequence[Any]) -> list[Any]:
+    def all_inputs(self, arguments: Sequence[Any], like: Sequence[Any]) -> list[Any]:
         """With the copies, since taking the address of an original would clear its mark."""
         rest = iter(arguments)
-        return [next(rest) if x else self.weights[at] for at, x in enumerate(self._is_taken)]
+        return [
+            next(rest) if x else self.weights[at].to(like[at].device)
+            for at, x in enumerate(self._is_taken)
+        ]
 
 
 def _without_inputs(

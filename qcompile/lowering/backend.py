@@ -17,6 +17,7 @@ from qcompile.lowering.codegen.values import Value
 from qcompile.lowering.loops.expand import Expander
 from qcompile.lowering.loops.nests import Nest
 from qcompile.lowering.planning.kernel import Launch, LoweredKernel
+from qcompile.runtime import frame
 from qcompile.targets import Target, compiler_for
 
 
@@ -39,6 +40,7 @@ class Linker(ABC):
 class Backend(ABC):
     # For each `Op.lowering` that the back end supports, the function that writes such a kernel.
     lowerings: Mapping[str, Lowering]
+    weight_table_slot = frame.WEIGHTS  # of the call table: where the host reads the weights' table
 
     def __init__(self, target: Target) -> None:
         self.target, self.compiler = target, compiler_for(target)

@@ -18,6 +18,7 @@ BAD_INDEX, BAD_AXIS_SIZE, PARALLEL, THREAD_NUMBER, THREADS, WEIGHTS, SIZES = ran
 TIMERS, INPUTS = 8, 9
 # CUDA has no pool. Its kernels report to three words of the device's memory, laid out like these.
 STREAM, FLAG = PARALLEL, THREAD_NUMBER
+WEIGHT_TABLE = THREADS  # the host's copy of the table that heads the weights
 
 
 @dataclass(frozen=True)

@@ -35,8 +35,6 @@ def taken_apart(block: Array, outside: tuple[Array, ...]) -> tuple[Array, tuple[
 
 def shared_in_process(program: Program) -> Program:
     """Equal constants are held once, as a model's graphs for a prompt and for a token have them."""
-    if program.target.is_cuda:  # its block is uploaded whole
-        return program
     small, large = taken_apart(program.weights, program.shared)
     if not large:
         return program

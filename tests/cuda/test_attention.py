@@ -78,6 +78,16 @@ def test_sinks(target, dtype):
 
 @pytest.mark.slow
 @on_both
+@pytest.mark.parametrize("dtype", [F16, BF16, F32], ids=str)
+def test_outlier_channels_do_not_cut_the_others_off(target, dtype):
+    q, k, v = heads(64, 128, 128, count=2, groups=1, batch=1)
+    q[..., 3] += 6
+    k[..., 3] += 8
+    check(target, spelled_out(SCORINGS["plain"]), *(x.to(dtype) for x in (q, k, v)))
+
+
+@pytest.mark.slow
+@on_both
 def test_symbolic_sizes_choose_the_kernel_at_each_call(target):
     run = check(target, causal, *heads(20, 30), shapes=[{0: Dim.DYNAMIC, 2: Dim.DYNAMIC}] * 3)
     for rows, keys, batch in (1, 1, 1), (1, 700, 3), (5, 3, 2), (100, 270, 1), (0, 4, 2):

@@ -12,8 +12,9 @@ from torch.export import Dim
 
 import qcompile
 from qcompile.runtime.cuda import simulated
-from qcompile.runtime.cuda.library import Block
+from qcompile.runtime.cuda.library import Block, free_dropped_blocks
 from qcompile.runtime.cuda.simulated import Graph, Stream
+from qcompile.runtime.model import CompiledModel
 from tests.exporter.decoders.test_decoder import language_model
 from tests.support.graphs import assert_same
 
@@ -103,6 +104,8 @@ def test_a_model_replays_its_own_graph_at_any_addresses_and_sizes(saved):
     updates = state.node_updates
     assert np.array_equal(model(arrays[3]), results[3]) and state.node_updates == updates
     del model, cuda, stream, results
+    gc.collect()
+    free_dropped_blocks()
     gc.collect()
     assert (state.live_graphs, state.allocated_bytes) == (0, 0)
 
@@ -218,6 +221,58 @@ def test_the_selected_device_stays(plain):
     assert_same([model(x), model(x)], [layers(x)] * 2)  # these are on device 0
     assert cuda.selected_device() == 1 and set(model.runner._uploaded) == {0, 1}
     assert state.allocated_bytes
+
+
+def test_a_thread_without_a_device_starts_none_but_the_one_it_uses(plain):
+    model, cuda, state = plain
+    x, stream = numbers(4), Stream(cuda, device=1)
+
+    def work():
+        with stream.current():
+            result = model(x)
+        stream.synchronize()
+        return result, state.contexts, cuda.selected_device()
+
+    with ThreadPoolExecutor(1) as pool:
+        result, contexts, selected = pool.submit(work).result()
+    assert_same(result, layers(x))
+    assert (contexts, selected) == (0b10, 0)
+
+
+def test_memory_that_is_dropped_during_a_capture_is_freed_later(plain):
+    model, cuda, state = plain
+    model(x := numbers(4))
+    block = Block(cuda, 1 << 20)
+    with (graph := Graph(cuda)).capture():
+        del block
+        result = model(x)
+    graph.replay()
+    assert_same(result, layers(x))
+    model(x.numpy())
+    assert state.allocated_bytes < 1 << 20
+
+
+def test_programs_hold_one_copy_of_their_equal_weights():
+    table, models = torch.randint(99, (4096, 5)), []
+    for function in (lambda i: table[i] + 1, lambda i: table[i].cumsum(0) + TABLE[0]):
+        compiled = qcompile.compile(function, (GOOD,), "cuda-sim")
+        models.append(CompiledModel(compiled.executable.sharing_weights(), []))
+        assert_same(models[-1](GOOD), function(GOOD))
+    first, second = (x.runner._uploaded[0] for x in models)
+    assert first.pieces[0] is second.pieces[0] and second.block.nbytes < 2048
+    del first, models[0]
+    assert_same(models[0](GOOD + 1), function(GOOD + 1))
+
+
+def test_a_bad_index_is_reported_with_its_own_axis():
+    def model(a, b, i, j):
+        return a[i] + b[j]
+
+    compiled = qcompile.compile(
+        model, (*(tables := (numbers(7), numbers(9))), GOOD, GOOD.clone()), "cuda-sim"
+    )
+    with pytest.raises(IndexError, match=r"index 70 .* 7\b"):  # the first thread's, not the last's
+        compiled(*tables, torch.tensor([70, 0]), torch.tensor([0, 90]))
 
 
 def test_a_loaded_model_serves_a_forked_worker(saved, tmp_path):

@@ -140,6 +140,24 @@ def test_rows_are_reduced_by_warps(target):
 
 
 @on_both
+def test_logarithms_and_powers_are_rounded_once(target):
+    def model(x, y):
+        return x.log(), x.log2(), x.log10(), x.log1p(), y.log1p(), x.expm1(), y.expm1(), x**y
+
+    ends = [0.0, -0.0, 1, -1, 2, -2, 0.5, 3, 10, 1000, 1e-42, 3e38, -3e38, 1e-7, 88.7, -200]
+    ends = torch.tensor([*ends, torch.inf, -torch.inf, torch.nan])
+    x, y = torch.cartesian_prod(ends, ends).T
+    x = torch.cat([x, (torch.randn(9000) * torch.logspace(-3, 1.4, 9000)).exp()])
+    y = torch.cat([y, torch.randn(9000) * torch.logspace(-6, 1, 9000)[torch.randperm(9000)]])
+    expected = torch.stack(model(x.double(), y.double())).float()
+    actual = torch.stack(OnDevice(model, (x, y), target)(x, y))
+    torch.testing.assert_close(actual, expected, rtol=1.2e-7, atol=2e-45, equal_nan=True)
+    is_same = (actual == expected) | expected.isnan()
+    assert is_same[expected == expected.round().clamp(-1e4, 1e4)].all()
+    assert is_same.float().mean(1).min() > 0.998
+
+
+@on_both
 def test_masks_and_writes_by_index(target):
     def model(x, i):
         return x[x > 99], x.index_add(0, i, x[:3]), x.index_copy(0, i, x[:3])

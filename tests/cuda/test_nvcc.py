@@ -13,7 +13,7 @@ import qcompile
 from qcompile.cli import main
 from qcompile.runtime.format import artifact
 from qcompile.runtime.model import CompiledModel
-from tests.cuda.cubins import cuobjdump, needs_nvcc
+from tests.cuda.cubins import cuobjdump, machine_code, needs_nvcc
 from tests.support import models
 from tests.support.graphs import codes, dq, q
 
@@ -49,6 +49,18 @@ def test_the_instructions_are_the_intended_ones():
         assert sum("IDP.4A" in text for text in kernels) == 1
     gather = cuobjdump(qcompile.compile(lambda x, i: q(dq(x)[i]), inputs[::2], "cuda"), "-sass")
     assert "LDG.E.128" in gather and "STG.E.128" in gather
+
+
+@pytest.mark.slow
+@needs_nvcc
+def test_computed_floats_are_stored_whole_and_need_no_float64():
+    def model(*xs):
+        functions = torch.neg, torch.log, F.elu, torch.log1p, lambda x: x**x, torch.log10
+        return [function(x) for function, x in zip(functions, xs, strict=True)]
+
+    kernels = machine_code(qcompile.compile(model, tuple(torch.rand(6, 1 << 20)), "cuda"))
+    assert len(kernels) == 12 and all(x.count(r"STG\.E\.128") for x in kernels)
+    assert not any(x.count(r"D(ADD|MUL|FMA)|F2F\.F64") or x.spilled_bytes for x in kernels)
 
 
 @pytest.mark.slow

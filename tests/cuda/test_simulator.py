@@ -72,3 +72,11 @@ def test_matrices_are_loaded_and_multiplied(run, form):
     result, counts = run("product", given.to(torch.bfloat16 if form // 2 else torch.float16), form)
     assert torch.equal(result.view(torch.float32)[:128].view(16, 8), a @ b)
     assert counts.matrix_products == 1
+
+
+def test_tensor_cores_cut_small_products_off(run):
+    a, b = torch.zeros(16, 16), torch.ones(8, 16)
+    a[0, :3], a[1, :3] = torch.tensor([[1, -1, 2.0**-24], [1, -1, 2.0**-25]])
+    a[2, 0], a[2, 1], a[2, 8] = 1, -1, 2.0**-25  # in the second eight
+    result, _ = run("product", torch.cat([a.flatten(), b.flatten()]).bfloat16(), 2)
+    assert result.view(torch.float32)[:24:8].tolist() == [2.0**-24, 0, 2.0**-25]

@@ -142,7 +142,7 @@ def test_writes_in_place_wait_for_their_checks(target, places):
 def test_a_long_row_is_sorted_by_many_blocks():
     def model(x):
         whole = x.nan_to_num(0, 9, -9).to(torch.int8)
-        return *x.topk(40), *x.sort(stable=True), *whole.topk(3, largest=False)
+        return *x.topk(40), *x.sort(stable=True), *whole.topk(30, largest=False)
 
     x = torch.randn(2, 3001).round(decimals=1)
     x[0, :6] = torch.tensor([torch.nan, -torch.inf, -0.0, 0.0, torch.inf, torch.nan])
@@ -150,6 +150,20 @@ def test_a_long_row_is_sorted_by_many_blocks():
     assert_same(result, qcompile.compile(model, (x,))(x))  # eager breaks ties in any order
     assert_same(result[2:4], model(x)[2:4])
     assert blocks.count(-(-x.numel() // 256)) >= 3 * 5
+
+
+@pytest.mark.parametrize(("shape", "count"), [((2048, 64), 8), ((3, 5, 1001), 16), ((70,), 1)])
+def test_a_warp_picks_the_best_of_a_row(shape, count):
+    def model(x):
+        return *x.topk(count), *x.nan_to_num(0, 9, -9).to(torch.int8).topk(count, largest=False)
+
+    x = torch.randn(shape).round(decimals=1)
+    x.view(-1)[:6] = torch.tensor([torch.nan, -torch.inf, -0.0, 0.0, torch.inf, torch.nan])
+    compiled = qcompile.compile(model, (x,), "cuda-sim")
+    result, launches = counted(compiled, x)
+    assert_same(result, qcompile.compile(model, (x,))(x))
+    assert schedule_of(compiled).count("by a warp") == 2
+    assert launches[0].blocks == -(-x[..., 0].numel() // 8) and launches[0].loads.efficiency > 0.75
 
 
 @pytest.mark.slow

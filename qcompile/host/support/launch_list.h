@@ -21,7 +21,7 @@ static inline int64_t next_term(const char** list, const int64_t* const* tables)
 // Returns 1 if a kernel reported a bad index.
 __attribute__((visibility("hidden"))) int32_t qcompile_launch_list(
     int64_t* call, const char* list, const int64_t* computed, int64_t* arguments) {
-  const int64_t* tables[] = {0, call, (int64_t*)call[SIZES], (int64_t*)call[WEIGHTS], computed};
+  const int64_t* tables[] = {0, call, (int64_t*)call[SIZES], (int64_t*)call[WEIGHT_TABLE], computed};
   for (int64_t left = next_item(&list); left; left--) {
     const int64_t number = next_item(&list), timer = next_item(&list), may_fail = next_item(&list);
     const int64_t pieces = next_term(&list, tables), count = next_item(&list);

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any
 
 from tvm import tirx
@@ -22,6 +23,9 @@ from qcompile.lowering.codegen.values import (
 
 
 class Code(ValueBuilder):
+    # The device's names for elementary functions of float32, where those of the CPU do not suit it.
+    own_functions: Mapping[str, str] = MappingProxyType({})
+
     def __init__(self) -> None:
         super().__init__()
         self.top = self.block

@@ -50,7 +50,16 @@ def _in_float32(name: str) -> Callable[[Function], Function]:
     """For float64, the C library's function of this name takes its place."""
 
     def wrap(function: Function) -> Function:
-        return lambda *x: function(*matched(*x)) if x[0].dtype == F32 else _library(name, *x)
+        def apply(*operands: Value) -> Value:
+            code = operands[0].code
+            assert isinstance(code, Code)
+            if operands[0].dtype != F32:
+                return _library(name, *operands)
+            if name in code.own_functions:
+                return code.extern(code.own_functions[name], *matched(*operands), dtype=F32)
+            return function(*matched(*operands))
+
+        return apply
 
     return wrap
 

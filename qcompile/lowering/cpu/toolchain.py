@@ -20,8 +20,9 @@ from qcompile.runtime import frame
 KERNEL_PREFIX = "qcompile_kernel_"
 # Every kernel is generated under this name, so that its object file can serve any model.
 _UNNUMBERED = f"{KERNEL_PREFIX}unnumbered"
-_SLOT_NAMES = "THREADS", "PARALLEL", "THREAD_NUMBER", "TIMERS", "STATUS", "SIZES", "WEIGHTS"
+_SLOT_NAMES = "THREADS", "PARALLEL", "THREAD_NUMBER", "TIMERS", "STATUS", "SIZES"
 _SLOTS = tuple(f"-D{x}={getattr(frame, x)}" for x in _SLOT_NAMES)
+_SLOTS += (f"-DWEIGHT_TABLE={frame.WEIGHTS}",)
 _routine_objects: dict[tuple[Routine, Processor], bytes] = {}
 
 

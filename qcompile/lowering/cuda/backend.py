@@ -29,6 +29,7 @@ from qcompile.runtime import frame
 class CudaBackend(Backend):
     lowerings = LOWERINGS | SPREAD_LOWERINGS | {"attention": lower_attention}
     routes = ROUTES
+    weight_table_slot = frame.WEIGHT_TABLE
 
     def prepare(self, graph: Graph) -> tuple[Graph, set[Node]]:
         graph, stored = prepare_products(spread_out(prepare_attention(graph)), self.routes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from qcompile.lowering.codegen.kernel_function import KernelFunction
 from qcompile.lowering.codegen.memory import BufferWords, Memory, Words
 from qcompile.lowering.codegen.summation import BlockedSums
 from qcompile.lowering.codegen.values import HasExpr, Index, Value, register_dtype, unsigned_divided
-from qcompile.lowering.planning.kernel import Launch
+from qcompile.lowering.planning.kernel import CallFrame, CheckNumber, Launch
 
 BLOCK_THREADS, WARP = 256, 32
 _ROUNDER = 1.5 * 2**23  # adding it leaves a float's nearest integer in the low bits
@@ -46,6 +47,11 @@ def _c_type(dtype: DType) -> str:
 
 
 class DeviceCode(Code):
+    own_functions = MappingProxyType(
+        {name: f"qc::{name}" for name in ("log", "log2", "log10", "log1p", "expm1", "pow")}
+        | {name: f"{name}f" for name in ("sin", "cos", "fmod")}
+    )
+
     def constant(self, number: float, dtype: DType = I64) -> Value:
         if dtype == F64:  # TVM would print it with too few digits
             return Value(
@@ -181,6 +187,10 @@ class DeviceFunction(KernelFunction):
 
     def _next_argument(self) -> Value:
         return self.code.integer_parameter()
+
+    def report_bad_index(self, check: Node, index: Value, size: Index) -> None:
+        flag, number = self.argument(CallFrame()), self.argument(CheckNumber(check))
+        self.code.run("report_bad_index", flag, number, index, self.code.value(size))
 
     def device_memory(self, buffer: Node) -> DeviceMemory:
         memory = self.memory(buffer)

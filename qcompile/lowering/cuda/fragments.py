@@ -86,6 +86,10 @@ def fma(a: Value, b: Value, c: Value) -> Value:
     return a.call("llvm.fma", b, c)
 
 
+def masked_or(a: Value, mask: int, bits: Value) -> Value:
+    return a.code.extern("qc::masked_or", a, a.like(mask), bits)
+
+
 def pick_bytes(a: Value, b: Value | int, selector: int) -> Value:
     """Each hexadecimal digit of the selector, from the lowest, picks one of the eight bytes."""
     return a.code.extern("qc::pick_bytes", a, a.like(b), a.like(selector))

@@ -36,7 +36,7 @@ _SIMULATOR_FLAGS = (
     *("-O1", "-w", "-std=gnu++14", "-fPIC", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off"),
     *("-U_FORTIFY_SOURCE", "-pthread", "-include", "simulator.h", "-x", "c++"),
 )
-_SLOTS = "STATUS", "STREAM", "FLAG", "TIMERS", "SIZES", "WEIGHTS"
+_SLOTS = "STATUS", "STREAM", "FLAG", "TIMERS", "SIZES", "WEIGHT_TABLE"
 _NUMBERS = {name: getattr(frame, name) for name in _SLOTS}
 _NUMBERS |= {"BLOCK_THREADS": BLOCK_THREADS, "MOST_ARGUMENTS": _MOST_ARGUMENTS}
 _DEFINES = [f"-D{name}={value}" for name, value in _NUMBERS.items()]

@@ -1,7 +1,7 @@
 """Lays the constants that kernels read out in one block, each value once.
 
-The block starts with a table of its large constants, through which a CPU's code finds them. So
-`runtime/sharing.py` can point an entry at an equal constant of another program.
+The block starts with a table of its large constants, through which the code finds them. So
+`runtime/weights.py` can point an entry at an equal constant of another program.
 """
 
 from __future__ import annotations

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import weakref
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from qcompile.errors import ArtifactError, Error
@@ -74,7 +76,7 @@ class CudaLibrary:
             raise self.failure(error)
 
     def free(self, address: int) -> None:
-        """A failure is not reported: this runs in finalizers, also in a forked child."""
+        """A failure is not reported: the memory may be that of a forked child's parent."""
         self._library.qcompile_free(ctypes.c_int64(address), ctypes.c_int64(False))
 
     def selected_device(self) -> int:
@@ -125,12 +127,27 @@ def started(library: ctypes.CDLL) -> CudaLibrary:
     return (CudaLibrary if hasattr(library, "qcompile_call") else _EarlyLibrary)(library)
 
 
+_dropped = deque[tuple[CudaLibrary, int]]()
+
+
+def free_dropped_blocks() -> None:
+    """Freeing waits for the GPU, and so destroys any capture of a graph that is under way.
+
+    A finalizer may run at any time. So this is left to calls that wait for the GPU in any case.
+    """
+    with suppress(IndexError):
+        while True:
+            cuda, address = _dropped.popleft()
+            cuda.free(address)
+
+
 class Block:
-    """Memory of the current device, for callers without PyTorch. Freeing it waits for the GPU."""
+    """Memory of the current device, for callers without PyTorch."""
 
     def __init__(self, cuda: CudaLibrary, size: int) -> None:
+        free_dropped_blocks()
         self.nbytes, self._address = size, cuda.get("allocate", max(size, 1), False)
-        weakref.finalize(self, cuda.free, self._address).atexit = False
+        weakref.finalize(self, _dropped.append, (cuda, self._address)).atexit = False
 
     def data_ptr(self) -> int:
         return self._address

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from qcompile.runtime.cuda import library as cuda_library
 from qcompile.runtime.cuda.library import FLAG_WORDS, Block, CudaLibrary
 from qcompile.runtime.memory import Array, is_worth_keeping
 from qcompile.runtime.program import Program
+from qcompile.runtime.weights import constants_table
 
 # A flag heads each arena, and a flag that stays clear heads the weights. This keeps both aligned.
 _HEAD = 256
@@ -66,9 +68,22 @@ class _OwnMemory:
 
 
 @dataclass(frozen=True)
+class _Piece:
+    """A large constant that programs share, on one GPU."""
+
+    source: Array  # kept, so that nothing else takes its address
+    block: Any
+
+
+_pieces = WeakValueDictionary[tuple[int, int], _Piece]()  # by the source's address and the GPU
+
+
+@dataclass(frozen=True)
 class _Weights:
     block: Any
-    streams: set[int] = field(default_factory=set)  # those that are known to use the block
+    table: Array  # on the host: how far each large constant lies from the block's constants
+    pieces: list[_Piece]
+    streams: set[int] = field(default_factory=set)  # those that are known to use the blocks
 
 
 class DeviceRunner(Runner):
@@ -96,7 +111,7 @@ class DeviceRunner(Runner):
 
     def _weights_on(self, gpu: Gpu, stream: int) -> _Weights:
         if gpu.index not in self._uploaded:
-            cuda, size = self.start(), self._program.weights.size
+            cuda = self.start()
             if cuda.is_captured(stream):
                 raise Error("call the model once on this GPU before capturing it in a CUDA graph")
             with self._starting:
@@ -104,20 +119,43 @@ class DeviceRunner(Runner):
                     mailbox = cuda.get("allocate", _ZEROS.nbytes, True)
                     self._posted = cuda_library.words_at(mailbox)
                     self._posted[:], self._mailbox = [0] * FLAG_WORDS, mailbox
-            is_own = isinstance(gpu, _OwnMemory)
-            block = Block(cuda, _HEAD + size) if is_own else gpu.block(_HEAD + size)
-            cuda.copy(block.data_ptr(), _ZEROS.ctypes.data, _ZEROS.nbytes, stream)
-            cuda.copy(block.data_ptr() + _HEAD, self._weights, size, stream)
-            cuda.do("wait", stream)  # other streams will read them too
-            self._uploaded.setdefault(gpu.index, _Weights(block))
+            self._uploaded.setdefault(gpu.index, self._upload(gpu, stream))
         weights = self._uploaded[gpu.index]
         if stream not in weights.streams and not isinstance(gpu, _OwnMemory):
-            gpu.share(weights.block)
+            for each in (weights, *weights.pieces):
+                gpu.share(each.block)
             weights.streams.add(stream)
         return weights
 
+    def _upload(self, gpu: Gpu, stream: int) -> _Weights:
+        cuda, program = self.start(), self._program
+
+        def uploaded(source: Array, head: int = 0) -> Any:
+            size = head + source.size
+            block = Block(cuda, size) if isinstance(gpu, _OwnMemory) else gpu.block(size)
+            cuda.copy(block.data_ptr() + head, source.ctypes.data, source.size, stream)
+            return block
+
+        block, keys = (
+            uploaded(program.weights, _HEAD),
+            [(x.ctypes.data, gpu.index) for x in program.shared],
+        )
+        cuda.copy(block.data_ptr(), _ZEROS.ctypes.data, _ZEROS.nbytes, stream)
+        pieces = [
+            _pieces.get(key) or _Piece(x, uploaded(x))
+            for key, x in zip(keys, program.shared, strict=True)
+        ]
+        cuda.do("wait", stream)  # other streams will read them too
+        _pieces.update(zip(keys, pieces, strict=True))
+        if not pieces:
+            return _Weights(block, program.weights, [])
+        table, start = program.weights.copy(), block.data_ptr() + _HEAD
+        constants_table(table)[:, 0] = [x.block.data_ptr() - start for x in pieces]
+        return _Weights(block, table, pieces)
+
     @contextmanager
     def _own_memory(self) -> Iterator[Gpu]:
+        cuda_library.free_dropped_blocks()
         idle = self._idle.setdefault(index := self.start().selected_device(), [])
         try:
             memory = idle.pop()
@@ -136,7 +174,7 @@ class DeviceRunner(Runner):
         """A call table for the default stream. The last address is this stage's arena."""
         start = weights.block.data_ptr()
         flag = addresses[-1] - _HEAD if self._has_checks and addresses else start
-        return self._frame(table, addresses, (0, flag, 1), start + _HEAD)
+        return self._frame(table, addresses, (0, flag, weights.table.ctypes.data), start + _HEAD)
 
     def execute(
         self,

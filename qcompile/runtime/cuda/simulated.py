@@ -25,7 +25,7 @@ class State(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             *("starter", "allocated_bytes", "waits", "kernel_launches", "graph_launches"),
-            *("live_graphs", "node_updates", "skips_kernels"),
+            *("live_graphs", "node_updates", "skips_kernels", "contexts"),
         )
     )
 

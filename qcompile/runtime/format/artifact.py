@@ -47,7 +47,7 @@ def encode(contents: Contents) -> list[Bytes]:
             state,
             program.weights.data,
             program.shared,
-            is_whole=program.target.is_cuda,
+            is_whole=program.target.is_cuda and not program.shared,
         )
 
     entries = executable.entries.items()

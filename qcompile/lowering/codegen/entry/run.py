@@ -204,8 +204,8 @@ class RunFunction:
         if not isinstance(term, Slot):
             return self._code.value(term)
         if term.table is Table.WEIGHTS:
-            word = self._call.load(frame.WEIGHTS) + 8 * term.number
-            return self._device.read_word(self._code, self._call, word)
+            table = self._call.load(self._device.weight_table_slot)
+            return self._code.words_at(table).load(term.number)
         return (self._call if term.table is Table.CALL else self._sizes).load(term.number)
 
     def _place(self, node: Node) -> Sum:
@@ -217,7 +217,7 @@ class RunFunction:
         node = plan.aliases.home(node)
         if isinstance(node.op, ops.Constant):
             block, slot = Slot(Table.CALL, frame.WEIGHTS), plan.weights.slots.get(node)
-            if slot is None or self._device.target.is_cuda:
+            if slot is None:
                 return block, plan.weights.offsets[node]
             return block, Slot(Table.WEIGHTS, slot)
         if isinstance(node.op, ops.Input):

@@ -37,6 +37,7 @@ from qcompile.lowering.cuda.shared_memory import Shared
 from qcompile.lowering.planning.kernel import Launch
 
 _SIDE = 16  # the terms of one instruction
+_CHAINED = 2  # instructions that add to one score
 _HALF_BOOST = 14  # float16 would lose small shares unless all were this many powers of two larger
 
 
@@ -155,25 +156,41 @@ class Tiles:
         return _Operand(staged.limbs, lambda limb, block: held[limb][block])
 
     def _multiply(
-        self, sums: Sequence[Sums], rows: _Operand, columns: Sequence[_Operand], blocks: int
+        self,
+        sums: Sequence[Sums],
+        rows: _Operand,
+        columns: Sequence[_Operand],
+        blocks: int,
+        chained: int,
     ) -> None:
-        """Into two runs of zeros for each 16 columns. The products of small limbs go first."""
+        """Into two runs of zeros for each 16 columns. The products of small limbs go first.
 
-        def add_products(limb: int, others: Sequence[int]) -> None:
-            for block in range(blocks if others else 0):
-                owns = [rows.words(other, block) for other in others]
-                for number, operand in enumerate(columns):
+        A tensor core cuts products off below the sum's last bit, so after one large term all the
+        others would lose theirs. Only `chained` blocks share a sum, and those are added in float32.
+        """
+
+        def add_products(limb: int, others: Sequence[int], span: range, is_apart: bool) -> None:
+            owns = {block: [rows.words(other, block) for other in others] for block in span}
+            for number, operand in enumerate(columns):
+                both = sums[2 * number : 2 * number + 2]
+                parts = [Sums(self._code, F32) for _ in both] if is_apart else both
+                for block in span:
                     words = operand.words(limb, block)
-                    for own in owns:
-                        sums[2 * number].add_product(self._tiling.dtype, own, words[:2])
-                        sums[2 * number + 1].add_product(self._tiling.dtype, own, words[2:])
+                    for own in owns[block]:
+                        parts[0].add_product(self._tiling.dtype, own, words[:2])
+                        parts[1].add_product(self._tiling.dtype, own, words[2:])
+                for total, part in zip(both, parts, strict=True) if is_apart else ():
+                    total.set(list(map(add, total.get(), part.get())))
 
         for limb in reversed(range(columns[0].limbs)):
-            add_products(limb, [at for at in reversed(range(rows.limbs)) if 0 < at + limb < 3])
+            others = [at for at in reversed(range(rows.limbs)) if 0 < at + limb < 3]
+            for block in range(blocks if others else 0):
+                add_products(limb, others, range(block, block + 1), False)
         if max(rows.limbs, columns[0].limbs) > 1:  # infinity times a small limb means nothing
             for each in sums:
                 each.set([(y.call("llvm.fabs") < math.inf).select(y, 0.0) for y in each.get()])
-        add_products(0, [0])
+        for first in range(0, blocks, chained):
+            add_products(0, [0], range(first, min(first + chained, blocks)), first > 0)
 
     def _add_products(self, products: Sequence[Sums], queries: _Operand) -> None:
         lane, tiling = self._x.lanes.lane, self._tiling
@@ -183,7 +200,7 @@ class Tiles:
             return self._keys.matrices(own, limb, down, block)
 
         keys = [_Operand(self._keys.limbs, partial(load, at)) for at in range(tiling.keys // _SIDE)]
-        self._multiply(products, queries, keys, tiling.depth // _SIDE)
+        self._multiply(products, queries, keys, tiling.depth // _SIDE, _CHAINED)
 
     def _softmax(
         self, products: list[list[Value]], start: Value, high: Value
@@ -236,7 +253,7 @@ class Tiles:
         for first in range(0, len(self._sums), 2):
             columns = _Operand(self._values.limbs, cache(partial(load, first)))
             mixed = [Sums(self._code, F32) for _ in range(2)]
-            self._multiply(mixed, rows, [columns], tiling.keys // _SIDE)
+            self._multiply(mixed, rows, [columns], blocks := tiling.keys // _SIDE, blocks)
             for sums, added in zip(self._sums[first:], mixed, strict=False):
                 pairs = enumerate(zip(sums.get(), added.get(), strict=True))
                 sums.set([fma(before, decays[at // 2], y) for at, (before, y) in pairs])

@@ -63,9 +63,18 @@ template <int N> DEVICE Words<N> gathered(const int* words) {
   return whole;
 }
 
+// For an address that is known to be aligned.
+template <int N> DEVICE void store_aligned_words(const int* words, int64_t address) {
+#ifdef __CUDACC__  // nvcc would store computed floats one by one
+  if (N == 4) return store_four_words(address, words);
+  if (N == 2) return store_two_words(address, words);
+#endif
+  store(address, gathered<N>(words));
+}
+
 template <int N> DEVICE void store_words(const int* words, int64_t address) {
   if (address & 4 * N - 1) store_unaligned(address, gathered<N>(words));
-  else store(address, gathered<N>(words));
+  else store_aligned_words<N>(words, address);
 }
 
 template <int N> DEVICE void share_words(const int* words, int64_t offset) { store_shared(offset, gathered<N>(words)); }
@@ -80,8 +89,6 @@ template <int N> DEVICE void load_aligned_words(int* words, int64_t address) {
   const Words<N> whole = load<Words<N>>(address);
   for (int at = 0; at < N; at++) words[at] = whole.at[at];
 }
-
-template <int N> DEVICE void store_aligned_words(const int* words, int64_t address) { store(address, gathered<N>(words)); }
 
 // What copy_async does, from any address. It is rare, so it is kept short.
 template <int N> DEVICE void copy_bytes(int offset, int64_t address, bool is_read) {
@@ -104,6 +111,7 @@ template <class T> DEVICE T usub_sat(T a, T b) { return a < b ? T(0) : T(a - b);
 
 }  // namespace qc
 
+#include "elementary.cuh"
 #include "moves.cuh"
 
 // A row of the table of kernels.

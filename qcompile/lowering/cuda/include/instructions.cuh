@@ -1,4 +1,4 @@
-// The instructions that TVM has no name for. simulated_instructions.h has each of them too.
+// The instructions that TVM has no name for. The simulator has each of them too, or plain C++.
 #define LONG_KERNEL
 
 namespace qc {
@@ -8,6 +8,14 @@ extern __shared__ __align__(128) uchar shared[];
 template <class T> DEVICE T* global(int64_t address, bool is_store = false) { return (T*)__cvta_global_to_generic(address); }
 template <class T> DEVICE T* in_shared(int64_t offset) { return (T*)(shared + (int)offset); }
 DEVICE uint shared_address(int offset) { return (uint)__cvta_generic_to_shared(shared) + offset; }
+
+DEVICE void store_two_words(int64_t address, const int* words) {
+  asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(words[0]), "r"(words[1]) : "memory");
+}
+
+DEVICE void store_four_words(int64_t address, const int* words) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
 
 // Starts a copy of 4, 8 or 16 aligned bytes into shared memory, or of zeros if they are not read.
 template <int N> DEVICE void copy_async(int offset, int64_t address, bool is_read) {
@@ -60,6 +68,12 @@ DEVICE float power_of_two(float x) {
 DEVICE float inverse(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// a & mask | bits. An instruction holds only one constant, so nvcc would make two.
+DEVICE int masked_or(int a, int mask, int bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(a) : "r"(mask), "r"(bits));
+  return a;
 }
 
 DEVICE int pick_bytes(int a, int b, int selector) { return __byte_perm(a, b, selector); }

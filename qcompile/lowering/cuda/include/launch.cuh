@@ -1,4 +1,5 @@
 // The host side: calls, and what the runtime needs of CUDA. Each returns 0 or CUDA's error.
+#include <dlfcn.h>
 #include <stdint.h>
 #include <string.h>
 #include <time.h>
@@ -54,16 +55,30 @@ static void flush(int64_t* call) {
   pending->launches.size = pending->launches.count = 0, pending->is_whole = false;
 }
 
-// Makes a device current for a scope.
+#ifdef __CUDACC__
+// The driver's functions, as CUDA's runtime cannot tell or restore a thread without a device.
+template <class Context> static int call_driver(const char* name, Context context) {
+  static const auto function = (int (*)(Context))dlsym(dlopen("libcuda.so.1", RTLD_LAZY), name);
+  return function ? function(context) : 1;
+}
+static int get_context(void** context) { return call_driver("cuCtxGetCurrent", context); }
+static int set_context(void* context) { return call_driver("cuCtxSetCurrent", context); }
+#endif
+
+// Makes a device current for a scope. Selecting one makes a context there, which takes hundreds of
+// megabytes, so a thread that had no device is left with none and not with the first.
 struct Selection {
-  int before = 0, device;
+  void* before = nullptr;
+  bool is_changed;
   cudaError_t error;
-  explicit Selection(int wanted) : device(wanted), error(cudaGetDevice(&before)) {
-    if (error) before = device;
-    if (before != device) error = cudaSetDevice(device);
+  explicit Selection(int wanted) {
+    int device = -1;
+    error = !get_context(&before) && before ? cudaGetDevice(&device) : cudaSuccess;
+    is_changed = !error && device != wanted;
+    if (is_changed) error = cudaSetDevice(wanted);
   }
   ~Selection() {
-    if (before != device) cudaSetDevice(before);
+    if (is_changed) set_context(before);
   }
 };
 
@@ -106,7 +121,7 @@ int64_t qcompile_measure(int64_t* call, int64_t address) {
 }
 
 // Runs a stage, and leaves any failure in the call's first words. The bits of `mode` are those of
-// `runtime/cuda_library.py`. With a mailbox, a bad index goes there and the call does not wait.
+// `runtime/cuda/library.py`. With a mailbox, a bad index goes there and the call does not wait.
 void qcompile_call(int64_t* call, int64_t stage, int64_t device, int64_t mode, int64_t mailbox) {
   enum { CHECKS = 1, REPLAYS = 2 };
   const cudaStream_t stream = (cudaStream_t)call[STREAM];
@@ -151,7 +166,13 @@ int32_t qcompile_forget_graphs() { return forget_replays(), 0; }
 
 int32_t qcompile_select(int64_t device) { return cudaSetDevice(device); }
 
-int32_t qcompile_selected(int64_t address_of_result) { return cudaGetDevice((int*)address_of_result); }
+// A thread that has no device gets the first, whichever one a `Selection` last named.
+int32_t qcompile_selected(int64_t address_of_result) {
+  void* context = nullptr;
+  if (get_context(&context) || !context)
+    if (cudaError_t error = cudaSetDevice(0)) return error;
+  return cudaGetDevice((int*)address_of_result);
+}
 
 int32_t qcompile_wait_for_device(int64_t device) {
   const Selection selection(device);

@@ -20,7 +20,7 @@ DEVICE int word_within(int low, int high, int bits) {
 #endif
 }
 
-// Their results do not depend on the order in which threads arrive.
+// But for `claim`, their results do not depend on the order in which threads arrive.
 #ifdef __CUDACC__
 DEVICE int* counter(int64_t address, int) { return global<int>(address); }
 DEVICE long long* counter(int64_t address, int64_t) { return global<long long>(address); }
@@ -30,10 +30,17 @@ template <class T> DEVICE void atomic_add(int64_t address, T value) {
   if (sizeof(T) == 4) atomicAdd(global<uint>(address), (uint)value);
   else atomicAdd(global<unsigned long long>(address), (unsigned long long)value);
 }
+DEVICE bool claim(int64_t address, int64_t value) { return !atomicCAS(global<unsigned long long>(address), 0, value); }
 #else
+DEVICE bool claim(int64_t address, int64_t value) { return !load<int64_t>(address) && (store(address, value), true); }
 template <class T> DEVICE void atomic_add(int64_t address, T value) { *global<T>(address, true) += value; }
 template <class T> DEVICE void atomic_max(int64_t address, T value) { T* at = global<T>(address, true); *at = *at < value ? value : *at; }
 template <class T> DEVICE void atomic_min(int64_t address, T value) { T* at = global<T>(address, true); *at = *at > value ? value : *at; }
 #endif
+
+// Only the first thread to arrive reports, so that the three words tell of one error.
+DEVICE void report_bad_index(int64_t flag, int64_t check, int64_t index, int64_t size) {
+  if (claim(flag, check)) store(flag + 8, index), store(flag + 16, size);
+}
 
 }  // namespace qc

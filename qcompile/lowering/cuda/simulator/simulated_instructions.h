@@ -42,10 +42,11 @@ template <class Byte> static int dot(int a, int b, int sum) {
 // words of column g of the second, and the sums of those rows for columns 2m and 2m + 1.
 struct Fragments { void* sums; int a[4], b[2]; };
 
-// `term` gives one of the PER_WORD numbers in a word of the first operand or of the second.
-template <class Sum, class Exact, int PER_WORD, class Term, class Round>
-static void multiply(Fragments** lanes, Term term, Round round) {
-  Exact rows[16][8 * PER_WORD], columns[8][8 * PER_WORD];
+// `term` gives one of the PER_WORD numbers in a word of the first operand or of the second, and
+// `add` adds the products of a row and a column to a sum.
+template <class Sum, class Factor, int PER_WORD, class Term, class Add>
+static void multiply(Fragments** lanes, Term term, Add add) {
+  Factor rows[16][8 * PER_WORD], columns[8][8 * PER_WORD];
   counts->matrix_products++;
   for (int line = 0; line < 16; line++)
     for (int at = 0; at < 8 * PER_WORD; at++) {
@@ -56,24 +57,45 @@ static void multiply(Fragments** lanes, Term term, Round round) {
     }
   for (int lane = 0; lane < WARP; lane++)
     for (int at = 0; at < 4; at++) {
-      const Exact *row = rows[lane / 4 + at / 2 * 8], *column = columns[lane % 4 * 2 + at % 2];
       Sum& sum = ((Sum*)lanes[lane]->sums)[at];
-      Exact exact = sum;
-      for (int k = 0; k < 8 * PER_WORD; k++) exact += row[k] * column[k];
-      sum = round(exact);
+      sum = add(sum, rows[lane / 4 + at / 2 * 8], columns[lane % 4 * 2 + at % 2]);
     }
 }
 
 template <class Byte> static void multiply_bytes(Fragments** lanes) {
   const auto term = [](int bits, bool is_first) -> int { return is_first ? (Byte)bits : (int8_t)bits; };
-  multiply<int, int, 4>(lanes, term, [](int exact) { return exact; });
+  multiply<int, int, 4>(lanes, term, [](int sum, const int* row, const int* column) {
+    for (int k = 0; k < 32; k++) sum += row[k] * column[k];
+    return sum;
+  });
 }
 
-// The manual leaves the rounding of these sums open. Rounding toward zero shows any drift.
+struct Factor { double value; int exponent; };
+
+static Factor factor(float value) { return {value, value ? (int)(as<uint32_t>(value) >> 23 & 255) - 127 : -400}; }
+
+// The manual leaves the rounding of these sums open. This is what has been measured of an A100,
+// which keeps the fewest bits: eight products and the sum are aligned to the largest exponent and
+// cut off 24 bits below it, and their total is rounded toward zero.
+static float add_eight(float sum, const Factor* row, const Factor* column) {
+  int top = factor(sum).exponent;
+  for (int k = 0; k < 8; k++)
+    if (row[k].exponent + column[k].exponent > top) top = row[k].exponent + column[k].exponent;
+  const double scale = as<double>(int64_t(1023 + 24 - top) << 52);
+  double exact = sum;
+  for (int k = 0; k < 8; k++) exact += row[k].value * column[k].value;
+  if (!isfinite(exact)) return exact;
+  int64_t units = sum * scale;
+  for (int k = 0; k < 8; k++) units += (int64_t)(row[k].value * column[k].value * scale);
+  const double total = units / scale;
+  const float nearest = total;
+  return fabs(nearest) > fabs(total) && !isinf(nearest) ? as<float>(as<uint32_t>(nearest) - 1) : nearest;
+}
+
 template <class Number> static void multiply_floats(Fragments** lanes) {
-  multiply<float, double, 2>(lanes, [](int bits, bool) { return Number::value(bits); }, [](double exact) {
-    const float sum = exact;
-    return fabs(sum) > fabs(exact) && !isinf(sum) ? as<float>(as<uint32_t>(sum) - 1) : sum;
+  const auto term = [](int bits, bool) { return factor(Number::value(bits)); };
+  multiply<float, Factor, 2>(lanes, term, [](float sum, const Factor* row, const Factor* column) {
+    return add_eight(add_eight(sum, row, column), row + 8, column + 8);
   });
 }
 

@@ -1,6 +1,6 @@
 // As much of CUDA's runtime as launch.cuh uses, with two devices and CUDA's rules of misuse.
 // The default stream runs its work at once. Any other runs nothing until it is waited for, so a
-// missing wait shows every time. `runtime/simulated.py` makes streams and captures them.
+// missing wait shows every time. `runtime/cuda/simulated.py` makes streams and captures them.
 #include <unistd.h>
 
 #define CUDART_VERSION 0
@@ -57,16 +57,18 @@ struct Graph { List works; int device; Graph* source; };
 struct Stream { Stream* next; int device; List queued; Graph* capture; bool is_spoiled; };
 struct Block { Block* next; char* start; size_t size; int device; };
 
-// `runtime/simulated.py` has the same fields.
+// `runtime/cuda/simulated.py` has the same fields.
 struct State {
   int64_t starter;  // the process that started CUDA
   int64_t allocated_bytes, waits, kernel_launches, graph_launches, live_graphs, node_updates, skips_kernels;
+  int64_t contexts;  // a bit for each device that has ever been selected
 };
 
 static State state;
 static Stream* streams;
 static Block* blocks;
 static __thread int current;
+static __thread bool has_context;
 static __thread const void* enlarged;  // the kernel that last asked for more shared memory
 static __thread cudaStreamCaptureMode capture_mode;
 static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
@@ -150,7 +152,16 @@ static cudaError_t cudaGetDevice(int* device) { ENTER; return *device = current,
 
 static cudaError_t cudaSetDevice(int device) {
   ENTER;
-  return device < 0 || device >= DEVICES ? cudaErrorInvalidDevice : (current = device, cudaSuccess);
+  if (device < 0 || device >= DEVICES) return cudaErrorInvalidDevice;
+  return current = device, has_context = true, state.contexts |= 1 << device, cudaSuccess;
+}
+
+// A context is its device's number, counted from 1.
+static int get_context(void** context) { return *context = (void*)(intptr_t)(simulated::has_context * (simulated::current + 1)), 0; }
+
+static int set_context(void* context) {
+  if ((simulated::has_context = context)) simulated::current = (intptr_t)context - 1;
+  return 0;
 }
 
 static cudaError_t cudaStreamSynchronize(cudaStream_t stream) {

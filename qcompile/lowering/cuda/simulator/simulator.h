@@ -51,6 +51,7 @@ template <int PENDING> void wait_for_copies() { simulator::wait_for_copies(PENDI
 void commit_copies();
 float from_half(unsigned short bits), inverse(float x), power_of_two(float x);
 unsigned short to_half(float value);
+inline int masked_or(int a, int mask, int bits) { return a & mask | bits; }
 int pick_bytes(int a, int b, int selector);
 
 template <class Sum> using Mma = void(Sum* sums, int a0, int a1, int a2, int a3, int b0, int b1);

@@ -15,6 +15,7 @@ SPREAD_LOWERINGS: dict[str, Lowering] = {
     "running": scans.lower_running,
     "positions in parts": scans.lower_positions,
     "sort": sorts.lower_sort,
+    "least": sorts.lower_least,
     "last writes": writers.lower_last_writes,
     "spread scatter": writers.lower_scatter,
 }

@@ -1,9 +1,9 @@
-"""Sorts long rows by merging. Each thread finds one element's place, by binary searches."""
+"""Top-k and sorts. A warp picks a few entries of a row; for more, whole rows are merged."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from itertools import count, takewhile
+from itertools import count, pairwise, takewhile
 
 from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import choose, flat_index, interval
@@ -13,6 +13,7 @@ from qcompile.ir.polynomial import Dim, Substitution, product
 from qcompile.ir.types import F32, I32, I64, TensorType, TupleType, limits
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.codegen.memory import Variable
+from qcompile.lowering.cuda.code import WARP
 from qcompile.lowering.cuda.emitter import DeviceEmitter
 from qcompile.lowering.cuda.moves.schedules import blocks_for, write_nest
 from qcompile.lowering.loops.nests import Nest
@@ -20,7 +21,8 @@ from qcompile.lowering.planning.kernel import Argument, Launch
 
 _WAY_BITS = 3  # each launch merges eight runs
 _LONGEST = 2**36  # more entries than a GPU holds
-_SHORTEST_ROW, _MOST_ROWS = 1024, 1024
+_MOST_PICKED = 16  # each takes two registers
+_LONGEST_PICKED_ROW, _FEW_ROWS = 8192, 1024
 
 
 @dataclass(frozen=True)
@@ -34,23 +36,42 @@ class Sort(Op):
         return TupleType.of(*operands, *operands)
 
 
+@dataclass(frozen=True)
+class Least(Op):
+    """The first `count` entries that `Sort` would give."""
+
+    count: int
+    fusion = Fusion.ALONE
+    lowering = "least"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(I64, (*operands[0].shape[:-1], self.count))
+
+
 def in_order(entries: Node) -> Node:
     return build.results(Sort()(entries))[0]
 
 
 def top_k(node: Node, typical: Substitution) -> tuple[Node, Node] | None:
-    """By sorting whole rows, where they are too few and too long for a thread each."""
+    """None where a row is so short that one thread may take it, or its elements so wide."""
     op, (x,) = node.op, node.inputs
     assert isinstance(op, ops.TopK)
     *outer, length = x.shape
-    is_wanted = typical.integer(length) >= _SHORTEST_ROW
-    if not is_wanted or typical.integer(product(outer)) > _MOST_ROWS or x.dtype.itemsize > 4:
+    if typical.integer(length) < WARP or x.dtype.itemsize > 4:
         return None
     keys = _ranks(x) if x.dtype == F32 else build.cast(x, I64)
     keys = build.math("sub", -1, keys) if op.largest else keys
     places = build.iota(length, x.rank - 1, x.rank)
-    entries = in_order(build.math("or", build.math("mul", keys, 2**32), places))
-    best = build.math("and", build.take_slice(entries, x.rank - 1, 0, op.count), LONGEST_ROW)
+    entries = build.math("or", build.math("mul", keys, 2**32), places)
+    fills_warps = (
+        typical.integer(length) <= _LONGEST_PICKED_ROW
+        or typical.integer(product(outer)) > _FEW_ROWS
+    )
+    if isinstance(op.count, int) and 0 < op.count <= _MOST_PICKED and fills_warps:
+        entries = Least(op.count)(entries)
+    else:
+        entries = build.take_slice(in_order(entries), x.rank - 1, 0, op.count)
+    best = build.math("and", entries, LONGEST_ROW)
     rows = (build.iota(size, axis, x.rank) for axis, size in enumerate(outer))
     return build.gather(x, 0, [*rows, best]), best
 
@@ -63,7 +84,44 @@ def _ranks(x: Node) -> Node:
     return build.where(build.math("eq", x, x), ranks, build.scalar(most, I64))
 
 
+def lower_least(builder: KernelBuilder, node: Node) -> None:
+    """Each lane keeps the least of its own entries in order, and then the lanes' heads compete."""
+    (entries,), wanted, expander = node.inputs, node.shape[-1], builder.expander
+    assert isinstance(wanted, int)
+    if (size := node.type.size) == 0:
+        return
+    emitter, outer = DeviceEmitter(), entries.shape[:-1]
+    function, code, none = emitter.function, emitter.code, limits(I64)[1]
+    (rows, at), column = expander.loops(outer), expander.loop(entries.shape[-1])
+    emitter.divergent = set()
+    with emitter.across_grid(rows, WARP):
+        kept = [Variable(code, code.constant(none)) for _ in range(wanted)]
+        with emitter.across_team([column]):
+            entry = emitter.value(expander.read(entries, (*at, column.value)))
+            with code.when(entry < kept[-1].get()):
+                for each in kept:
+                    before = each.get()
+                    each.set(before.at_most(entry))
+                    entry = before.at_least(entry)
+        lane, own = function.thread & WARP - 1, Variable(code, code.constant(none))
+        with code.loop(wanted) as place:
+            least = kept[0].get()
+            for mask in (1, 2, 4, 8, 16):
+                least = least.at_most(code.exchange(least, mask))
+            own.set(lane.equals(place).select(least, own.get()))
+            with code.when(least.equals(kept[0].get())):
+                for each, following in pairwise(kept):
+                    each.set(following.get())
+                kept[-1].set(code.constant(none))
+        start = emitter.index_value(flat_index(at, outer) * wanted)
+        with code.when(lane < wanted):
+            function.memory(builder.result).store((start + lane) * 8, own.get())
+    launch = function.launch(blocks_for(product(outer) * WARP), size)
+    builder.add(launch, "the best of each row, by a warp")
+
+
 def lower_sort(builder: KernelBuilder, node: Node) -> None:
+    """Each thread finds one entry's place among eight runs, by binary searches."""
     (entries,), (result, scratch) = node.inputs, builder.kernel.results
     if (size := entries.type.size) == 0:
         return

@@ -21,6 +21,7 @@ from qcompile.lowering.cuda.fragments import (
     Sums,
     fma,
     limbs_of,
+    masked_or,
     pair,
     pick_bytes,
     subtract_pairs,
@@ -164,9 +165,9 @@ class Step:
                 return [pair(dtype, *_widened(number.dtype, codes))]
             return [codes] if number.dtype == dtype else limbs_of(*unpair(F16, codes), 2)
         counting, is_signed = twice(code, dtype, COUNTING[dtype]), self._layout.is_signed
-        values = codes & (mask >> is_signed) * 0x10001 | counting
+        values = masked_or(codes, (mask >> is_signed) * 0x10001, counting)
         if is_signed:  # the sign bit turns this 128 into 256
-            values = subtract_pairs(dtype, values, codes & 0x800080 | counting)
+            values = subtract_pairs(dtype, values, masked_or(codes, 0x800080, counting))
         if (whole := self._steps.whole_zero) is None:
             assert self._zeros is not None
             (zeros,) = self._slot(self._layout.fields(self._zeros)[0], half * HALF_STEP)
