@@ -33,7 +33,11 @@ def test_values_and_positions(target, draws, length, dtype, largest):
     )
     compiled = qcompile.compile(lambda x: list(x.topk(count, dim, largest)), (x,), target)
     assert_same(compiled(x), stable(x, count, dim, largest))
-    assert not count or ("heap" in schedule_of(compiled)) == (count > 12 or dtype.itemsize == 8)
+    if target == "cuda-sim" and length > 32 and dtype.itemsize < 8:
+        wanted = "by a warp" if count <= 16 else "merged in runs"
+    else:
+        wanted = "heap" if count > 12 or dtype.itemsize == 8 else "registers"
+    assert not count or wanted in schedule_of(compiled)
     assert qcompile.validate(compiled, lambda x: list(x.topk(count, dim, largest)), (x,)).ok
 
 

@@ -17,7 +17,7 @@ from qcompile.lowering.codegen.summation import BlockedSums
 from qcompile.lowering.codegen.values import U32, Index, Value, unsigned_divided
 from qcompile.lowering.cuda.code import BLOCK_THREADS, WARP, DeviceFunction, DeviceMemory
 from qcompile.lowering.cuda.fragments import quotient
-from qcompile.lowering.loops.scalar import Apply, Reduction, Scalar, walk
+from qcompile.lowering.loops.scalar import Apply, Checked, Reduction, Scalar, walk
 
 _MOST_TABLES = 8
 
@@ -55,6 +55,11 @@ class DeviceEmitter(Emitter):
             return super()._emit(scalar)
         place = self.value(scalar.children[0]).to(U8).to(I64) + self._tables[op.table]
         return DeviceMemory(self.function.code).load(place, U8).to(op.dtype)
+
+    def _checked(self, checked: Checked) -> Value:
+        """A GPU multiplies 64 bits in three instructions, and 32 in one."""
+        index = super()._checked(checked)
+        return index.to(U32).to(I64) if interval(checked.dims[0])[1] < 2**32 else index
 
     def shared_out(self, loops: Sequence[Loop]) -> AbstractContextManager[None]:
         return self.across_grid(loops)

@@ -122,8 +122,8 @@ class DeviceRunner(Runner):
             self._uploaded.setdefault(gpu.index, self._upload(gpu, stream))
         weights = self._uploaded[gpu.index]
         if stream not in weights.streams and not isinstance(gpu, _OwnMemory):
-            for each in (weights, *weights.pieces):
-                gpu.share(each.block)
+            for block in (weights.block, *(x.block for x in weights.pieces)):
+                gpu.share(block)
             weights.streams.add(stream)
         return weights
 

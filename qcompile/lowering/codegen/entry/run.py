@@ -34,13 +34,12 @@ from qcompile.lowering.planning.plan import (
 )
 from qcompile.runtime import frame
 from qcompile.runtime.frame import Failure
-from qcompile.targets import Target
 
 
 class Device(Protocol):
     """The part of a back end that the host's code needs."""
 
-    target: Target
+    weight_table_slot: int
 
     def failure_address(self, call: BufferWords, call_address: Value) -> Value: ...
 

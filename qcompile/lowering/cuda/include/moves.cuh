@@ -30,9 +30,9 @@ template <class T> DEVICE void atomic_add(int64_t address, T value) {
   if (sizeof(T) == 4) atomicAdd(global<uint>(address), (uint)value);
   else atomicAdd(global<unsigned long long>(address), (unsigned long long)value);
 }
-DEVICE bool claim(int64_t address, int64_t value) { return !atomicCAS(global<unsigned long long>(address), 0, value); }
+DEVICE bool claim(int64_t address, int value) { return !atomicCAS(global<int>(address), 0, value); }
 #else
-DEVICE bool claim(int64_t address, int64_t value) { return !load<int64_t>(address) && (store(address, value), true); }
+DEVICE bool claim(int64_t address, int value) { return !load<int>(address) && (store(address, value), true); }
 template <class T> DEVICE void atomic_add(int64_t address, T value) { *global<T>(address, true) += value; }
 template <class T> DEVICE void atomic_max(int64_t address, T value) { T* at = global<T>(address, true); *at = *at < value ? value : *at; }
 template <class T> DEVICE void atomic_min(int64_t address, T value) { T* at = global<T>(address, true); *at = *at > value ? value : *at; }

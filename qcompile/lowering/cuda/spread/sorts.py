@@ -91,7 +91,7 @@ def lower_least(builder: KernelBuilder, node: Node) -> None:
     if (size := node.type.size) == 0:
         return
     emitter, outer = DeviceEmitter(), entries.shape[:-1]
-    function, code, none = emitter.function, emitter.code, limits(I64)[1]
+    function, code, none = emitter.function, emitter.function.code, limits(I64)[1]
     (rows, at), column = expander.loops(outer), expander.loop(entries.shape[-1])
     emitter.divergent = set()
     with emitter.across_grid(rows, WARP):
