@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.export import Dim
+from torch.utils._pytree import tree_map
 
 import qcompile
 from examples.beam_cache import BeamCache, step_inputs
@@ -72,6 +73,27 @@ def test_a_reorder_moves_rows_in_place(shape, axis, dtype):
     with pytest.raises(IndexError):
         compiled(cache, parents)
     assert_same(cache, twin)
+
+
+@pytest.mark.parametrize("convert", [torch.clone, lambda x: x.numpy().copy()])
+def test_a_model_that_returns_constants_skips_the_checks_too(convert):
+    def nothing(x):
+        x[0] += 1
+
+    def mixed(x):
+        x.mul_(2)
+        return None, x + 1, {"a": "text", "b": x - 1}
+
+    for model in nothing, mixed:
+        compiled = qcompile.compile(model, (twin := torch.arange(3.0),))
+        x = convert(twin)
+        for _ in range(3):
+            assert tree_map(listed, compiled(x)) == tree_map(listed, model(twin))
+        assert compiled._shortcuts and x.tolist() == twin.tolist()
+
+
+def listed(leaf):
+    return leaf.tolist() if hasattr(leaf, "tolist") else leaf
 
 
 def test_a_hundred_reorders_change_no_bit():

@@ -9,7 +9,7 @@ from operator import add
 from typing import Any, NamedTuple
 
 from qcompile.runtime.calls.runner import CallSizes, Runner
-from qcompile.signature import Signature, Structure
+from qcompile.signature import FixedSpec, Signature, Structure
 
 
 class Shortcut(NamedTuple):
@@ -83,6 +83,19 @@ def assigning(
     def call(*tensors: Any) -> Any:
         results = plain.call(*tensors)
         library.assign([tensors[at] for at in copied.values()], [results[at] for at in copied])
+        return signature.result.fill(iter(results))
+
+    return plain._replace(call=call)
+
+
+def with_constants(plain: Shortcut, signature: Signature) -> Shortcut:
+    """For a model that also returns constants, such as None. `plain` gives a list of the rest."""
+    constants = {at: x.value for at, x in enumerate(signature.outputs) if isinstance(x, FixedSpec)}
+
+    def call(*tensors: Any) -> Any:
+        results = plain.call(*tensors)
+        for at, value in constants.items():
+            results.insert(at, value)
         return signature.result.fill(iter(results))
 
     return plain._replace(call=call)
