@@ -254,6 +254,11 @@ class Graph:
     def roots(self) -> tuple[Node, ...]:
         return (*(node for _, node in self.measured_sizes), *self.outputs)
 
+    def needed_by_checks(self) -> list[Node]:
+        """None may write in place, as a call that fails must leave its tensors as they were."""
+        checks = [node for node in self.nodes if node.op.may_fail]
+        return topological([*checks, *(node for _, node in self.measured_sizes)])
+
     @cached_property
     def nodes(self) -> list[Node]:
         """Operands first. Those within regions belong to the regions."""

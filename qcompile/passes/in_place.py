@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from qcompile.ir import build, ops
-from qcompile.ir.graph import Graph, Node, Op, topological
+from qcompile.ir.graph import Graph, Node, Op
 from qcompile.ir.polynomial import total
 from qcompile.ir.views import is_same_view
 
@@ -102,11 +102,7 @@ def write_in_place(graph: Graph) -> Graph:
         output: _versions(graph.outputs[output], graph.inputs[at]) for output, at in graph.updates
     }
     versions = {node for chain in chains.values() for node in chain}
-    # A call that fails must leave its tensors as they were, so every check must come first.
-    checks = [node for node in graph.nodes if node.op.may_fail]
-    if not versions or not versions.isdisjoint(
-        topological([*checks, *(node for _, node in graph.measured_sizes)])
-    ):
+    if not versions or not versions.isdisjoint(graph.needed_by_checks()):
         return graph
     changed = graph.map_nodes(lambda old, node: _written(node) if old in versions else node)
     outputs = list(changed.outputs)

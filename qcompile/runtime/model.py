@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from qcompile.errors import InputError, SizeError
@@ -13,12 +13,19 @@ from qcompile.files import replacing
 from qcompile.runtime import seeds
 from qcompile.runtime.arguments import Arguments
 from qcompile.runtime.calls.runner import CallSizes, Runner
-from qcompile.runtime.calls.shortcut import Shortcut, assigning, with_constants, with_sizes, writing
+from qcompile.runtime.calls.shortcut import (
+    Shortcut,
+    assigning,
+    returning_list,
+    with_constants,
+    with_sizes,
+    writing,
+)
 from qcompile.runtime.cuda.runner import runner_for
 from qcompile.runtime.executable import Executable
 from qcompile.runtime.format import artifact
 from qcompile.runtime.state import growing, moved_to, sized
-from qcompile.signature import SizeSpec, Structure, TensorSpec, Value, values_of
+from qcompile.signature import SizeSpec, TensorSpec, Value, values_of
 
 _MOST_REMEMBERED_SHAPES = 256
 _NO_SHORTCUT = Shortcut(-1, bool, bool)
@@ -228,15 +235,14 @@ class CompiledModel:
         is_size = [isinstance(spec, SizeSpec) for spec in signature.inputs]
         written = [at - sum(is_size[:at]) for at, _ in signature.updates]
         in_place = dict(self._program.layout.in_place)
-        if not all(isinstance(spec, TensorSpec) for spec in signature.outputs):
-            made = tuple(x for x in signature.outputs if isinstance(x, TensorSpec))
-            flat = Structure("list", (Structure(),) * len(made))
-            signature = replace(signature, outputs=made, result=flat)
+        made = [spec for spec in signature.outputs if isinstance(spec, TensorSpec)]
+        if has_constants := len(made) < len(signature.outputs):
+            signature = returning_list(signature, made)
         if len(in_place) == len(written):
             shortcut = library.shortcut(self.runner, signature, sizes, tensors)
         else:
             shortcut = assigning(self.runner, library, signature, sizes, tensors, written, in_place)
-        if signature is not self._signature:
+        if has_constants:
             shortcut = with_constants(shortcut, self._signature)
         if written:
             shortcut = writing(shortcut, library, arguments.buffers, self.state, written)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from qcompile.ir import ops
 from qcompile.ir.arithmetic import ceil_divide, interval
-from qcompile.ir.graph import Graph, Node, topological
+from qcompile.ir.graph import Graph, Node
 from qcompile.ir.polynomial import Substitution, product
 from qcompile.ir.types import I64, U8, Array, TensorType
 from qcompile.lowering.backend import KernelBuilder
@@ -60,9 +60,7 @@ def reordered_in_place(graph: Graph) -> Graph:
     updated = ((graph.outputs[output], graph.inputs[at]) for output, at in graph.updates)
     if not (found := {node for node, given in updated if suits(node, given)}):
         return graph
-    # A call that fails must leave its tensors as they were, so every check must come first.
-    checks = [node for node in graph.nodes if node.op.may_fail]
-    found.difference_update(topological([*checks, *(x for _, x in graph.measured_sizes)]))
+    found.difference_update(graph.needed_by_checks())
 
     def restated(old: Node, node: Node) -> Node:
         if old in found and isinstance(node.op, ops.Gather):

@@ -9,7 +9,7 @@ from operator import add
 from typing import Any, NamedTuple
 
 from qcompile.runtime.calls.runner import CallSizes, Runner
-from qcompile.signature import FixedSpec, Signature, Structure
+from qcompile.signature import FixedSpec, Leaf, Signature, Structure
 
 
 class Shortcut(NamedTuple):
@@ -63,6 +63,11 @@ def writing(
     return Shortcut(plain.inputs - len(state), fits, call)
 
 
+def returning_list(signature: Signature, outputs: Sequence[Leaf]) -> Signature:
+    flat = Structure("list", (Structure(),) * len(outputs))
+    return replace(signature, outputs=tuple(outputs), result=flat)
+
+
 def assigning(
     runner: Runner,
     library: Any,
@@ -74,9 +79,8 @@ def assigning(
 ) -> Shortcut:
     """For a model with new values that are made apart, and then copied to the tensors `written`."""
     count, specs = len(signature.outputs), [spec for _, spec in signature.updates]
-    flat = Structure("list", (Structure(),) * (count + len(specs)))
     shapes = [(0,) * len(x) if at in in_place else x for at, x in enumerate(sizes.output_shapes)]
-    whole = replace(signature, outputs=(*signature.outputs, *specs), result=flat)
+    whole = returning_list(signature, (*signature.outputs, *specs))
     plain = library.shortcut(runner, whole, replace(sizes, output_shapes=shapes), examples)
     copied = {at: target for at, target in enumerate(written, count) if at not in in_place}
 

@@ -14,7 +14,7 @@ import numpy as np
 from qcompile.host.memory import usable_bytes
 from qcompile.runtime.calls.cpu import CpuRunner
 from qcompile.runtime.calls.tensors import NumpyTensors
-from qcompile.runtime.generation.blocks import Pool
+from qcompile.runtime.generation.blocks import Block, Pool
 from qcompile.runtime.generation.caches import Cache, FullError, Part, Text
 from qcompile.runtime.memory import Array
 from qcompile.runtime.model import CompiledModel
@@ -149,8 +149,7 @@ class PagedCache(Cache):
             tokens += text.tokens[text.cached : stop]
             positions += range(text.cached + shift, stop + shift)
             owners += [owner] * (stop - text.cached)
-            own = [block.number for block in text.memory[:pages]]
-            table += own + own[:1] * (pages - len(own))
+            table += table_row(text.memory, pages)
             wanted += range(len(tokens) - rows, len(tokens))
         more, more_sizes = self._more_inputs(parts)
         words = array("q", list(chain(*inputs, *more)))
@@ -169,6 +168,12 @@ class PagedCache(Cache):
 
     def _begin(self, parts: Sequence[Part]) -> None:
         """Just before the step runs."""
+
+
+def table_row(blocks: Sequence[Block], pages: int) -> list[int]:
+    """A short row is filled with its first block."""
+    own = [block.number for block in blocks[:pages]]
+    return own + own[:1] * (pages - len(own))
 
 
 def _common(a: list[int], b: list[int], least: int, most: int) -> int:

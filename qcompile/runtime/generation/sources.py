@@ -13,7 +13,7 @@ from qcompile.errors import InputError
 from qcompile.runtime.executable import ENCODER
 from qcompile.runtime.generation.blocks import Block
 from qcompile.runtime.generation.caches import Part, Text
-from qcompile.runtime.generation.paged import PagedCache
+from qcompile.runtime.generation.paged import PagedCache, table_row
 from qcompile.runtime.generation.tokens import checked_tokens
 from qcompile.runtime.model import CompiledModel
 
@@ -92,8 +92,6 @@ class SourceCache(PagedCache):
 
     def _more_inputs(self, parts: Sequence[Part]) -> tuple[list[list[int]], list[int]]:
         sources: list[Encoded] = [x.text.source for x in parts]
-        pages, table = max(len(x.blocks) for x in sources), list[int]()
-        for source in sources:
-            own = [block.number for block in source.blocks]
-            table += own + own[:1] * (pages - len(own))
+        pages = max(len(x.blocks) for x in sources)
+        table = [number for x in sources for number in table_row(x.blocks, pages)]
         return [table, [x.length for x in sources]], [len(parts), pages, len(parts)]
