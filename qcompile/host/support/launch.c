@@ -3,6 +3,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdint.h>
+#include <string.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -31,44 +32,50 @@ __attribute__((visibility("hidden"))) int64_t qcompile_scratch_blocks(void) {
   return count;
 }
 
-typedef struct { _Alignas(64) atomic_int_fast64_t next; } Share;
-
+// One thread's part of a launch. Moving a line between cores takes as long as a small piece, so
+// this one line tells the thread what to do, and tells the leader that it is done.
 typedef struct {
-  int64_t number, arguments, pieces, threads;
+  _Alignas(64) atomic_int_fast64_t unclaimed;
+  atomic_int_fast64_t unfinished, arguments;
+  int64_t end, number, pieces;  // only for a thread that holds a claim, since the launch lasts until then
+} Share;
+
+// The threads of one call. A call with many launches gathers them once. The leader waits for
+// pieces and never for a thread, so a busy machine costs no more than its share.
+typedef struct {
+  const int64_t* call;
   Share* shares;
-} Launch;
-
-// The threads of one call. A call with many launches gathers them once, and then opens a door to
-// each launch. Nobody waits for a helper that is not inside, so a busy machine costs no more than its share.
-typedef struct {
-  _Alignas(64) atomic_uint_fast64_t door;  // a count of launches, two flags, and the helpers inside
-  Launch launch;
-  _Alignas(64) const int64_t* call;
-  int64_t stage, threads, launches, is_gathered;
+  int64_t stage, threads, is_gathered;
+  _Alignas(64) int64_t launches;
   atomic_int_fast64_t running_time, arrivals;
   int32_t result;
 } Team;
 
-static const uint64_t INSIDE = (1 << 16) - 1, OPEN = 1 << 16, OVER = 1 << 17, LAUNCH = 1 << 18;
+enum { OVER = -1 };  // in place of a count of pieces
 static _Thread_local Team* led;
+
+static int64_t unclaimed(const Share* share) { return atomic_load_explicit(&share->unclaimed, memory_order_relaxed); }
+
+static void work_on(Share* share, int64_t own) {
+  int_fast64_t left, done = 0;
+  while ((left = unclaimed(share)) > 0) {
+    const char* arguments = (const char*)atomic_load_explicit(&share->arguments, memory_order_relaxed);
+    __builtin_prefetch(arguments), __builtin_prefetch(arguments + 64);
+    // Half of what is left: each claim waits for the stores before it, so make few.
+    if (!atomic_compare_exchange_weak(&share->unclaimed, &left, left / 2)) continue;
+    for (int64_t piece = share->end - left; piece < share->end - left / 2; piece++)
+      qcompile_kernel(share->number, share->arguments, piece, share->pieces, own);
+    done += left - left / 2;
+  }
+  if (done) share->unfinished -= done;
+}
 
 // A thread starts on its own share, which is still in its cache from the last kernel, and then
 // helps the others. So the launch also finishes when the pool grants fewer threads than were asked for.
-static void work(const Launch* launch, int64_t own) {
-  if (own >= qcompile_scratch_blocks()) return;
-  for (int64_t turn = 0; turn < launch->threads; turn++) {
-    const int64_t share = (own + turn) % launch->threads;
-    const int64_t end = (share + 1) * launch->pieces / launch->threads;
-    atomic_int_fast64_t* next = &launch->shares[share].next;
-    int64_t left;
-    while ((left = end - atomic_load_explicit(next, memory_order_relaxed)) > 0) {
-      // Half of what is left: each claim waits for the stores before it, so make few.
-      const int64_t claimed = (left + 1) / 2;
-      const int64_t first = atomic_fetch_add_explicit(next, claimed, memory_order_relaxed);
-      for (int64_t piece = first; piece < first + claimed && piece < end; piece++)
-        qcompile_kernel(launch->number, launch->arguments, piece, launch->pieces, own);
-    }
-  }
+static void work(const Team* team, int64_t own) {
+  work_on(&team->shares[own], own);
+  for (int64_t turn = 1; turn < team->threads && !unclaimed(&team->shares[own]); turn++)
+    work_on(&team->shares[(own + turn) % team->threads], own);
   qcompile_release_matrices();
 }
 
@@ -81,7 +88,11 @@ static void on_every_thread(void (*body)(void*), Team* team) {
   ((Parallel*)team->call[PARALLEL])(body, team, (unsigned)team->call[THREADS], 0);
 }
 
-static void work_once(void* team) { work(&((Team*)team)->launch, own_number(team)); }
+static void work_once(void* data) {
+  const Team* team = data;
+  const int64_t own = own_number(team);
+  if (own < team->threads) work(team, own);
+}
 
 static void wait_a_little(int* spins) {
   if (++*spins < SPINS) {
@@ -92,15 +103,12 @@ static void wait_a_little(int* spins) {
   sched_yield();
 }
 
-static void help(Team* team) {
+static void help(const Team* team) {
   const int64_t own = own_number(team);
   if (own >= team->threads) return;
-  for (uint64_t seen = 0, door;; seen = door / LAUNCH) {
-    for (int spins = 0; (door = team->door) / LAUNCH == seen;) wait_a_little(&spins);
-    if (door & OVER) return;
-    if (!(door & OPEN)) continue;
-    if (team->door++ & OPEN) work(&team->launch, own);
-    team->door--;
+  for (int64_t left;; work(team, own)) {
+    for (int spins = 0; !(left = unclaimed(&team->shares[own]));) wait_a_little(&spins);
+    if (left == OVER) return;
   }
 }
 
@@ -109,7 +117,8 @@ static void lead_or_help(void* data) {
   const int64_t start = time_on(CLOCK_THREAD_CPUTIME_ID);
   if (led == team) {
     team->result = qcompile_stage(team->call, team->stage);
-    team->door += LAUNCH + OVER;
+    for (int64_t at = 1; at < team->threads; at++)
+      atomic_store_explicit(&team->shares[at].unclaimed, OVER, memory_order_relaxed);
   } else {
     help(team);
   }
@@ -129,21 +138,24 @@ static void gather(Team* team) {
 static void run(const int64_t* call, int64_t number, int64_t arguments, int64_t pieces) {
   int64_t threads = led ? led->threads : 1;
   if (threads > pieces) threads = pieces;
-  if (threads > qcompile_scratch_blocks()) threads = qcompile_scratch_blocks();
   if (threads <= 1) {
     for (int64_t piece = 0; piece < pieces; piece++) qcompile_kernel(number, arguments, piece, pieces, 0);
     return qcompile_release_matrices();
   }
-  Share shares[threads];
-  for (int64_t share = 0; share < threads; share++) atomic_init(&shares[share].next, share * pieces / threads);
   Team* team = led;
-  team->launch = (Launch){number, arguments, pieces, threads, shares};
   team->launches++;
+  for (int64_t at = threads - 1; at >= 0; at--) {
+    Share* share = &team->shares[at];
+    const int64_t end = (at + 1) * pieces / threads, count = end - at * pieces / threads;
+    share->end = end, share->number = number, share->pieces = pieces;
+    atomic_store_explicit(&share->arguments, arguments, memory_order_relaxed);
+    atomic_store_explicit(&share->unfinished, count, memory_order_relaxed);
+    atomic_store_explicit(&share->unclaimed, count, memory_order_release);
+  }
   if (!team->is_gathered) return on_every_thread(work_once, team);
-  team->door += LAUNCH + OPEN;
-  work(&team->launch, 0);
-  team->door -= OPEN;
-  for (int spins = 0; team->door & INSIDE;) wait_a_little(&spins);
+  work(team, 0);
+  for (int64_t at = 0; at < threads; at++)
+    for (int spins = 0; team->shares[at].unfinished;) wait_a_little(&spins);
 }
 
 // Whether to gather the threads is judged from the call before. Results do not depend on it.
@@ -151,7 +163,10 @@ int32_t qcompile_run(const int64_t* call, int64_t stage) {
   static atomic_uint_fast64_t busy_stages;
   if (!call[PARALLEL] || call[THREADS] <= 1) return qcompile_stage(call, stage);
   const uint64_t bit = (uint64_t)1 << stage % 64;
-  Team team = {.call = call, .stage = stage, .threads = call[THREADS], .is_gathered = (busy_stages & bit) != 0};
+  const int64_t threads = call[THREADS] < qcompile_scratch_blocks() ? call[THREADS] : qcompile_scratch_blocks();
+  Share shares[threads];
+  memset(shares, 0, sizeof shares);
+  Team team = {.call = call, .shares = shares, .stage = stage, .threads = threads, .is_gathered = (busy_stages & bit) != 0};
   led = &team;
   if (team.is_gathered) gather(&team);
   else team.result = qcompile_stage(call, stage);
