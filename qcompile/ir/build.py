@@ -77,7 +77,15 @@ def fitted(x: Node, shape: Shape) -> Node:
     for have, want in zip(own, shape, strict=True):
         static = isinstance(have, int) and isinstance(want, int)
         expect(have in (1, want) or not static, f"cannot broadcast {x.type} to {shape}")
-    return reshape(x, [1 if have == 1 else want for have, want in zip(own, shape, strict=True)])
+    sizes = [1 if have == 1 else want for have, want in zip(own, shape, strict=True)]
+    return _with_sizes(reshape(x, own), sizes)
+
+
+def _with_sizes(x: Node, shape: Sequence[Dim]) -> Node:
+    """One axis at a time, since a reshape of several checks only the number of elements."""
+    for axis, size in enumerate(shape):
+        x = reshape(x, replaced(x.shape, axis, size))
+    return x
 
 
 def broadcast(x: Node, shape: Sequence[Dim]) -> Node:
@@ -126,7 +134,7 @@ def take_slice(x: Node, axis: int, start: Dim, count: Dim, step: int = 1) -> Nod
 
 def concat(parts: Sequence[Node], axis: int) -> Node:
     kept = [x for x in parts if x.shape[axis] != 0] or [parts[0]]
-    kept = [reshape(x, replaced(kept[0].shape, axis, x.shape[axis])) for x in kept]
+    kept = [_with_sizes(x, replaced(kept[0].shape, axis, x.shape[axis])) for x in kept]
     return kept[0] if len(kept) == 1 else ops.Concat(axis)(*kept)
 
 

@@ -55,7 +55,7 @@ def optimize(
 
     verify(graph)
     observe("captured", graph)
-    graph = write_in_place(graph)
+    graph = write_in_place(graph.map_graphs(simplify.with_reshape_conditions))
     observe("in-place", graph)
     if any(node.op.regions for node in graph.nodes):
         graph = run(graph, {"branches": [control_flow.pull_into_regions]}, [])

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from qcompile.ir import build, ops
 from qcompile.ir.evaluate import Functions, evaluate_nodes, known_value
-from qcompile.ir.graph import Node
+from qcompile.ir.graph import Graph, Node
 from qcompile.ir.polynomial import total
 from qcompile.ir.types import I32, is_integer
 
@@ -43,6 +45,14 @@ def fold_constants(node: Node, functions: Functions) -> Node | None:
         return build.constant(evaluate_nodes([node], {}, functions=functions)[0])
     except KeyError:  # an attribute is symbolic
         return None
+
+
+def with_reshape_conditions(graph: Graph) -> Graph:
+    """Reshapes are what checks that two sizes are equal, and merging them would lose that."""
+    reshapes = (x for x in graph.nodes if isinstance(x.op, ops.Reshape))
+    needed = (each for x in reshapes for each in x.op.conditions(x.inputs[0].type))
+    symbolic = (x for x in needed if not isinstance(x.margin, int))
+    return replace(graph, conditions=(*graph.conditions, *dict.fromkeys(symbolic)))
 
 
 def merge_moves(node: Node) -> Node | None:

@@ -85,7 +85,13 @@ class Reshape(Reindex):
         return TensorType(operands[0].dtype, self.shape)
 
     def conditions(self, *operands: TensorType) -> Iterable[Condition]:
-        return same_size(operands[0].size, product(self.shape))
+        (x,) = operands
+        changed = [(a, b) for a, b in zip(x.shape, self.shape, strict=False) if a != b]
+        if x.rank == len(self.shape) and len(changed) == 1 and x.size != product(self.shape):
+            before, after = changed[0]
+            if not isinstance(before - after, int):  # one size in two forms, even if x is empty
+                return same_size(before, after)
+        return same_size(x.size, product(self.shape))
 
     def source(self, coordinates: Shape, operand: Shape) -> Shape:
         result: Shape = ()

@@ -261,3 +261,46 @@ def test_float64_is_no_narrow_float():
     model = model_of("(float[3] x) => (double[3] y) { d = Cast<to = 11>(x)  y = Mul(d, d) }")
     x = np.float32([0.1, -3, 1e30])
     assert np.array_equal(qcompile.compile(model)(x), x.astype(float) ** 2)
+
+
+@pytest.mark.parametrize("shapes", [[(1, 3), (3, 1)], [(2, 3), (3, 2)], [(1, 0), (3, 0)]], ids=str)
+def test_operands_must_agree_on_each_axis_and_not_only_in_their_elements(shapes):
+    model = model_of("(float[a, b] x, float[c, d] y) => (float[?, ?] z) { z = Add(x, y) }")
+    x, y = (RANDOM.random(shape, np.float32) for shape in shapes)
+    compiled = qcompile.compile(model)
+    assert np.array_equal(compiled(x, x), x + x)
+    with pytest.raises(qcompile.InputError, match="only equal sizes"):
+        compiled(x, y)
+    if 1 in x.shape:
+        session = qcompile.InferenceSession(model.SerializeToString())
+        (result,) = session.run(None, {"x": x, "y": y})
+        assert result.shape == (x + y).shape and np.array_equal(result, x + y)
+
+
+@pytest.mark.parametrize(
+    "call", ["Concat<axis = 2>(x, y)", 'Einsum<equation = "ijk,ijk->ijk">(x, y)']
+)
+def test_other_ops_check_each_axis_too(call):
+    model = model_of(f"(float[a, b, 2] x, float[c, d, 2] y) => (float[?, ?, ?] z) {{ z = {call} }}")
+    compiled, x = qcompile.compile(model), RANDOM.random((1, 3, 2), np.float32)
+    assert np.array_equal(compiled(x, x), as_written(model, x, x))
+    with pytest.raises(qcompile.InputError, match="only equal sizes"):
+        compiled(x, x.reshape(3, 1, 2))
+
+
+def test_a_feature_pyramid_of_any_size_stays_channels_last():
+    model = model_of(
+        """(float[1, 16, h, w] x) => (float[1, 16, ?, ?] y) {
+            fine = Conv(x, kernel)
+            coarse = Conv<strides = [2, 2]>(fine, kernel)
+            up = Resize<nearest_mode = "floor", coordinate_transformation_mode = "asymmetric">(
+                coarse, , twice)
+            both = Add(fine, up)
+            y = Conv(both, kernel)
+        }""",
+        kernel=RANDOM.integers(-3, 4, (16, 16, 1, 1)).astype(np.float32),
+        twice=np.float32([1, 1, 2, 2]),
+    )
+    compiled, x = qcompile.compile(model), RANDOM.integers(-3, 4, (1, 16, 6, 10)).astype(np.float32)
+    assert np.array_equal(compiled(x), as_written(model, x))
+    assert not any("permute" in kernel.name for kernel in compiled.report.kernels[1:-1])

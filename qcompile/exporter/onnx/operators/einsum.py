@@ -36,6 +36,9 @@ def einsum(call: Call, *operands: Node, equation: str) -> Node:
     result = _letters(wanted, len({c for term in terms for c in term.letters if c.isdigit()}))
     expect(len(set(result)) == len(result), f"the result of {equation!r} has a letter twice")
     left, *others = _without_broadcasts([_diagonal(call, term) for term in terms])
+    sizes = _sizes(left, *others)
+    for letter, size in (x for term in (left, *others) for x in _sizes(term).items()):
+        call.sizes.require_equal(size, sizes[letter])
     if not others:
         return build.cast(_arranged(left, _sizes(left), *([c] for c in result)), operands[0].dtype)
     for done, right in enumerate(others, 1):
