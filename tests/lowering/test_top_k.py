@@ -101,3 +101,22 @@ def test_on_arm():
     x = torch.randn(3, 500)
     compiled = qcompile.compile(lambda x: x.topk(9).indices, (x,), "arm-dotprod")
     assert torch.equal(c_runner.run(compiled, x), x.topk(9).indices)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8, torch.int32])
+@pytest.mark.parametrize("largest", [True, False])
+def test_hundreds_are_screened_above_a_bar(dtype, largest):
+    def model(x):
+        return list(x.topk(100, largest=largest))
+
+    shapes = ({1: Dim.AUTO},)
+    compiled = qcompile.compile(model, (torch.ones(7, 900, dtype=dtype),), dynamic_shapes=shapes)
+    assert "above a bar" in schedule_of(compiled)
+    ends = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    for length in (100, 799, 800, 3001):
+        x = (torch.rand(7, length) * 250).to(dtype)
+        x[1], x[2], x[3] = x[1].sort().values, ends.min, ends.max
+        x[4, ::192], x[5, :99], x[6, -99:] = 251, ends.max, ends.min  # few groups hold the best
+        if dtype.is_floating_point:
+            x[0, ::50] = np.nan
+        assert_same(compiled(x), stable(x, 100, -1, largest))

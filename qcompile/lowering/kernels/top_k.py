@@ -9,20 +9,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
+from operator import add
 
 from qcompile.ir import ops
 from qcompile.ir.arithmetic import Loop, flat_index, minimum
 from qcompile.ir.graph import Node
 from qcompile.ir.ops.selection import LONGEST_ROW
-from qcompile.ir.polynomial import product
+from qcompile.ir.polynomial import Dim, product
 from qcompile.ir.types import I32, I64, U8, is_float, limits
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.codegen.code import Code
 from qcompile.lowering.codegen.emitter import Emitter, is_vectorizable
 from qcompile.lowering.codegen.functions import FUNCTIONS
 from qcompile.lowering.codegen.memory import Memory, Variable
-from qcompile.lowering.codegen.values import U64, Index, Value, unsigned_divided
-from qcompile.lowering.loops.scalar import Scalar
+from qcompile.lowering.codegen.values import U64, Index, Value, folded, unsigned_divided
+from qcompile.lowering.loops.scalar import Scalar, truth
 
 _MOST_IN_REGISTERS, _MOST_SCREENED = 12, 32
 _BYTES_TO_BITS = 0x0102040810204080  # the product's top byte has the lowest bit of each
@@ -30,6 +31,8 @@ _BYTES_TO_BITS = 0x0102040810204080  # the product's top byte has the lowest bit
 _UNTESTED = 64
 # The cost of keeping one element, in cheap scalar steps.
 _STEPS_PER_ENTRY = 32
+# The elements in each group, between which a first pass saves more insertions than it costs.
+_FEWEST_ROUNDS, _MOST_ROUNDS = 4, 1024
 
 # One word, with the key above the position; or two words, for a key of 64 bits.
 Entry = list[Value]
@@ -159,8 +162,47 @@ class _Row:
     def entry(self, position: Value) -> Entry:
         return _entry(_key(self.values(position), self._largest), position)
 
-    def offer(self, kept: _Registers | _Heap, first: Value) -> None:
-        """Offers the elements from this one on."""
+    def keys(self, position: Value) -> Value:
+        return _key(self.values(position, self.lanes), self._largest)
+
+    def margins(self, count: Dim) -> list[Dim]:
+        """Finding a bar repays where none is negative."""
+        length, groups = self._column.extent, 2 * count
+        return [
+            count - self.lanes,
+            length - groups * _FEWEST_ROUNDS,
+            groups * _MOST_ROUNDS - length,
+        ]
+
+    def bar(self, room: Memory, start: Value, wanted: Dim) -> Value:
+        """A key that at least `wanted` elements beat, and few more. It borrows 8 bytes for each.
+
+        The row is dealt into twice as many groups, and bisection finds the middle of their bests.
+        """
+        code, lanes, index = self._emitter.code, self.lanes, self._emitter.index_value
+        length, count, vectors = (
+            index(self._column.extent),
+            index(wanted),
+            index(wanted * 2) / lanes,
+        )
+        bar = Variable(code, code.constant(limits(I32)[0] - 1))
+        repays = reduce(Value.__and__, (index(x) >= 0 for x in self.margins(wanted)))
+        with code.when(repays), self._emitter.guarded():
+            with code.loop(vectors, step=lanes) as group:
+                best = Variable(code, code.constant(limits(I32)[0], I32).spread(lanes))
+                with code.loop(length / (vectors * lanes)) as turn:
+                    best.set(best.get().at_least(self.keys(turn * vectors * lanes + group)))
+                room.store(start + group * 4, best.get())
+            with code.loop(code.opaque(32), 31, -1) as bit:
+                raised = bar.get() + (code.constant(1) << bit)
+                above = Variable(code, code.constant(0, I32).spread(lanes))
+                with code.loop(vectors, start, lanes * 4) as place:
+                    above.set(above.get() + (room.load(place, I32, lanes) > raised.to(I32)).to(I32))
+                bar.set((folded(add, above.get()).to(I64) >= count).select(raised, bar.get()))
+        return bar.get()
+
+    def offer(self, kept: _Registers | _Heap, first: Value, bar: Value | None) -> None:
+        """Offers the elements from this one on, or at least those that beat the bar."""
         code, end = self._emitter.code, self._emitter.index_value(self._column.extent)
 
         def offer_one(position: Value) -> None:
@@ -171,11 +213,11 @@ class _Row:
         if self.lanes > 1:
             vectors = unsigned_divided(end - first, self.lanes)
             with code.loop(vectors, first, self.lanes) as position:
-                keys, worst = (
-                    _key(self.values(position, self.lanes), self._largest),
-                    kept.worst()[0],
+                keys, worst = self.keys(position), kept.worst()[0]
+                worst = worst if keys.dtype == I64 else worst >> 32
+                beats = (keys > (worst if bar is None else worst.at_least(bar)).to(keys.dtype)).to(
+                    U8
                 )
-                beats = (keys > (worst if keys.dtype == I64 else (worst >> 32).to(I32))).to(U8)
                 words = beats.bits_as(U64).parts(1)
                 with code.when(reduce(Value.__or__, words) > 0):
                     for lane in _set_bytes(code, words):
@@ -204,6 +246,7 @@ def lower_top_k(builder: KernelBuilder, node: Node) -> None:
     with emitter.shared_out(rows):
         start = emitter.index_value(flat_index(at, outer) * op.count)
         kept: _Registers | _Heap
+        bar = None
         if isinstance(op.count, int) and op.count <= _MOST_IN_REGISTERS and width < 8:
             kept, seen = (
                 _Registers(code, op.count),
@@ -213,12 +256,19 @@ def lower_top_k(builder: KernelBuilder, node: Node) -> None:
                 kept.insert(row.entry(position))
         else:
             seen = emitter.index_value(op.count)
+            if (
+                row.lanes > 1
+                and width < 8
+                and not any(truth(-1 - x) for x in row.margins(op.count))
+            ):
+                bar = row.bar(positions, start * 8, op.count)
             kept = _Heap(code, [values, positions][width < 8 :], start, seen)
             kept.fill(row.entry)
-        row.offer(kept, seen)
+        row.offer(kept, seen, bar)
         kept.drain(take)
 
     pieces = builder.backend.pieces(operand.type.size + size * _STEPS_PER_ENTRY)
     screened = f", screened {row.lanes} elements at a time" * (row.lanes > 1)
+    screened += ", above a bar" * (bar is not None)
     launch = emitter.function.launch(minimum(pieces, product(outer)), size)
     builder.add(launch, f"the best of each row, {kept.name}{screened}")
