@@ -86,10 +86,7 @@ class KernelBuilder:
     kernel: LoweredKernel
     expander: Expander
     typical: Substitution
-
-    @property
-    def result(self) -> Node:
-        return self.kernel.node
+    result: Node  # the kernel's node, or what lies within its margins
 
     def add(self, launch: Launch, *schedules: str) -> None:
         self.kernel.launches.append(launch)

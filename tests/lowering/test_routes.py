@@ -17,7 +17,7 @@ from qcompile.lowering.products.instruction import MatrixInstruction
 from qcompile.targets import CPU_TARGETS
 from tests.lowering.operands import COLUMNS, DEPTHS, ROWS, data, grouped_weights, weights
 from tests.support import programs
-from tests.support.graphs import codes, dq, dq_channels, schedule_of
+from tests.support.graphs import codes, dq, dq_channels, q, schedule_of
 from tests.support.routes import every_choice
 
 CHOICES = list(every_choice())
@@ -189,6 +189,40 @@ CASES = [
     for kind in next(
         (x for name, x in KINDS.items() if name in choice.route), [linear, convolution]
     )
+]
+
+
+def margins(choice, draw):
+    """The route's result is padded for a second convolution, which reads the margins."""
+    groups, side = 48 if "depthwise" in choice.route else 1, draw(st.sampled_from([6, 1, 9]))
+    first, second = (draw(weights(48, 48 // groups, 3, 3)) for _ in range(2))
+    x, zero = draw(data(2, 48, side + 2, 11))
+    padding = draw(st.sampled_from([(1, 1), (2, 0), (1, 3)]))
+
+    def model(x):
+        inner = q(F.conv2d(dq(x, 1.0, zero), dq(first, 1.0, 0), groups=groups), 1024.0, 99)
+        return F.conv2d(dq(inner, 1.0, 99), dq(second, 1.0, 0), None, 1, padding, 1, groups)
+
+    shapes = (
+        ({0: Dim.AUTO, 2: Dim.AUTO, 3: Dim.AUTO},) if side > 1 and draw(st.booleans()) else None
+    )
+    compiled = choice.compile(model, x, shapes=shapes)
+    for each in [x, *([codes(3, 48, 5, 20, dtype=x.dtype)] if shapes else [])]:
+        assert torch.equal(compiled(each), model(each))
+    assert "margins" in schedule_of(compiled)
+
+
+CASES += [
+    pytest.param(choice, margins, id=f"{choice}, margins")
+    for choice in CHOICES
+    if (choice.target.name, choice.route)
+    in {
+        ("x86-amx", "amx"),
+        ("x86-avx2", "winograd"),
+        ("x86-avx512vnni", "avx-512 vnni"),
+        ("x86-avx512vnni", "depthwise tiles"),
+        ("arm-i8mm", "arm i8mm"),
+    }
 ]
 
 

@@ -13,7 +13,8 @@
 typedef void Parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 typedef int ThreadNumber(void);
 
-extern int32_t qcompile_kernel(int64_t number, int64_t arguments, int64_t piece, int64_t pieces, int64_t thread);
+extern int32_t qcompile_kernel(
+    int64_t number, int64_t arguments, int64_t first, int64_t stop, int64_t pieces, int64_t thread);
 
 extern int32_t qcompile_stage(const int64_t* call, int64_t stage);
 
@@ -63,8 +64,7 @@ static void work_on(Share* share, int64_t own) {
     __builtin_prefetch(arguments), __builtin_prefetch(arguments + 64);
     // Half of what is left: each claim waits for the stores before it, so make few.
     if (!atomic_compare_exchange_weak(&share->unclaimed, &left, left / 2)) continue;
-    for (int64_t piece = share->end - left; piece < share->end - left / 2; piece++)
-      qcompile_kernel(share->number, share->arguments, piece, share->pieces, own);
+    qcompile_kernel(share->number, share->arguments, share->end - left, share->end - left / 2, share->pieces, own);
     done += left - left / 2;
   }
   if (done) share->unfinished -= done;
@@ -139,11 +139,12 @@ static void run(const int64_t* call, int64_t number, int64_t arguments, int64_t 
   int64_t threads = led ? led->threads : 1;
   if (threads > pieces) threads = pieces;
   if (threads <= 1) {
-    for (int64_t piece = 0; piece < pieces; piece++) qcompile_kernel(number, arguments, piece, pieces, 0);
+    if (pieces > 0) qcompile_kernel(number, arguments, 0, pieces, pieces, 0);
     return qcompile_release_matrices();
   }
   Team* team = led;
   team->launches++;
+  pieces += (threads - pieces % threads) % threads;  // equal shares meet at the same places in every kernel
   for (int64_t at = threads - 1; at >= 0; at--) {
     Share* share = &team->shares[at];
     const int64_t end = (at + 1) * pieces / threads, count = end - at * pieces / threads;

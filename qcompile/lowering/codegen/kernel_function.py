@@ -21,9 +21,6 @@ from qcompile.runtime import frame
 class KernelFunction(ABC):
     """Everything that differs between equal layers is an argument, so they share their code."""
 
-    piece: Value
-    pieces: Value
-
     def __init__(self, code: Code, intrinsics: Intrinsics) -> None:
         self.code, self.intrinsics = code, intrinsics
         self._arguments: dict[Argument, Value] = {}

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 from qcompile.ir import ops
@@ -26,11 +27,13 @@ from qcompile.lowering.cpu.reorder import lower_reorder, reordered_in_place
 from qcompile.lowering.cpu.schedules import SCHEDULES
 from qcompile.lowering.cpu.schedules.writer import CpuNestWriter
 from qcompile.lowering.kernels import LOWERINGS
+from qcompile.lowering.kernels.loops import part_nest
 from qcompile.lowering.kernels.scan import prepare_scans, scan_lowerings, stored_for_scans
 from qcompile.lowering.loops.nests import Nest, linearize
 from qcompile.lowering.loops.scalar import Apply, Reduction, Segment, walk
 from qcompile.lowering.planning.kernel import Launch
-from qcompile.lowering.products.route import prepare_products
+from qcompile.lowering.planning.margins import parts_of, with_margins
+from qcompile.lowering.products.route import lower_routed, prepare_products
 from qcompile.targets import Target
 
 _SCAN_TERMS = 1 << 13  # of a piece
@@ -43,6 +46,7 @@ class CpuBackend(Backend):
         self.routes = routes_for(self.isa)
         self.lowerings = {
             **LOWERINGS,
+            "route": self._lower_product,
             "attention": partial(lower_attention, self.isa),
             "paged_attention": partial(lower_paged_attention, self.isa),
             "reorder": partial(lower_reorder, self.isa),
@@ -51,7 +55,9 @@ class CpuBackend(Backend):
 
     def prepare(self, graph: Graph) -> tuple[Graph, set[Node]]:
         typical = Substitution(graph.hints)
-        graph = graph.map_graphs(lambda x: x.map_nodes(lambda _, node: with_lines(node, typical)))
+        graph = graph.map_graphs(
+            lambda x: x.map_nodes(lambda _, node: with_margins(with_lines(node, typical)))
+        )
         routes = steady_routes(self.isa, self.routes) if graph.block_tokens else self.routes
         graph = prepare_scans(reordered_in_place(graph))
         graph, stored = prepare_products(prepare_attention(graph, self.isa), routes)
@@ -63,21 +69,42 @@ class CpuBackend(Backend):
     def pieces(self, steps: Dim) -> Dim:
         return piece_count(steps * SCALAR_COST)
 
+    def _lower_product(self, builder: KernelBuilder, node: Node) -> None:
+        *margins, (inside, _) = parts_of(builder.result)
+        lower_routed(replace(builder, result=inside), node)
+        if margins:
+            nests = [part_nest(builder.expander, *x, builder.result.shape) for x in margins]
+            builder.add(self._launch(builder, nests, False)[0], "margins")
+
     def write_nest(self, builder: KernelBuilder, whole: Nest, *, accumulate: bool = False) -> None:
+        launch, names = self._launch(builder, [whole], accumulate)
+        builder.add(launch, *names)
+
+    def _launch(
+        self, builder: KernelBuilder, wholes: list[Nest], accumulate: bool
+    ) -> tuple[Launch, list[str]]:
         """All the nests of a kernel share each piece, so they touch the same memory at one time."""
         emitter, new_loop = self.emitter(), builder.expander.loop
-        nests, work, names = linearize(whole, new_loop), list[Dim](), list[str]()
-        for nest in nests:
-            writer = CpuNestWriter(emitter, nest, builder.result, new_loop, accumulate)
-            with emitter.code.when(emitter.index_value(nest.size) > 0), emitter.guarded():
-                name = next(filter(None, (schedule(writer) for schedule in SCHEDULES)))
+        nests = [nest for whole in wholes for nest in linearize(whole, new_loop)]
+        work, names = list[Dim](), list[str]()
+        with emitter.function.piece_by_piece() if len(nests) > 1 else nullcontext():
+            written = [self._write(builder, emitter, nest, accumulate) for nest in nests]
+        for nest, (name, writer) in zip(nests, written, strict=True):
             is_scalar = name.startswith("single")
             methods = self._table_methods(nest, is_scalar and not name.endswith("vectors"))
             names.append(", ".join([name, *methods]))
             work.append(nest.size * (SCALAR_COST if is_scalar else writer.widest_bytes))
             work += _bytes_reduced(nest)
         pieces = piece_count(total(work), PIECE_BYTES * (1 + len(nests) // 8))
-        builder.add(emitter.function.launch(pieces, whole.size), *names)
+        return emitter.function.launch(pieces, total([x.size for x in wholes])), names
+
+    def _write(
+        self, builder: KernelBuilder, emitter: CpuEmitter, nest: Nest, accumulate: bool
+    ) -> tuple[str, CpuNestWriter]:
+        new_loop, typical = builder.expander.loop, builder.typical
+        writer = CpuNestWriter(emitter, nest, builder.result, new_loop, accumulate, typical=typical)
+        with emitter.code.when(emitter.index_value(nest.size) > 0), emitter.guarded():
+            return next(filter(None, (schedule(writer) for schedule in SCHEDULES))), writer
 
     def _table_methods(self, nest: Nest, is_scalar: bool) -> list[str]:
         lookups = [(x.op, x.children[0]) for x in walk(nest.value) if isinstance(x, Apply)]

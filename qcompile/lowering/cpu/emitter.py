@@ -1,4 +1,4 @@
-"""Emits a CPU kernel: `function(arguments, piece, pieces, thread)`, in explicit vectors."""
+"""Emits a CPU kernel: `function(arguments, first, stop, pieces, thread)`, in explicit vectors."""
 
 from __future__ import annotations
 
@@ -40,7 +40,8 @@ class CpuFunction(KernelFunction):
     def __init__(self, intrinsics: Intrinsics) -> None:
         super().__init__(LlvmCode(), intrinsics)
         self._table = self.code.words_at(self.code.integer_parameter())
-        self.piece = self.code.integer_parameter()
+        # The pieces that this call does, from the first up to the stop.
+        self.claim = self.code.integer_parameter(), self.code.integer_parameter()
         self.pieces = self.code.integer_parameter()
         self._thread = self.code.integer_parameter()
         self._scratch_bytes = self._stack_bytes = 0
@@ -58,6 +59,14 @@ class CpuFunction(KernelFunction):
         )
         offset, self._scratch_bytes = self._scratch_bytes, aligned(self._scratch_bytes + size)
         return self.code.memory_at(first + self._thread * stride + offset)
+
+    @contextmanager
+    def piece_by_piece(self) -> Iterator[None]:
+        first, stop = whole = self.claim
+        with self.code.loop(stop - first, first) as piece:
+            self.claim = piece, piece + 1
+            yield
+        self.claim = whole
 
     def call(self, routine: Routine, *arguments: Index) -> None:
         self._routines[routine.name] = routine
@@ -82,16 +91,24 @@ class CpuEmitter(Emitter):
 
     @contextmanager
     def shared_out(self, loops: Sequence[Loop]) -> Iterator[None]:
-        code, function = self.code, self.function
         if not loops:
-            with code.when(function.piece.equals(0)), self.guarded():
+            with self.code.when(self.function.claim[0].equals(0)), self.guarded():
                 yield
             return
+        with (
+            self.shared_runs(loops) as (begin, end),
+            self.code.loop(end - begin, begin) as step,
+            self.at(loops[-1], step),
+        ):
+            yield
+
+    @contextmanager
+    def shared_runs(self, loops: Sequence[Loop]) -> Iterator[tuple[Value, Value]]:
+        """As `shared_out`, but gives where each run of the last loop begins and ends."""
+        code, function = self.code, self.function
         count = product([loop.extent for loop in loops])
         steps, function.steps = self.index(count), maximum(function.steps, count)
-        begin, end = (
-            unsigned_divided((function.piece + n) * steps, function.pieces) for n in (0, 1)
-        )
+        begin, end = (unsigned_divided(x * steps, function.pieces) for x in function.claim)
         *outer, last = loops
         with ExitStack() as stack:
             if outer:  # one division for each run of the last loop, not for each step
@@ -112,8 +129,7 @@ class CpuEmitter(Emitter):
                     run = rest
                 for loop, coordinate in [(outer[0], run), *reversed(coordinates)]:
                     stack.enter_context(self.at(loop, coordinate))
-            stack.enter_context(self.at(last, stack.enter_context(code.loop(end - begin, begin))))
-            yield
+            yield begin, end
 
     def _emit(self, scalar: Scalar) -> Value:
         if not isinstance(scalar, Apply) or not isinstance(op := scalar.op, AlongLines):

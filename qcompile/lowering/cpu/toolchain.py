@@ -29,7 +29,7 @@ _routine_objects: dict[tuple[Routine, Processor], bytes] = {}
 def _dispatcher(count: int) -> Any:
     """Calls a kernel by its number, so that the C around it is the same for every model."""
     code = LlvmCode()
-    number, *arguments = (code.integer_parameter() for _ in range(5))
+    number, *arguments = (code.integer_parameter() for _ in range(6))
 
     def among(low: int, high: int) -> None:
         middle = (low + high) // 2

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from operator import add
+
 from qcompile.ir import ops
 from qcompile.ir.arithmetic import Loop, flat_index, named, running_totals
 from qcompile.ir.graph import Node, Op
@@ -40,10 +42,14 @@ def lower_concat(builder: KernelBuilder, node: Node) -> None:
     starts = running_totals(part.shape[axis] for part in node.inputs)
     for part, start in zip(node.inputs, starts, strict=False):
         if part.type.size != 0:
-            loops, at = builder.expander.loops(part.shape)
-            place = replaced(at, axis, at[axis] + named(start))
-            nest = Nest(loops, flat_index(place, shape), builder.expander.read(part, at))
-            builder.backend.write_nest(builder, nest)
+            corner = replaced((0,) * node.rank, axis, named(start))
+            builder.backend.write_nest(builder, part_nest(builder.expander, part, corner, shape))
+
+
+def part_nest(expander: Expander, part: Node, corner: Shape, shape: Shape) -> Nest:
+    """Writes the part into a tensor of this shape."""
+    loops, at = expander.loops(part.shape)
+    return Nest(loops, flat_index(tuple(map(add, at, corner)), shape), expander.read(part, at))
 
 
 def lower_scatter(builder: KernelBuilder, node: Node) -> None:

@@ -45,7 +45,7 @@ class Lowerer:
         lowering, expander = self._backend.lowerings.get(anchor.op.lowering), Expander(stored)
         if lowering is None:
             raise UnsupportedError(f"{anchor.origin}: not supported on {self._backend.target.name}")
-        lowering(KernelBuilder(self._backend, kernel, expander, self._typical), anchor)
+        lowering(KernelBuilder(self._backend, kernel, expander, self._typical, kernel.node), anchor)
         unfused = [x for x in kernel.checks if x not in expander.fused_checks and x.type.size != 0]
         passes = [Expander(stored) for _ in unfused]
         kernel.launches[:0] = filter(None, map(self._check, unfused, passes))

@@ -10,6 +10,7 @@ from qcompile.ir.ops.elementwise import APPROXIMATE
 from qcompile.ir.polynomial import Substitution
 from qcompile.ir.types import BOOL, I64, is_float
 from qcompile.ir.views import without_reshapes
+from qcompile.lowering.planning.margins import Margins
 
 # Past these, a chain continues in another kernel.
 MOST_FUSED_DEPTH = 48
@@ -50,7 +51,9 @@ def _store_after_accumulations(graph: Graph, stored: set[Node]) -> set[Node]:
         *(x for x in graph.nodes if x.op.fusion is Fusion.REDUCTION),
     ]:
         if anchor not in taken:
-            *within, last = _epilogue(anchor, graph, stored, taken, position)
+            region = _epilogue(anchor, graph, stored, taken, position)
+            is_product = anchor.op.fusion is Fusion.PRODUCT
+            *within, last = region + (_padding(region[-1], graph, stored) if is_product else [])
             stored.add(last)
             taken.update(within, [last])
             inside.update(within)
@@ -110,6 +113,17 @@ def _epilogue(
         ):
             best = len(region)
     return region[:best]
+
+
+def _padding(node: Node, graph: Graph, stored: set[Node]) -> list[Node]:
+    """The margins around the node, if only the padded tensor is needed, and that is stored."""
+    found: list[Node] = []
+    while node not in stored:
+        node, *others = graph.users[inner := node]
+        if others or not isinstance(node.op, Margins) or node.inputs[node.op.inside] is not inner:
+            return []
+        found.append(node)
+    return found
 
 
 def _own_cost(node: Node) -> int:

@@ -2,34 +2,38 @@
 
 from __future__ import annotations
 
-from qcompile.ir.arithmetic import Loop, flat_index, split_index
+from operator import add
+
+from qcompile.ir import ops
+from qcompile.ir.arithmetic import Loop, flat_index, recombine, split_index
 from qcompile.ir.graph import Node
+from qcompile.ir.ops.elementwise import APPROXIMATE
 from qcompile.ir.polynomial import total
+from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.codegen.emitter import Emitter
 from qcompile.lowering.codegen.iteration import in_vectors
 from qcompile.lowering.codegen.memory import Memory
 from qcompile.lowering.codegen.values import Index, Value
-from qcompile.lowering.loops.expand import Expander
-from qcompile.lowering.loops.scalar import Provided
+from qcompile.lowering.loops.scalar import Apply, Provided, walk
+from qcompile.lowering.planning.margins import parts_of
 
 
 class Epilogue:
     def __init__(
-        self,
-        emitter: Emitter,
-        expander: Expander,
-        sums: Node,
-        result: Node,
-        loops: tuple[Loop, ...],
+        self, emitter: Emitter, builder: KernelBuilder, sums: Node, loops: tuple[Loop, ...]
     ) -> None:
-        """`result` is `sums` or an elementwise function of it. `loops` run over both in order."""
-        self._emitter, self._result, self._column = emitter, result, loops[-1]
+        """The result is `sums` or an elementwise function of it. `loops` run over both in order."""
+        self._emitter, self._result, self._column = emitter, builder.kernel.node, loops[-1]
         at = tuple(0 if loop.extent == 1 else loop.value for loop in loops)
         self._place = flat_index(at, tuple(loop.extent for loop in loops))
-        self._sums = expander.provided[sums] = Provided(
+        self._sums = builder.expander.provided[sums] = Provided(
             sums.dtype, total([loop.value for loop in loops])
         )
-        self._value = expander.compute(result, split_index(self._place, result.shape))
+        at = split_index(self._place, builder.result.shape)
+        self._value = builder.expander.compute(builder.result, at)
+        if builder.result is not self._result:
+            *_, (_, corner) = parts_of(self._result)
+            self._place = recombine(flat_index(tuple(map(add, at, corner)), self._result.shape))
 
     def finish(self, memory: Memory, start: Value, first_column: Index, count: Index) -> None:
         """The sums of `count` columns lie in `memory`, from element `start` on."""
@@ -39,9 +43,11 @@ class Epilogue:
             place = start - first_column + emitter.index(self._column.value)
             self.store(memory.load(place * dtype.itemsize, dtype, lanes))
 
-        lanes = emitter.function.intrinsics.epilogue_lanes * (
-            2 if self._result.dtype.itemsize <= 2 else 1
-        )
+        # Narrow results need more sums to fill a vector, and a long formula to hide its latency.
+        formulas = (x.op for x in walk(self._value) if isinstance(x, Apply))
+        is_long = any(isinstance(op, ops.Math) and op.function in APPROXIMATE for op in formulas)
+        is_wide = is_long or self._result.dtype.itemsize <= 2
+        lanes = emitter.function.intrinsics.epilogue_lanes * (1 + is_wide)
         in_vectors(emitter, self._column, first_column, count, lanes, store)
 
     def store(self, sums: Value) -> None:

@@ -11,6 +11,7 @@ from qcompile.ir import build, ops
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, Substitution
 from qcompile.ir.types import F32, I8, I16, I32, U8, DType
+from qcompile.lowering.planning.margins import within_margins
 from qcompile.lowering.weights.layout import Layout
 from qcompile.lowering.weights.narrow import NarrowWeights
 from qcompile.lowering.weights.packing import pack, unpacked
@@ -80,7 +81,7 @@ class Problem:
             return self.data
         flip = ops.Lookup(bytes(code ^ 0x80 for code in range(256)), dtype)
         op = ops.Cast(I16) if dtype == I16 else flip
-        return self.shared.conversions.setdefault((op, self.data), op(self.data))
+        return self.shared.conversions.setdefault((op, self.data), within_margins(op, self.data))
 
     def unflipped(self, sums: Node, dtype: DType) -> Node:
         """The true sums, from those of `data_as(dtype)`. Flipping moved every code by 128."""

@@ -89,30 +89,38 @@ class Tiles:
     def launch(self, work: Dim) -> Launch:
         x, code, emitter = self._x, self._code, self._emitter
         tiles, band = ceil_divide(self._count, self._vectors), x.new_loop(self._bands)
-        with emitter.shared_out([x.batch, x.group, band]), emitter.guarded():
-            number, whole = emitter.index_value(band.value), emitter.index_value(tiles)
-            self._first, stop = (
-                unsigned_divided((number + end) * whole, emitter.index(band.extent))
-                for end in (0, 1)
+        with emitter.shared_runs([x.batch, x.group, band]) as run, emitter.guarded():
+            # A thread joins the neighbouring bands that it took, to stage the keys less often.
+            first, stop = (
+                unsigned_divided(end * emitter.index(tiles), emitter.index(band.extent))
+                for end in run
             )
-            count = stop - self._first
-            low, high = (
-                Variable(code, emitter.index_value(x.key.extent)),
-                Variable(code, code.constant(0)),
-            )
-            with code.loop(count) as tile:
-                first, last = self._begin(tile)
-                low.set(low.get().at_most(first))
-                high.set(high.get().at_least(last))
-            self._prepare(count)
-            start = low.get() & -BLOCK
-            with code.loop((high.get() - start + (BLOCK - 1)) / BLOCK, start, BLOCK) as block:
-                end = (block + BLOCK).at_most(high.get())
-                self._take_block(count, block, block.at_least(low.get()), end)
-            with code.loop(count) as tile, code.loop(self._filled(tile)) as vector:
-                self._finish(tile, vector)
+            joint = unsigned_divided(stop - first + (self._band_tiles - 1), self._band_tiles)
+            with code.loop(joint) as number, emitter.guarded():
+                self._first, end = (
+                    first + unsigned_divided((number + at) * (stop - first), joint) for at in (0, 1)
+                )
+                self._band(end - self._first)
         terms = work * x.key.extent * 2
         return x.function.launch(piece_count(terms, _TERMS_PER_PIECE), work)
+
+    def _band(self, count: Value) -> None:
+        x, code, emitter = self._x, self._code, self._emitter
+        low, high = (
+            Variable(code, emitter.index_value(x.key.extent)),
+            Variable(code, code.constant(0)),
+        )
+        with code.loop(count) as tile:
+            first, last = self._begin(tile)
+            low.set(low.get().at_most(first))
+            high.set(high.get().at_least(last))
+        self._prepare(count)
+        start = low.get() & -BLOCK
+        with code.loop((high.get() - start + (BLOCK - 1)) / BLOCK, start, BLOCK) as block:
+            end = (block + BLOCK).at_most(high.get())
+            self._take_block(count, block, block.at_least(low.get()), end)
+        with code.loop(count) as tile, code.loop(self._filled(tile)) as vector:
+            self._finish(tile, vector)
 
     def _prepare(self, tiles: Value) -> None:
         """For any further work on a band's queries."""

@@ -13,8 +13,9 @@ from qcompile.ir.arithmetic import ceil_divide
 from qcompile.ir.evaluate import evaluate_nodes
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import Dim, product
-from qcompile.ir.types import F32, I8, Array, TensorType
+from qcompile.ir.types import F32, I8, I32, Array, TensorType
 from qcompile.lowering.backend import KernelBuilder
+from qcompile.lowering.codegen.values import Value, joined, shuffle
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa.record import BytePairs, InstructionSet, Microkernel
 from qcompile.lowering.cpu.products.schedule import ProductSchedule
@@ -24,6 +25,7 @@ from qcompile.lowering.products.problem import Problem
 from qcompile.lowering.products.route import Route
 
 _SAMPLED_PANELS = 4
+_HALVED_LANES, _HALVED_ROWS = 16, 12
 _OTHER_TILE_COST = 1.05  # at least, for each column, where the usual tile's is 1
 
 
@@ -72,15 +74,18 @@ class TiledRoute(Route):
         if not isinstance(columns, int):
             return usual
 
-        def of(vectors: int) -> Microkernel:
-            rows = min(usual.rows // usual.m, (self.isa.registers - vectors - 1) // vectors)
-            return replace(usual, vectors=vectors, rows=rows * usual.m)
+        def of(kernel: Microkernel, vectors: int) -> Microkernel:
+            rows = min(kernel.rows // kernel.m, (self.isa.registers - vectors - 1) // vectors)
+            return replace(kernel, vectors=vectors, rows=rows * kernel.m)
 
         def time(kernel: Microkernel) -> float:
-            loads = (1 + 1 / kernel.vectors) / (1 + 1 / usual.vectors)
+            loads = (1 + kernel.m / usual.m / kernel.vectors) / (1 + 1 / usual.vectors)
             return (columns + -columns % kernel.columns) * max(loads, _OTHER_TILE_COST)
 
-        best = min(map(of, range(1, max(usual.vectors, 3) + 1)), key=time)
+        kernels = [of(usual, vectors) for vectors in range(1, max(usual.vectors, 3) + 1)]
+        if usual.n == _HALVED_LANES and usual in (self.isa.floats, *self.isa.bytes):
+            kernels.append(of(_in_halves(usual), 3))
+        best = min(kernels, key=time)
         return best if time(best) < columns + -columns % usual.columns else usual
 
     def operands(self, problem: Problem) -> Operands:
@@ -114,6 +119,16 @@ class BytePairRoute(TiledRoute):
     def sample(self, problem: Problem) -> Array:
         panels = self.panels(problem)
         return panels[:: max(len(panels) // _SAMPLED_PANELS, 1)]
+
+
+def _in_halves(kernel: Microkernel) -> Microkernel:
+    """Each vector serves two rows, and so half as many columns."""
+
+    def step(sums: Value, data: Value, weights: Value) -> Value:
+        words = shuffle([data.bits_as(I32)], [0] * (kernel.n // 2) + [1] * (kernel.n // 2))
+        return kernel.step(sums, words.bits_as(data.dtype), joined([weights, weights]))
+
+    return replace(kernel, m=2, n=kernel.n // 2, step=step, rows=_HALVED_ROWS)
 
 
 def packed_weights(

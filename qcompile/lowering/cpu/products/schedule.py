@@ -135,7 +135,7 @@ class ProductSchedule:
         sums = emitter.function.scratch(self._rows * width * WORD)
 
         order = (row, batch, column) if geometry.interleaved else (batch, row, column)
-        epilogue = Epilogue(emitter, self._builder.expander, self._loop.node, result, order)
+        epilogue = Epilogue(emitter, self._builder, self._loop.node, order)
         outer = [row_block, batch] if geometry.interleaved else [batch, row_block]
 
         with emitter.shared_out([*outer, block, tile]):
@@ -174,7 +174,9 @@ class ProductSchedule:
         weighted = maximum(self._row_count, _ROWS_PER_READ)
         each = geometry.words * WORD + _EPILOGUE_TERMS  # a word of bytes or of one float alike
         terms = geometry.batch[0] * weighted * geometry.columns * each
+        lower = " or ".join(map(str, self._loop.lower_heights))
         self._builder.add(
             emitter.function.launch(piece_count(terms, _TERMS_PER_PIECE), result.type.size),
-            f"{self._loop.name}, {self._loop.tile_rows} x {self._kernel.columns} tiles",
+            f"{self._loop.name}, {self._loop.tile_rows} x {self._kernel.columns} tiles"
+            + f", the last of {lower} rows" * bool(lower),
         )

@@ -67,6 +67,7 @@ class TileLoop:
     streams_weights = False
     # Blocks of weights are wider where each costs work on the rows.
     fewest_block_columns, block_widening = 32, 1
+    lower_heights: Sequence[int] = ()  # of the tiles that `multiply` wrote for the last rows
 
     def __init__(
         self, emitter: CpuEmitter, node: Node, kernel: Microkernel, *, in_panels: bool = True
@@ -85,7 +86,19 @@ class TileLoop:
         self.name = kernel.name
 
     def multiply(self, block: Block) -> None:
-        starts = [block.start_of(row) for row in range(self.rows)]
+        """A matmul whose rows vary also has lower tiles, since a short text may leave half idle."""
+        if not isinstance(self.geometry.row_count, int) and not self.geometry.interleaved:
+            groups = self.rows // self.kernel.m
+            lower = {-(-groups * quarters // 4) for quarters in (2, 3)} - {groups}
+            self.lower_heights = sorted((x * self.kernel.m for x in lower), reverse=True)
+        write = partial(self._tiles, block, self.rows)
+        for height in self.lower_heights:
+            own = partial(self._tiles, block, height)
+            write = partial(self.code.either, block.rows <= height, own, write)
+        write()
+
+    def _tiles(self, block: Block, height: int) -> None:
+        starts = [block.start_of(row) for row in range(height)]
         zero = self.code.constant(0, self.kernel.sums).spread(self.kernel.m * self.kernel.n)
         with self.code.loop(self.code.opaque(block.panels)) as panel:
             tile = [

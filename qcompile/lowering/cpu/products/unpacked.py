@@ -72,7 +72,7 @@ class UnpackedRoute(Route):
 
     def emit(self, builder: KernelBuilder, node: Node) -> None:
         schedule = UnpackedSchedule(CpuEmitter(self._isa), builder.expander, node)
-        builder.add(schedule.launch(builder.result), str(schedule))
+        builder.add(schedule.launch(builder), str(schedule))
 
 
 def _is_cache(node: Node) -> bool:
@@ -108,9 +108,9 @@ class UnpackedSchedule:
         direction = "terms" if self._along_terms else "columns"
         return f"float, {self._rows} rows by weights read in place along their {direction}"
 
-    def launch(self, result: Node) -> Launch:
+    def launch(self, builder: KernelBuilder) -> Launch:
         emitter, rows, columns = self._emitter, self._row.extent, self._column.extent
-        epilogue = Epilogue(emitter, self._expander, self._node, result, self._loops)
+        epilogue = Epilogue(emitter, builder, self._node, self._loops)
         tile = self._expander.loop(ceil_divide(rows, self._rows))
         block = self._expander.loop(maximum(floor_divide(columns, _BLOCK_COLUMNS), 1))
         with emitter.shared_out([self._batch, block, tile]):
@@ -139,9 +139,8 @@ class UnpackedSchedule:
 
             lanes = _LANES if self._along_terms else _LANES * (4 if self._rows < 4 else 2)
             in_vectors(emitter, self._column, start, count, lanes, finish)
-        return self._function.launch(
-            piece_count(result.type.size * self._term.extent, _TERMS_PER_PIECE), result.type.size
-        )
+        size = self._node.type.size
+        return self._function.launch(piece_count(size * self._term.extent, _TERMS_PER_PIECE), size)
 
     def _sums(self, rows: list[Value], lanes: int, step: int) -> list[Value]:
         code, emitter = self._code, self._emitter

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 
 from qcompile.ir.arithmetic import Loop, floor_divide, is_nonnegative, maximum
-from qcompile.ir.polynomial import Dim, atoms_of, product, terms_of
+from qcompile.ir.polynomial import Dim, Substitution, atoms_of, product, terms_of
 from qcompile.lowering.codegen.emitter import natural_lanes
 from qcompile.lowering.codegen.iteration import serially
 from qcompile.lowering.codegen.nest_writer import NestWriter
@@ -36,6 +36,7 @@ _SHORTEST_RUN = 64
 @dataclass(frozen=True)
 class CpuNestWriter(NestWriter):
     emitter: CpuEmitter
+    typical: Substitution = field(kw_only=True)
 
     @property
     def lanes(self) -> int:
@@ -109,9 +110,10 @@ class CpuNestWriter(NestWriter):
                 yield 0, self.emitter.index(inner.extent)
             return
         chunks = self.new_loop(maximum(floor_divide(inner.extent, chunk), 1))
-        with self.over(
-            [*outer, chunks] if isinstance(inner.extent, int) else [chunks, *outer], 4 * _GRAIN
-        ):
+        # In the order of memory, a thread keeps the part that it had in the kernel before. But each
+        # run of the last loop costs a division, so a loop of one step goes first.
+        is_cut = self.typical.integer(chunks.extent) > 1
+        with self.over([*outer, chunks] if is_cut else [chunks, *outer], 4 * _GRAIN):
             start = self.index(chunks.value * chunk)
             rest = self.emitter.index(inner.extent) - start
             yield start, (rest < 2 * chunk).select(rest, chunk)

@@ -41,7 +41,7 @@ class Slab(Epilogue):
         row: Loop,
         shape: tuple[int, int, int],
     ) -> None:
-        super().__init__(emitter, builder.expander, sums, builder.result, loops)
+        super().__init__(emitter, builder, sums, loops)
         self._device, self._row, self._shared = emitter, row, Shared(emitter.function.code)
         self._parts, self.rows, self._columns = shape
         self.bytes = self._parts * self.rows * self._columns * WORD

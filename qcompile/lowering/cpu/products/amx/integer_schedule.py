@@ -119,7 +119,7 @@ class MatrixSchedule:
         tile = new_loop(ceil_divide(self._tiles, row_blocks) if self._block_tiles > 1 else 1)
         row, column = new_loop(geometry.row_count), new_loop(geometry.columns)
         order = (row, batch, column) if geometry.interleaved else (batch, row, column)
-        epilogue = Epilogue(emitter, self._builder.expander, self._node, result, order)
+        epilogue = Epilogue(emitter, self._builder, self._node, order)
         outer = [row_block, batch] if geometry.interleaved else [batch, row_block]
 
         with emitter.shared_out([*outer, block, tile]):

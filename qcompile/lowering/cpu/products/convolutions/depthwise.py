@@ -116,7 +116,7 @@ class _Writer:
         runs = new_loop(ceil_divide(column.extent, self._pixels))
         blocks = new_loop(ceil_divide(self._channels, self._block))
         loops = image, row, column, channel
-        epilogue = Epilogue(emitter, builder.expander, node, builder.result, loops)
+        epilogue = Epilogue(emitter, builder, node, loops)
         sums = emitter.function.scratch(self._pixels * self._block * WORD)
         with emitter.shared_out([image, row, runs, blocks]):
             left, width = emitter.index_value(runs.value * self._pixels), column.extent

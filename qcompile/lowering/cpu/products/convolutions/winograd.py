@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -40,6 +41,7 @@ MOST_OUTPUTS = 2048  # a tile of sums should stay in cache
 _FEWEST_CHANNELS = 32
 _WEIGHTS_TOGETHER = 32  # a cache line of each point
 _SHARE_OF_TIME = 0.3  # of a direct convolution in 16 bits
+_Taps = TypeVar("_Taps", Value, Array)
 _INVERSE_OF_NINE = pow(9, -1, 2**32)
 
 
@@ -134,7 +136,7 @@ class WinogradRoute(Route):
         elif isinstance(node.op, WinogradWeights):
             builder.add(_weights_launch(emitter, expander, node), "3 x 3 weights")
         else:
-            builder.add(_output_launch(emitter, expander, node, builder.result), "4 x 4 blocks")
+            builder.add(_output_launch(emitter, builder, node), "4 x 4 blocks")
 
 
 def _spread(d: list[Value]) -> list[Value]:
@@ -150,7 +152,7 @@ def _spread(d: list[Value]) -> list[Value]:
     ]
 
 
-def _widen(g: list[Value]) -> list[Value]:
+def _widen(g: list[_Taps]) -> list[_Taps]:
     even, wide, odd = g[0] + g[2], g[0] + g[2] * 4, g[1] * 2
     return [g[0] * 6, (even + g[1]) * -4, (even - g[1]) * -4, wide + odd, wide - odd, g[2] * 3]
 
@@ -175,9 +177,8 @@ def _both_ways(
     transform: Callable[[list[Value]], list[Value]],
     read: Callable[[int, int], Value],
     write: Callable[[int, int, Value], None],
-    side: int = WINDOW,
 ) -> None:
-    columns = [transform([read(row, column) for row in range(side)]) for column in range(side)]
+    columns = [transform([read(row, column) for row in range(WINDOW)]) for column in range(WINDOW)]
     for row, values in enumerate(zip(*columns, strict=True)):
         for column, value in enumerate(transform(list(values))):
             write(row, column, value)
@@ -187,15 +188,23 @@ def _weights_launch(emitter: CpuEmitter, expander: Expander, node: Node) -> Laun
     size, function = product(node.shape[1:]), emitter.function
     assert isinstance(size, int)
     source, target = function.memory(node.inputs[0]), function.memory(node)
-    run = expander.loop(size // _WEIGHTS_TOGETHER)
-    with emitter.shared_out([run]):
-        first = emitter.index_value(run.value * _WEIGHTS_TOGETHER)
-        _both_ways(
-            _widen,
-            lambda y, x: source.load(first + (y * 3 + x) * size, I8, _WEIGHTS_TOGETHER).to(I16),
-            lambda y, x, value: target.store((first + (y * WINDOW + x) * size) * 2, value),
-            side=3,
+    factors = function.memory(
+        function.constant(np.array(_widen([*np.eye(3, dtype=I16)])).tobytes())
+    )
+    row, run = expander.loop(WINDOW), expander.loop(size // _WEIGHTS_TOGETHER)
+    # One row of points at a time: 36 evenly spaced streams would all fall in one set of the cache.
+    with emitter.shared_out([row, run]):
+        first, y = (
+            emitter.index_value(run.value * _WEIGHTS_TOGETHER),
+            emitter.index_value(row.value),
         )
+
+        def term(down: int, across: int) -> Value:
+            taps = source.load(first + (down * 3 + across) * size, I8, _WEIGHTS_TOGETHER)
+            return taps.to(I16) * factors.load((y * 3 + down) * 2, I16)
+
+        for x, value in enumerate(_widen([term(0, x) + term(1, x) + term(2, x) for x in range(3)])):
+            target.store((first + (y * WINDOW + x) * size) * 2, value)
     return function.launch(piece_count(node.type.nbytes), node.type.size)
 
 
@@ -238,13 +247,13 @@ def _input_launch(emitter: CpuEmitter, expander: Expander, node: Node) -> Launch
     return function.launch(piece_count(node.type.nbytes), node.type.size)
 
 
-def _output_launch(emitter: CpuEmitter, expander: Expander, node: Node, result: Node) -> Launch:
-    channels = node.shape[3]
+def _output_launch(emitter: CpuEmitter, builder: KernelBuilder, node: Node) -> Launch:
+    expander, channels = builder.expander, node.shape[3]
     assert isinstance(channels, int)
     code, function, grid = emitter.code, emitter.function, tile_grid(node.shape)
     image, row, column, channel = (expander.loop(extent) for extent in node.shape)
     down, across = (expander.loop(extent) for extent in grid[1:])
-    epilogue = Epilogue(emitter, expander, node, result, (image, row, column, channel))
+    epilogue = Epilogue(emitter, builder, node, (image, row, column, channel))
     products, sums = (
         function.memory(node.inputs[0]),
         emitter.function.scratch(TILE * TILE * channels * 4),
@@ -275,4 +284,4 @@ def _output_launch(emitter: CpuEmitter, expander: Expander, node: Node, result: 
             emitter.at(column, left + x),
         ):
             epilogue.finish(sums, (y * TILE + x) * channels, 0, channels)
-    return function.launch(piece_count(node.inputs[0].type.nbytes), result.type.size)
+    return function.launch(piece_count(node.inputs[0].type.nbytes), node.type.size)

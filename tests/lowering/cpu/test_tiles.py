@@ -1,0 +1,70 @@
+"""The shapes of a product's tiles, and the margins that it writes between."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+
+import qcompile
+from qcompile.targets import find_target
+from tests.support.graphs import codes, dq, matches_eager, schedule_of
+from tests.support.routes import NATIVE_TARGETS
+
+WIDE = "x86-avx512vnni"
+
+
+def whole_numbers(*shape):
+    """Small enough that float sums of them are exact."""
+    return torch.randint(-3, 4, shape).float()
+
+
+def linear(columns, is_float):
+    """A layer, and a function that makes its input."""
+    if is_float:
+        w = whole_numbers(columns, 20)
+        return lambda x: F.linear(x, w), lambda rows: whole_numbers(rows, 20)
+    w = codes(columns, 20, dtype=torch.int8)
+    return lambda x: F.linear(dq(x, 1.0, 7), dq(w, 1.0, 0)), lambda rows: codes(rows, 20)
+
+
+@pytest.mark.skipif(bool(find_target(WIDE).missing_here()), reason="needs AVX-512 VNNI")
+@pytest.mark.parametrize("is_float", [True, False])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 24), (13, 17), (36, 24), (25, 72)])
+def test_two_rows_share_a_vector_where_half_of_one_would_be_padding(rows, columns, is_float):
+    model, data = linear(columns, is_float)
+    assert "x 24 tiles" in schedule_of(matches_eager(model, data(rows), target=WIDE))
+
+
+@pytest.mark.parametrize("target", NATIVE_TARGETS)
+@pytest.mark.parametrize(("columns", "is_float"), [(64, True), (24, False)])
+def test_the_last_tile_is_only_as_high_as_its_rows_need(target, columns, is_float):
+    model, data = linear(columns, is_float)
+    compiled = qcompile.compile(model, (data(40),), target, ({0: Dim.AUTO},))
+    assert "the last of" in schedule_of(compiled) or "amx" in schedule_of(compiled)
+    for x in map(data, range(26)):
+        assert torch.equal(compiled(x), model(x))
+
+
+FIRST, SECOND = whole_numbers(16, 16, 1, 1), whole_numbers(16, 16, 3, 3)
+
+
+def test_margins_hold_their_own_values_at_any_size():
+    def model(x):
+        padded = F.pad(F.pad(F.conv2d(x, FIRST).relu(), (2, 1), value=5), (0, 0, 3, 0), value=-2)
+        return F.conv2d(padded, SECOND)
+
+    shapes = ({0: Dim.AUTO, 2: Dim.AUTO, 3: Dim.AUTO},)
+    compiled = qcompile.compile(model, (whole_numbers(2, 16, 5, 6),), dynamic_shapes=shapes)
+    (padding,) = (x for x in compiled.report.kernels if "pad" in x.name)
+    assert "convolution" in padding.name and "margins" in padding.schedule
+    for batch, *sides in (1, 1, 1), (0, 4, 4), (3, 70, 33):
+        x = whole_numbers(batch, 16, *sides)
+        assert torch.equal(compiled(x), model(x))
+
+
+def test_a_result_that_is_also_needed_whole_is_copied_into_its_margins():
+    def model(x):
+        inner = F.conv2d(x, FIRST)
+        return inner + F.conv2d(inner, SECOND, padding=1)
+
+    assert "margins" not in schedule_of(matches_eager(model, whole_numbers(1, 16, 5, 6)))
