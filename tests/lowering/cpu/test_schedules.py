@@ -129,3 +129,16 @@ def test_scans_take_one_pass(target, axis):
     compiled = qcompile.compile(model, (x,), target)
     assert_same(compiled(x), model(x))
     assert schedule_of(compiled).count("one pass") >= 4
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32])
+def test_long_plain_runs_are_copied_as_blocks_at_any_length_and_alignment(dtype):
+    def model(x, index):
+        return x[index]
+
+    index, shapes = torch.tensor([2, 0, 2, -1]), ({1: Dim.AUTO}, None)
+    compiled = qcompile.compile(model, (codes(5, 9024).to(dtype), index), dynamic_shapes=shapes)
+    assert "block copies" in schedule_of(compiled)
+    for length in 3, 2047, 2048, 8192, 8193, 70_016:
+        x = codes(5, length).to(dtype)
+        assert torch.equal(compiled(x, index), model(x, index))

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from qcompile.ir.arithmetic import Loop, minimum
 from qcompile.ir.polynomial import Dim
+from qcompile.ir.types import I64
 from qcompile.lowering.codegen.emitter import VECTOR_STRIDES, is_vectorizable
 from qcompile.lowering.codegen.iteration import in_vectors
-from qcompile.lowering.codegen.values import shuffle
+from qcompile.lowering.codegen.values import Index, shuffle
 from qcompile.lowering.cpu.emitter import REDUCTION_LANES
 from qcompile.lowering.cpu.schedules.writer import (
     CpuNestWriter,
@@ -20,6 +24,7 @@ from qcompile.lowering.loops.scalar import Load, Reduction, Rewrite, Scalar, wal
 # In a longer row, the hardware sees the stream and fetches ahead by itself.
 _LONGEST_PREFETCHED_ROW = 4096
 _PREFETCH_DISTANCE_BYTES = 3072
+_SHORTEST_BLOCK, _LINE_BYTES = 8192, 64
 
 
 def interleave(writer: CpuNestWriter) -> str | None:
@@ -70,8 +75,40 @@ def vector_runs(writer: CpuNestWriter) -> str | None:
 
     with writer.runs(outer, inner, reduction_steps(writer.nest.value, inner)) as (start, count):
         unroll, least = writer.unrolled(2, inner), shortest_run(inner)
-        in_vectors(writer.emitter, inner, start, count, writer.lanes, copy, unroll, least)
-    return f"vector runs of {inner.extent}"
+        by_vectors = partial(
+            in_vectors, writer.emitter, inner, start, count, writer.lanes, copy, unroll, least
+        )
+        if not _is_long_copy(writer, inner):
+            by_vectors()
+            return f"vector runs of {inner.extent}"
+        _copy_block(writer, inner, start, count, by_vectors)
+    return f"vector runs of {inner.extent}, or block copies"
+
+
+def _is_long_copy(writer: CpuNestWriter, inner: Loop) -> bool:
+    value = writer.nest.value
+    return (
+        isinstance(value, Load)
+        and stride(value.offset, inner) == 1
+        and writer.typical.integer(inner.extent) * value.dtype.itemsize >= _SHORTEST_BLOCK
+    )
+
+
+def _copy_block(
+    writer: CpuNestWriter, inner: Loop, start: Index, count: Index, otherwise: Callable[[], None]
+) -> None:
+    """The C library can write whole cache lines without reading them first."""
+    emitter, load, code = writer.emitter, writer.nest.value, writer.emitter.code
+    assert isinstance(load, Load)
+    size = code.value(count) * load.dtype.itemsize
+    with emitter.at(inner, code.value(start)):
+        target, source = (
+            emitter.function.memory(node).address(writer.index(place * load.dtype.itemsize))
+            for node, place in ((writer.result, writer.nest.target), (load.buffer, load.offset))
+        )
+    # On some processors it is many times slower where the two are not aligned alike.
+    suits = (size >= _SHORTEST_BLOCK) & ((target ^ source) & _LINE_BYTES - 1).equals(0)
+    code.either(suits, lambda: code.extern("memcpy", target, source, size, dtype=I64), otherwise)
 
 
 def _reduces_in_lanes(value: Scalar, loop: Loop) -> bool:
