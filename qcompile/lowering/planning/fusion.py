@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from qcompile.ir import ops
 from qcompile.ir.graph import Fusion, Graph, Node
 from qcompile.ir.ops.elementwise import APPROXIMATE
-from qcompile.ir.polynomial import Substitution
+from qcompile.ir.polynomial import Dim, Substitution, exact_quotient, product
 from qcompile.ir.types import BOOL, I64, is_float
 from qcompile.ir.views import without_reshapes
 from qcompile.lowering.planning.margins import Margins
@@ -52,8 +52,9 @@ def _store_after_accumulations(graph: Graph, stored: set[Node]) -> set[Node]:
     ]:
         if anchor not in taken:
             region = _epilogue(anchor, graph, stored, taken, position)
-            is_product = anchor.op.fusion is Fusion.PRODUCT
-            *within, last = region + (_padding(region[-1], graph, stored) if is_product else [])
+            if anchor.op.fusion is Fusion.PRODUCT:
+                region += _padding(region[-1], anchor.shape[-1], graph, stored)
+            *within, last = region
             stored.add(last)
             taken.update(within, [last])
             inside.update(within)
@@ -115,12 +116,17 @@ def _epilogue(
     return region[:best]
 
 
-def _padding(node: Node, graph: Graph, stored: set[Node]) -> list[Node]:
-    """The margins around the node, if only the padded tensor is needed, and that is stored."""
+def _padding(node: Node, columns: Dim, graph: Graph, stored: set[Node]) -> list[Node]:
+    """The margins around the node, if only the padded tensor is needed, and that is stored.
+
+    An epilogue stores runs of a product's columns, so no margin may lie within one.
+    """
     found: list[Node] = []
     while node not in stored:
         node, *others = graph.users[inner := node]
-        if others or not isinstance(node.op, Margins) or node.inputs[node.op.inside] is not inner:
+        if others or not isinstance(op := node.op, Margins) or node.inputs[op.inside] is not inner:
+            return []
+        if exact_quotient(product(node.shape[op.axis + 1 :]), columns) is None:
             return []
         found.append(node)
     return found

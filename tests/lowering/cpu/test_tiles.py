@@ -68,3 +68,14 @@ def test_a_result_that_is_also_needed_whole_is_copied_into_its_margins():
         return inner + F.conv2d(inner, SECOND, padding=1)
 
     assert "margins" not in schedule_of(matches_eager(model, whole_numbers(1, 16, 5, 6)))
+
+
+@pytest.mark.parametrize(("axis", "is_direct"), [(1, True), (2, False), (3, False)])
+def test_margins_that_would_cut_a_row_of_sums_are_copied(axis, is_direct):
+    w, second = whole_numbers(64, 20), whole_numbers(5, 8)
+
+    def model(x):
+        heads = F.linear(x, w).view(2, 9, 4, 2, 8).relu()
+        return F.linear(F.pad(heads, (0, 0) * (4 - axis) + (1, 2)), second)
+
+    assert ("margins" in schedule_of(matches_eager(model, whole_numbers(2, 9, 20)))) == is_direct
