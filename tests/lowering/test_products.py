@@ -48,6 +48,18 @@ def test_winograd_is_used_up_to_its_26_bits_and_no_further(channels, is_used):
 
 
 @needs_avx2
+@pytest.mark.parametrize(("side", "is_used"), [(7, True), (4, False)])
+def test_winograd_serves_a_small_image_and_stores_no_transformed_weights(side, is_used):
+    x, w = codes(1, 64, side, side), codes(1024, 64, 3, 3, dtype=torch.int8)
+    compiled = qcompile.compile(
+        lambda x: F.conv2d(dq(x, 1.0, 9), dq(w, 1.0, 0), padding=1), (x,), "x86-avx2"
+    )
+    assert ("4 x 4 blocks" in schedule_of(compiled)) == is_used
+    assert torch.equal(compiled(x).double(), F.conv2d(x.double() - 9, w.double(), padding=1))
+    assert compiled.report.arena_bytes < 4 * w.nbytes  # they would take 8 times
+
+
+@needs_avx2
 @pytest.mark.parametrize(
     ("depth", "spread", "kernel"),
     [(24, 15, "paired"), (24, 999, "16-bit"), (256, 999, "clipped")],

@@ -91,8 +91,9 @@ def float_depthwise_tiles(choice, draw):
 
 
 def winograd(choice, draw):
-    channels, size = draw(st.sampled_from([16, 48, 112])), draw(st.sampled_from([(2, 3), (12, 15)]))
-    w = draw(weights(draw(st.sampled_from([8, 40])), channels, 3, 3))
+    channels = draw(st.sampled_from([48, 16, 112]))
+    size = draw(st.sampled_from([(21, 27), (2, 3), (12, 15)]))  # the first has several bands
+    w = draw(weights(draw(st.sampled_from([40, 8, 24])), channels, 3, 3))
     assert "4 x 4 blocks" in schedule_of(convolves(choice, draw, w, channels, (1, 1), size))
 
 

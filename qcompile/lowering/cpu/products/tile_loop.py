@@ -82,7 +82,7 @@ class TileLoop:
         self.panels = ceil_divide(self.geometry.columns, kernel.columns)
         self.step_bytes = kernel.columns * kernel.row_bytes
         groups = ceil_divide(self.geometry.row_count, kernel.m)
-        self.rows = self.tile_rows = _tile_rows(kernel.rows // kernel.m, groups) * kernel.m
+        self.rows = self.tile_rows = tile_height(kernel.rows // kernel.m, groups) * kernel.m
         self.name = kernel.name
 
     def multiply(self, block: Block) -> None:
@@ -219,7 +219,7 @@ def walk(
         yield number, offset
 
 
-def _tile_rows(most: int, count: Dim) -> int:
+def tile_height(most: int, count: Dim) -> int:
     """A shorter tile loads more for each multiply, but may leave fewer rows idle."""
     if not isinstance(count, int):
         return most

@@ -10,38 +10,39 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
-from qcompile.ir import build, ops
+from qcompile.ir import ops
 from qcompile.ir.arithmetic import ceil_divide, flat_index
-from qcompile.ir.evaluate import precomputed
 from qcompile.ir.graph import Fusion, Node
 from qcompile.ir.polynomial import Shape, product
-from qcompile.ir.types import I8, I16, I32, Array, TensorType
+from qcompile.ir.types import I16, I32, Array, TensorType
 from qcompile.ir.views import without_reshapes
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.codegen.functions import FUNCTIONS
-from qcompile.lowering.codegen.values import Value
+from qcompile.lowering.codegen.values import Value, unsigned_divided
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.pieces import piece_count
-from qcompile.lowering.cpu.products.register_tiles import TiledRoute, packed_weights
+from qcompile.lowering.cpu.products.convolutions.winograd_points import (
+    POINTS,
+    WINDOW,
+    PointLoop,
+    PointSums,
+    packed_taps,
+)
+from qcompile.lowering.cpu.products.register_tiles import TiledRoute
 from qcompile.lowering.loops.expand import Expander
 from qcompile.lowering.planning.kernel import Launch
 from qcompile.lowering.products.epilogue import Epilogue
-from qcompile.lowering.products.geometry import Geometry, Product
 from qcompile.lowering.products.problem import Problem
 from qcompile.lowering.products.route import Route, RoutedOp
 
-TILE, WINDOW = 4, 6
-POINTS = WINDOW * WINDOW
+TILE = 4
 CHANNEL_STEP = 16
 MOST_OUTPUTS = 2048  # a tile of sums should stay in cache
 _FEWEST_CHANNELS = 32
-_WEIGHTS_TOGETHER = 32  # a cache line of each point
 _SHARE_OF_TIME = 0.3  # of a direct convolution in 16 bits
-_Taps = TypeVar("_Taps", Value, Array)
 _INVERSE_OF_NINE = pow(9, -1, 2**32)
 
 
@@ -54,16 +55,6 @@ def is_exact_for(weights: Array) -> bool:
     """Whether every sum of 8-bit codes by these [3, 3, C, O] weights fits 26 bits."""
     sides = (np.maximum(weights, 0), np.minimum(weights, 0))
     return all(255 * int(np.abs(side.sum((0, 1, 2), np.int64)).max()) < 2**25 for side in sides)
-
-
-@dataclass(frozen=True)
-class WinogradWeights(RoutedOp):
-    """Nine taps of bytes as 36 points. Each call works them out, to keep artifacts small."""
-
-    fusion = Fusion.ALONE
-
-    def infer(self, *operands: TensorType) -> TensorType:
-        return TensorType(I16, (POINTS, *operands[0].shape[1:]))
 
 
 @dataclass(frozen=True)
@@ -81,7 +72,7 @@ class WinogradInput(RoutedOp):
 
 @dataclass(frozen=True)
 class WinogradOutput(RoutedOp):
-    """[tile, point, channel] products as an image of sums."""
+    """`PointSums` as an image of sums."""
 
     shape: Shape
 
@@ -95,8 +86,8 @@ class WinogradRoute(Route):
     def __init__(self, points: TiledRoute) -> None:
         """`points` multiplies the transformed data and weights, in 16 bits."""
         self._points, self.least_cost = points, _SHARE_OF_TIME * points.least_cost
-        # Each weight must be used this often to repay writing and reading eight times the bytes.
-        self._fewest_tiles: float = 32 if points.isa.bytes else 16
+        # Each weight must be used this often to repay its transform.
+        self._fewest_tiles: float = 32 if points.isa.bytes else 4
         if points.isa.bytes and points.isa.floats.n >= 16:  # 512-bit VNNI is as fast directly
             self._fewest_tiles = math.inf
 
@@ -109,7 +100,7 @@ class WinogradRoute(Route):
         return (height, width) == (3, 3) and fits and is_exact_for(problem.known)
 
     def cost(self, problem: Problem) -> float:
-        """Its weights are eight times the size, and ragged tiles are multiplied in full."""
+        """Ragged tiles are multiplied in full."""
         shape = problem.node.shape
         tiles, pixels = (problem.typical(product(x)) for x in (tile_grid(shape), shape[:3]))
         channels = min(map(problem.typical, problem.weights.shape[2:]))
@@ -118,25 +109,22 @@ class WinogradRoute(Route):
 
     def pack(self, problem: Problem) -> Node:
         assert problem.known is not None
-        channels, outputs = problem.known.shape[2:]
-        points, kernel = WinogradInput(self)(problem.data), self._points.fitted(outputs)
-        taps = packed_weights(build.constant(problem.known.reshape(9, channels, outputs)), kernel)
-        weights = WinogradWeights(self)(precomputed(build.cast(taps, I8)))
-        result = TensorType(I32, (points.shape[0], POINTS, outputs))
-        rows = ((points.shape[0], POINTS * channels),)
-        geometry = Geometry(I16, kernel.k, (POINTS, channels), rows, (), channels, outputs, True)
-        products = Product(self._points, "convolution", result, geometry, True)(points, weights)
+        points, kernel = (
+            WinogradInput(self)(problem.data),
+            self._points.fitted(problem.node.shape[3]),
+        )
+        products = PointSums(self, kernel)(points, packed_taps(problem.known, kernel))
         problem.store(problem.data, products)
         return WinogradOutput(self, problem.node.shape)(products)
 
     def emit(self, builder: KernelBuilder, node: Node) -> None:
-        emitter, expander = CpuEmitter(self._points.isa), builder.expander
+        isa = self._points.isa
         if isinstance(node.op, WinogradInput):
-            builder.add(_input_launch(emitter, expander, node), "6 x 6 windows")
-        elif isinstance(node.op, WinogradWeights):
-            builder.add(_weights_launch(emitter, expander, node), "3 x 3 weights")
+            builder.add(_input_launch(CpuEmitter(isa), builder.expander, node), "6 x 6 windows")
+        elif isinstance(node.op, PointSums):
+            PointLoop(isa, node).write(builder)
         else:
-            builder.add(_output_launch(emitter, builder, node), "4 x 4 blocks")
+            builder.add(_output_launch(CpuEmitter(isa), builder, node), "4 x 4 blocks")
 
 
 def _spread(d: list[Value]) -> list[Value]:
@@ -152,24 +140,16 @@ def _spread(d: list[Value]) -> list[Value]:
     ]
 
 
-def _widen(g: list[_Taps]) -> list[_Taps]:
-    even, wide, odd = g[0] + g[2], g[0] + g[2] * 4, g[1] * 2
-    return [g[0] * 6, (even + g[1]) * -4, (even - g[1]) * -4, wide + odd, wide - odd, g[2] * 3]
-
-
 def _collect(m: list[Value]) -> list[Value]:
-    add, sub = FUNCTIONS["add"], FUNCTIONS["sub"]  # these wrap around
-    near_sum, near_gap, far_sum, far_gap = (
-        add(m[1], m[2]),
-        sub(m[1], m[2]),
-        add(m[3], m[4]),
-        sub(m[3], m[4]),
-    )
+    """The points still lack their weights' factors, which are 6, -4, -4, 1, 1 and 24."""
+    add, sub, mul = (FUNCTIONS[name] for name in ("add", "sub", "mul"))  # these wrap around
+    near_sum, near_gap = add(m[1], m[2]) << 2, sub(m[1], m[2]) << 2
+    far_sum, far_gap = add(m[3], m[4]), sub(m[3], m[4])
     return [
-        add(add(m[0], near_sum), far_sum),
-        add(near_gap, far_gap << 1),
-        add(near_sum, far_sum << 2),
-        add(near_gap, add(far_gap, m[5]) << 3),
+        add(sub(mul(m[0], m[0].like(6)), near_sum), far_sum),
+        sub(far_gap << 1, near_gap),
+        sub(far_sum << 2, near_sum),
+        sub(add(far_gap, mul(m[5], m[5].like(3))) << 3, near_gap),
     ]
 
 
@@ -182,30 +162,6 @@ def _both_ways(
     for row, values in enumerate(zip(*columns, strict=True)):
         for column, value in enumerate(transform(list(values))):
             write(row, column, value)
-
-
-def _weights_launch(emitter: CpuEmitter, expander: Expander, node: Node) -> Launch:
-    size, function = product(node.shape[1:]), emitter.function
-    assert isinstance(size, int)
-    source, target = function.memory(node.inputs[0]), function.memory(node)
-    factors = function.memory(
-        function.constant(np.array(_widen([*np.eye(3, dtype=I16)])).tobytes())
-    )
-    row, run = expander.loop(WINDOW), expander.loop(size // _WEIGHTS_TOGETHER)
-    # One row of points at a time: 36 evenly spaced streams would all fall in one set of the cache.
-    with emitter.shared_out([row, run]):
-        first, y = (
-            emitter.index_value(run.value * _WEIGHTS_TOGETHER),
-            emitter.index_value(row.value),
-        )
-
-        def term(down: int, across: int) -> Value:
-            taps = source.load(first + (down * 3 + across) * size, I8, _WEIGHTS_TOGETHER)
-            return taps.to(I16) * factors.load((y * 3 + down) * 2, I16)
-
-        for x, value in enumerate(_widen([term(0, x) + term(1, x) + term(2, x) for x in range(3)])):
-            target.store((first + (y * WINDOW + x) * size) * 2, value)
-    return function.launch(piece_count(node.type.nbytes), node.type.size)
 
 
 def _input_launch(emitter: CpuEmitter, expander: Expander, node: Node) -> Launch:
@@ -248,8 +204,12 @@ def _input_launch(emitter: CpuEmitter, expander: Expander, node: Node) -> Launch
 
 
 def _output_launch(emitter: CpuEmitter, builder: KernelBuilder, node: Node) -> Launch:
-    expander, channels = builder.expander, node.shape[3]
-    assert isinstance(channels, int)
+    expander, channels, (_, panels, _, width) = (
+        builder.expander,
+        node.shape[3],
+        node.inputs[0].shape,
+    )
+    assert isinstance(channels, int) and isinstance(width, int)
     code, function, grid = emitter.code, emitter.function, tile_grid(node.shape)
     image, row, column, channel = (expander.loop(extent) for extent in node.shape)
     down, across = (expander.loop(extent) for extent in grid[1:])
@@ -260,10 +220,10 @@ def _output_launch(emitter: CpuEmitter, builder: KernelBuilder, node: Node) -> L
     )
     lanes = math.gcd(function.intrinsics.vector_bytes // 4, channels)
     with emitter.shared_out([image, down, across]):
-        tile = emitter.index(
-            flat_index((image.value, down.value, across.value), grid) * POINTS * channels
-        )
+        tile = emitter.index(flat_index((image.value, down.value, across.value), grid) * panels)
         with code.loop(channels // lanes, step=lanes) as first:
+            panel = unsigned_divided(first, width)
+            start = (panel + tile) * (POINTS * width) + (first - panel * width)
 
             def keep(y: int, x: int, value: Value) -> None:
                 exact = FUNCTIONS["mul"](value, value.like(_INVERSE_OF_NINE)) >> 6
@@ -271,9 +231,7 @@ def _output_launch(emitter: CpuEmitter, builder: KernelBuilder, node: Node) -> L
 
             _both_ways(
                 _collect,
-                lambda y, x: products.load(
-                    (first + tile + (y * WINDOW + x) * channels) * 4, I32, lanes
-                ),
+                lambda y, x: products.load((start + (y * WINDOW + x) * width) * 4, I32, lanes),
                 keep,
             )
         top, left = (emitter.index_value(loop.value * TILE) for loop in (down, across))
