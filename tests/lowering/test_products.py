@@ -72,6 +72,19 @@ def test_the_kernel_is_chosen_by_the_weights(depth, spread, kernel):
     assert kernel in schedule_of(compiled)
 
 
+@needs_avx2
+@programs.needs("qemu-x86_64")
+def test_clipped_bytes_are_ordered_for_zen_but_run_on_haswell():
+    w, x = (torch.randn(64, 256) * 40).clamp(-127, 127).to(torch.int8), codes(4, 25, 256)
+    for rows, spread in zip(x, (4, 16, 64), strict=False):  # runs of each length, and then digits
+        rows.remainder_(spread)
+        rows[0, 0] = 255
+    compiled = qcompile.compile(lambda x: F.linear(dq(x, 1.0, 0), dq(w, 1.0, 0)), (x,), "x86-avx2")
+    assert "clipped" in schedule_of(compiled)
+    result = c_runner.run(compiled, x, emulator=["qemu-x86_64", "-cpu", "Haswell"])
+    assert torch.equal(result.long(), x.long() @ w.long().T)
+
+
 @given(weights(3, 40, 64))
 def test_arranged_weights_sum_to_the_originals_and_cannot_saturate(panels):
     steps = pairing.arrange(panels.numpy())

@@ -30,15 +30,16 @@ def _folder(compiler):
     return folder
 
 
-def call(*arguments, machine=None):
+def call(*arguments, machine=None, emulator=()):
     is_native = machine in (None, platform.machine())
     programs.require(*[] if is_native else programs.ARM)
-    emulator = [] if is_native else ["qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu"]
+    if not is_native:
+        emulator = ["qemu-aarch64", "-cpu", "max", "-L", "/usr/aarch64-linux-gnu"]
     program = Path(_folder("cc" if is_native else programs.ARM_COMPILER).name) / "run_artifact"
     return subprocess.run([*emulator, program, *arguments], capture_output=True, text=True)
 
 
-def run(compiled, *inputs):
+def run(compiled, *inputs, emulator=()):
     """For a model of one output."""
     (result,), files = compiled.entry.signature.outputs, []
     with tempfile.TemporaryDirectory() as folder:
@@ -48,7 +49,7 @@ def run(compiled, *inputs):
             stored.tofile(f"{folder}/{at}")
             files.append(f"{'x'.join(map(str, stored.shape))}:{folder}/{at}")
         machine = compiled.entry.program.target.machine
-        done = call(f"{folder}/model.qcm", *files, f"{folder}/out", machine=machine)
+        done = call(f"{folder}/model.qcm", *files, f"{folder}/out", machine=machine, emulator=emulator)
         assert done.returncode == 0, done.stderr
         shape = list(map(int, done.stdout.split()[1:]))
         stored = np.fromfile(f"{folder}/out", result.dtype).reshape(shape)

@@ -39,6 +39,7 @@ class Routine:
 
     name: str
     function: Any
+    processor: Any = None  # to generate it for, in place of the target's
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,9 @@ BYTE_PAIRS = BytePairs(
     unit_cost=26,
     finding_cost=60,
     adding_cost=14,
+    # For Zen, LLVM puts the multiplies in pairs, which gains 5% there. Of the instructions that
+    # Intel's processors lack, it would choose only those of SSE4a unasked.
+    processor=Processor("x86_64", "znver3", ("-sse4a",)),
 )
 AVX2 = InstructionSet(
     "x86-avx2",

@@ -46,7 +46,9 @@ AVX512 = replace(
     ),
     floats=replace(AVX2.floats, n=16, rows=8),
     wide=replace(AVX2.wide, name="avx-512 16-bit", n=16, rows=8),
-    byte_pairs=replace(BYTE_PAIRS, kernel=replace(BYTE_PAIRS.kernel, name="avx-512", n=16, rows=6)),
+    byte_pairs=replace(
+        BYTE_PAIRS, kernel=replace(BYTE_PAIRS.kernel, name="avx-512", n=16, rows=6), processor=None
+    ),
     pick_floats=_pick_floats,
     registers=32,
     second_level_bytes=1 << 20,

@@ -54,6 +54,7 @@ class BytePairs:
     unit_cost: int
     finding_cost: int
     adding_cost: int
+    processor: Processor | None = None  # for which LLVM orders long runs of the multiply best
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def routine(pairs: BytePairs, tile_rows: int) -> Routine:
     code = LlvmCode()
     given = Arguments(*(code.integer_parameter() for _ in Arguments._fields))
     _Tiles(code, pairs, given).write(tile_rows)
-    return Routine(f"qcompile_clipped_bytes_{tile_rows}", code.function())
+    return Routine(f"qcompile_clipped_bytes_{tile_rows}", code.function(), pairs.processor)
 
 
 class _Tiles:
