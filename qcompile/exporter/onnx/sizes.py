@@ -58,14 +58,13 @@ class OnnxSizes(SizeRecord):
         super().__init__()
         # Arrays of objects hold symbolic dimensions.
         self._entries: dict[Node, Array | None] = {}
-        # As `_entries`, but given the values that some inputs are assumed to have.
-        self._assumed = self._entries
+        # The same for steering, which also reads dequantized constants and assumed inputs.
+        self._assumed: dict[Node, Array | None] = {}
         self._measures: dict[Node, list[Dim]] = {}
 
     def assume(self, inputs: Mapping[Node, Array]) -> None:
         """They settle shapes, axes and branches, and nothing else: data is never compiled in."""
-        if inputs:
-            self._assumed = dict(inputs)
+        self._assumed = dict(inputs)
 
     @contextmanager
     def in_branch(self, choice: Node, holds: bool) -> Iterator[list[Condition]]:
@@ -84,15 +83,16 @@ class OnnxSizes(SizeRecord):
             known[step] = entries
         return known[node]
 
-    @staticmethod
-    def _evaluate(node: Node, known: Mapping[Node, Array | None]) -> Array | None:
+    def _evaluate(self, node: Node, known: Mapping[Node, Array | None]) -> Array | None:
         op, size = node.op, node.type.size
         operands = [x for x in map(known.get, node.inputs) if x is not None]
         is_small = isinstance(size, int) and size <= _MOST_ELEMENTS
         if not is_small or len(operands) < len(node.inputs):
             return None
-        # A dequantized weight must stay one, however small it is.
-        if isinstance(op, ops.Input | ops.Dequantize | ops.DecodeWeights) or node.is_tuple:
+        if isinstance(op, ops.Input | ops.DecodeWeights) or node.is_tuple:
+            return None
+        # A dequantized weight must stay one. But quantizers also round the floats behind a shape.
+        if isinstance(op, ops.Dequantize) and known is self._entries:
             return None
         if isinstance(op, ops.Size):
             return np.array(op.value, object)
@@ -138,6 +138,11 @@ class OnnxSizes(SizeRecord):
 
     def dims(self, node: Node) -> list[Dim]:
         """Entries that depend on data are measured when the model runs."""
+        if isinstance(node.op, ops.Concat) and node.rank == 1:  # the known entries stay known
+            return [dim for part in node.inputs for dim in self._dims_of_part(part)]
+        return self._dims_of_part(node)
+
+    def _dims_of_part(self, node: Node) -> list[Dim]:
         if (entries := self._known(node, self._assumed)) is not None:
             return list(entries.ravel().tolist())
         if node not in self._measures:

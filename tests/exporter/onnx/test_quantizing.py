@@ -123,3 +123,44 @@ def test_experts_with_their_defaults_spelled_out():
     agrees("ms.QMoE", operands, 1e-4, **options, **defaults)
     refused("different widths", "ms.QMoE", operands, **options, fc2_expert_weight_bits=8)
     refused("quant_type='fp4'", "ms.QMoE", operands, **options, quant_type="fp4")
+
+
+# The sizes pass through floats, as `math.ceil(width / 2)` does when PyTorch exports it.
+ROUNDED_SIZES = """(float[1, 3, 8] x) => (float[1, 2, a, b] y) {
+    up = Ceil(half)
+    code = QuantizeLinear(up, scale, zero)
+    real = DequantizeLinear(code, scale, zero)
+    rows = Cast<to = 7>(real)
+    shape = Concat<axis = 0>(one, rows, two, two)
+    image = Reshape(x, shape)
+    columns = Mul(image, image)
+    y = Conv(columns, w)
+}"""
+MEASURED_SIZES = """(float[1, 6, n] x) => (float[1, 2, a, b] y) {
+    size = Shape<start = 2>(x)
+    real = Cast<to = 1>(size)
+    part = Mul(real, half)
+    up = Ceil(part)
+    rows = Cast<to = 7>(up)
+    shape = Concat<axis = 0>(one, six, rows, two)
+    image = Reshape(x, shape)
+    y = Conv(image, w)
+}"""
+SIZES = {"one": np.int64([1]), "two": np.int64([2]), "w": np.ones((2, 6, 1, 1), np.float32)}
+
+
+def test_a_size_that_a_quantizer_rounded_is_still_constant():
+    rounding = {"half": np.float32([5.5]), "scale": np.float32(0.5), "zero": np.uint8(3)}
+    model, x = (
+        model_of(ROUNDED_SIZES, **SIZES, **rounding),
+        np.arange(24, dtype="f").reshape(1, 3, 8),
+    )
+    assert np.array_equal(qcompile.compile(model)(x), as_written(model, x))
+
+
+def test_the_constant_entries_of_a_shape_stay_so_beside_measured_ones():
+    model = model_of(MEASURED_SIZES, **SIZES, six=np.int64([6]), half=np.float32([0.5]))
+    compiled = qcompile.compile(model)
+    for length in (4, 10):
+        x = np.arange(6 * length, dtype="f").reshape(1, 6, length)
+        assert np.array_equal(compiled(x), as_written(model, x))
