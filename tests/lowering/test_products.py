@@ -5,8 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
+from torch.export import Dim
 
 import qcompile
+from qcompile.ir import ops
 from qcompile.lowering.cpu.products.without_vnni import pairing
 from qcompile.targets import find_target
 from tests.lowering.operands import weights
@@ -32,6 +34,37 @@ def test_other_convolutions_with_asymmetric_weights(convolve, shape):
         "float" in k.result for k in compiled.report.kernels[:1]
     )
     assert torch.equal(compiled(x).double(), convolve(x.double() - 200, w.double() - 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8])
+@pytest.mark.parametrize(
+    ("product", "weight_shape", "shapes"),
+    [
+        (F.linear, (70, 64), [(2, 9, 64), (3, 2, 64)]),
+        (F.conv2d, (64, 64, 1, 1), [(2, 64, 3, 5), (3, 64, 4, 2)]),
+        (lambda x, w: F.conv2d(x, w, None, 1, 1), (64, 32, 3, 3), [(2, 32, 8, 7), (3, 32, 4, 9)]),
+        (
+            lambda x, w: F.conv2d(x, w, None, (2, 3), (1, 2), (2, 1)),
+            (65, 12, 3, 2),
+            [(2, 12, 9, 11), (3, 12, 8, 6)],
+        ),
+    ],
+)
+def test_weights_with_zero_points_are_multiplied_as_bytes(product, weight_shape, shapes, dtype):
+    w, zeros = codes(*weight_shape), codes(weight_shape[0]).long()
+    zeros[:2], w.flatten(1)[:2, :2] = torch.tensor([0, 255]), torch.tensor([0, 255])
+    centred = w.double() - zeros.reshape(-1, *[1] * (w.ndim - 1))
+
+    def model(x):
+        return product(dq(x, 1.0, 100), graphs.dq_channels(w, torch.ones(len(w)), zeros, 0))
+
+    first, second = (codes(*shape, dtype=dtype) for shape in shapes)
+    varying = {at: Dim.AUTO for at, (a, b) in enumerate(zip(*shapes, strict=True)) if a != b}
+    compiled = qcompile.compile(model, (first,), dynamic_shapes=(varying,))
+    for x in (first, second):
+        assert torch.equal(compiled(x), product(x.double() - 100, centred).float())
+    (node,) = (x for x in graphs.optimized(model, first).nodes if isinstance(x.op, ops.Contraction))
+    assert node.inputs[1].dtype == np.int8
 
 
 @pytest.mark.parametrize(("channels", "is_used"), [(112, True), (128, False)])

@@ -10,9 +10,11 @@ from qcompile.ir.evaluate import known_value
 from qcompile.ir.graph import Node
 from qcompile.ir.parameters import varying_axes
 from qcompile.ir.ranges import value_range
-from qcompile.ir.types import F32, I8, I16, I32, I64, U8, DType, is_integer, limits
+from qcompile.ir.types import F32, I8, I16, I32, I64, U8, Array, DType, is_integer, limits, replaced
 from qcompile.passes.products.centring import centred
 from qcompile.passes.products.long_sums import IsLong, wide_sums
+
+_FEWEST_TO_SHIFT = 64  # terms and columns; with fewer, the data's sums cost more than bytes save
 
 
 def integer_contraction(node: Node, *, is_long: IsLong) -> Node | None:
@@ -44,12 +46,42 @@ def multiply_codes(node: Node) -> Node | None:
     weights = known_value(node.inputs[1])
     if weights is None or data_summed & set(varying_axes(zero)):
         return None
-    weights = weights.astype(I8) if np.array_equal(weights, weights.astype(I8)) else weights
-    sums, known = node.op(wide.inputs[0], build.constant(weights)), build.value_of(zero)
+    sums, known = _by_bytes(node, wide.inputs[0], weights), build.value_of(zero)
     if known is not None and not known.any():
         return sums
     totals = build.constant(weights.sum(tuple(summed), I32, keepdims=True))
     return build.math("sub", sums, build.math("mul", build.cast(zero, I32), totals))
+
+
+def _by_bytes(node: Node, codes: Node, weights: Array) -> Node:
+    """A column of weights that does not fit int8 is shifted, which the data's sum makes up for."""
+    if np.array_equal(weights, weights.astype(I8)):
+        return node.op(codes, build.constant(weights.astype(I8)))
+    summed, (low, high) = tuple(_summed_axes(node)[1]), limits(I8)
+    least, most = (f(summed, keepdims=True).astype(I32) for f in (weights.min, weights.max))
+    repays = min(weights.size // least.size, weights.shape[-1]) >= _FEWEST_TO_SHIFT
+    is_grouped = isinstance(node.op, ops.Convolution) and node.op.groups > 1
+    if not repays or is_grouped or (most - least > high - low).any():
+        return node.op(codes, build.constant(weights))
+    shifts = np.maximum(most - high, 0) + np.minimum(least - low, 0)
+    sums = node.op(codes, build.constant((weights - shifts.astype(weights.dtype)).astype(I8)))
+    return build.math(
+        "add", sums, build.math("mul", _data_sums(node, codes), build.constant(shifts))
+    )
+
+
+def _data_sums(node: Node, codes: Node) -> Node:
+    """What a column of ones would give."""
+    sums = build.reduce("add", build.cast(codes, I32), [node.rank - 1])
+    if isinstance(node.op, ops.Convolution):
+        sizes = (size for size in node.inputs[1].shape[:2] if isinstance(size, int))
+        for axis, window in enumerate(
+            zip(sizes, node.op.strides, node.op.dilations, strict=True), 1
+        ):
+            windows = build.windows(sums, axis, node.shape[axis], *window)
+            shape = replaced(sums.shape, axis, node.shape[axis])
+            sums = build.reshape(build.reduce("add", windows, [axis + 1]), shape)
+    return sums
 
 
 def _summed_axes(node: Node) -> tuple[set[int], set[int]]:
