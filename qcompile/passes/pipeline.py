@@ -69,7 +69,7 @@ def optimize(
     original = run(graph, {"recognise": recognising}, [constants])
     is_long = long_sums.is_long_in(graph)
     folding: dict[str, list[Rule]] = {
-        "layout": [layout.delay_permute, layout.rename_sizes_first],
+        "layout": [layout.delay_permute, layout.reshape_first, layout.rename_sizes_first],
         "pooling": [simplify.permute_of_units, pooling.average_of_codes],
         "hoist": [hoist.hoist_quantize],
         "sink": [
@@ -78,7 +78,11 @@ def optimize(
             pooling.extreme_of_codes,
             selection.top_codes,
         ],
-        "rescale": [partial(rescale.fold_requantize, functions=functions), rescale.merge_tables],
+        "rescale": [
+            partial(rescale.fold_requantize, functions=functions),
+            partial(rescale.join_branches, functions=functions),
+            rescale.merge_tables,
+        ],
         "products": [
             merges.read_through_scatter,
             partial(contractions.integer_contraction, is_long=is_long),

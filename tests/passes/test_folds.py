@@ -221,3 +221,33 @@ def test_the_whole_graph_of_a_folded_chain(graph_snapshot):
         return q(F.pad(dq(x)[:, i], (1, 2), value=0.5).repeat(2, 1).relu())
 
     graph_snapshot(matches_eager(model, ALL.view(4, 64), INDEX))
+
+
+def rounded(real, scale, zero=0):
+    return dq(q(real, scale, zero), scale, zero)
+
+
+def rounded_silu(x):
+    return q(dq(x) * rounded(dq(x).sigmoid(), 1 / 256))
+
+
+def rounded_gelu(x):
+    root, one = (dq(torch.tensor(255, dtype=torch.uint8), top / 255, 0) for top in (2**0.5, 1))
+    gate = rounded(rounded(dq(x) / root, 0.011, 100).erf() + one, 2 / 255)
+    return q(rounded(dq(x) * gate, 0.02, 30) * 0.5)
+
+
+@pytest.mark.parametrize("model", [rounded_silu, rounded_gelu])
+def test_an_activation_whose_steps_are_rounded_is_one_table(model):
+    folds_to(["lookup"], model, ALL)
+
+
+@pytest.mark.parametrize(
+    "gate", [lambda x, y: dq(y), lambda x, y: dq(x).flip(0), lambda x, y: dq(x) * ALL.float()]
+)
+def test_a_gate_from_other_values_is_no_table(gate):
+    def model(x, y):
+        return q(dq(x) * rounded(gate(x, y).abs(), 1 / 64))
+
+    matches_eager(model, ALL, codes(256))
+    assert "mul" in op_names(model, ALL, codes(256))

@@ -11,6 +11,7 @@ from qcompile.ir.types import U8, Array, DType, broadcast_shapes, limits
 from qcompile.passes.folding.analysis import from_codes, source
 
 _MOST_PROOF_EVALUATIONS = 1 << 24
+_PLAIN = ops.Math | ops.Cast | ops.Where | ops.Dequantize
 
 
 def fold_requantize(node: Node, functions: Functions) -> Node | None:
@@ -66,6 +67,37 @@ def _steps(quantize: Node, dequantize: Node) -> list[Node]:
 def _all_codes(dtype: DType) -> Array:
     """In the order of their bit patterns."""
     return np.arange(1 << 8 * dtype.itemsize).astype(dtype)
+
+
+def join_branches(node: Node, functions: Functions) -> Node | None:
+    """A quantizer rounds each step of SiLU or GELU. All of them together are still one table."""
+    if not isinstance(node.op, ops.Quantize) or node.dtype.itemsize != 1:
+        return None
+    codes = _only_codes(node)
+    if codes is None or codes.shape != node.shape or codes.dtype.itemsize != 1:
+        return None
+    (table,) = evaluate_nodes([node], {codes: _all_codes(codes.dtype)}, functions=functions)
+    return ops.Lookup(table.tobytes(), node.dtype)(codes)
+
+
+def _only_codes(quantize: Node) -> Node | None:
+    """The codes of which the node is an elementwise function, given some constant numbers."""
+    found: set[Node] = set()
+    pending, seen = [quantize], {quantize}
+    while pending and len(found) < 2:
+        node = pending.pop()
+        operands = node.inputs
+        if isinstance(node.op, ops.Dequantize) and operands[0].depends_on_input:
+            codes, operands = operands[0], operands[1:]
+            found.add(codes.inputs[0] if isinstance(codes.op, ops.Lookup) else codes)
+        elif isinstance(node.op, ops.Constant):
+            if node.type.size != 1:
+                return None
+        elif node is not quantize and (node.op.may_fail or not isinstance(node.op, _PLAIN)):
+            return None
+        pending += (x for x in operands if x not in seen)
+        seen.update(operands)
+    return found.pop() if len(found) == 1 else None
 
 
 def merge_tables(node: Node) -> Node | None:
