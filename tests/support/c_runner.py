@@ -49,7 +49,9 @@ def run(compiled, *inputs, emulator=()):
             stored.tofile(f"{folder}/{at}")
             files.append(f"{'x'.join(map(str, stored.shape))}:{folder}/{at}")
         machine = compiled.entry.program.target.machine
-        done = call(f"{folder}/model.qcm", *files, f"{folder}/out", machine=machine, emulator=emulator)
+        done = call(
+            f"{folder}/model.qcm", *files, f"{folder}/out", machine=machine, emulator=emulator
+        )
         assert done.returncode == 0, done.stderr
         shape = list(map(int, done.stdout.split()[1:]))
         stored = np.fromfile(f"{folder}/out", result.dtype).reshape(shape)

@@ -11,6 +11,7 @@ from qcompile.ir.polynomial import Dim, Substitution, exact_quotient, product
 from qcompile.ir.types import BOOL, I64, is_float
 from qcompile.ir.views import without_reshapes
 from qcompile.lowering.planning.margins import Margins
+from qcompile.lowering.planning.reduced_moves import breaking_vectors
 
 # Past these, a chain continues in another kernel.
 MOST_FUSED_DEPTH = 48
@@ -33,6 +34,7 @@ def stored_nodes(graph: Graph, required: Iterable[Node], typical: Substitution) 
     stored = {node for node in stored if not is_given(node)}
     inside = _store_after_accumulations(graph, stored)
     _store_what_is_reused(graph, stored, inside, typical)
+    stored |= breaking_vectors(graph, stored, typical)
     _store_what_is_expanded_often(graph, stored, inside)
     _limit_kernel_size(graph, stored, inside)
     return stored
