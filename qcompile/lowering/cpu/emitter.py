@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -197,10 +197,25 @@ class CpuEmitter(Emitter):
         by_vectors = partial(self._by_vectors, reduction, result)
         if len(steps) > 1 or not in_lanes:
             one_by_one()
+        elif (
+            isinstance(count, int)
+            and count <= _UNROLLED_STEPS
+            and isinstance(reduction.body, Apply)
+        ):
+            self._short_row(reduction, result, count)
         elif isinstance(count, int):
             by_vectors() if count >= REDUCTION_LANES else one_by_one()
         else:
             self.code.either(count >= REDUCTION_LANES, by_vectors, one_by_one)
+
+    def _short_row(self, reduction: Reduction, result: Variable, count: int) -> None:
+        """The terms are worked out in vectors, and then joined one by one, which keeps the bits."""
+        combine, first = functions.REDUCERS[reduction.function], 0
+        for lanes in (1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1):
+            with self.at(reduction.loops[-1], first, lanes):
+                terms = self.value(reduction.body).spread(lanes).parts(1)
+                result.set(reduce(combine, terms, result.get()))
+            first += lanes
 
     def _by_vectors(self, reduction: Reduction, result: Variable) -> None:
         """The innermost loop, of at least one vector."""

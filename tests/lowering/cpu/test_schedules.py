@@ -1,11 +1,14 @@
 """Each schedule is chosen for its kind of shape, and is right below, at and above its tile."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
 import qcompile
+from tests.lowering.cpu.machine_code import assembly
 from tests.support.graphs import assert_same, codes, dq, matches_eager, q, schedule_of
 
 SIZES = [1, 7, 8, 15, 16, 17, 31, 32, 33, 63, 64, 65, 130]
@@ -142,3 +145,18 @@ def test_long_plain_runs_are_copied_as_blocks_at_any_length_and_alignment(dtype)
     for length in 3, 2047, 2048, 8192, 8193, 70_016:
         x = codes(5, length).to(dtype)
         assert torch.equal(compiled(x, index), model(x, index))
+
+
+@pytest.mark.parametrize("length", [3, 16, 21])
+def test_a_short_row_has_the_same_bits_in_vectors_as_one_by_one(length):
+    x, model = torch.randn(40, length), lambda x: x.softmax(-1)
+    fixed, varying = (
+        qcompile.compile(model, (x,), dynamic_shapes=s) for s in (None, [{1: Dim.AUTO}])
+    )
+    torch.testing.assert_close(fixed(x), model(x))
+    assert_same(fixed(x), varying(x))
+
+
+def test_a_short_softmax_takes_its_powers_in_vectors():
+    code = assembly(lambda x: x.softmax(-1), (torch.randn(40, 16),))
+    assert re.search(r"vfmadd\d+ps", code) and not re.search(r"vfmadd\d+ss", code)
