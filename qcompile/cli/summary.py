@@ -31,7 +31,7 @@ _ADVICE: list[tuple[str, Callable[[Kernel], bool], str]] = [
     (
         "Integers widened to 16 bits",
         lambda x: x.arithmetic == "integer" and "16-bit" in x.schedule,
-        "The faster routes need constant int8 weights, enough channels, and a target other than "
+        "The faster routes need constant 8-bit weights, enough channels, and a target other than "
         "generic. Prefer symmetric weights, and name the CPU's own target. An image model's first "
         "layer has too few channels, and can stay as it is.",
     ),
