@@ -24,6 +24,8 @@ _LAST_PLACES = 8
 # Each pattern of nudges is also tried reversed, so a value beside a tie surely crosses it.
 _PATTERNS = ((0, 1), (0, -1), (1, 1), (2, 1))
 _HALF_ROUNDING = {F16: 2**-11, BF16: 2**-8}
+# Each is x / 2 * (1 + y). Below zero the sum cancels, and y's last place is much of the result.
+_GELUS = ops.Math("gelu"), ops.Math("gelu_tanh")
 
 
 def _nudging(
@@ -45,7 +47,13 @@ def _nudging(
             return compute(*operands)
         if isinstance(node.op, ops.Quantize):
             return compute(nudged(operands[0]), *operands[1:])
-        return nudged(compute(*map(nudged, operands)))
+        result = nudged(compute(*map(nudged, operands)))
+        if share and node.op in _GELUS and result.dtype in (F32, F64):
+            last_place = sign * np.finfo(result.dtype).eps
+            result = np.asarray(
+                result + np.nan_to_num(operands[0], posinf=0, neginf=0) * (last_place / 2)
+            )
+        return result
 
     return intercept
 
