@@ -16,6 +16,7 @@ from qcompile.lowering.cpu.backend import CpuBackend
 from qcompile.lowering.cpu.isa import instruction_set_for
 from qcompile.lowering.cpu.isa.generic import GENERIC_X86
 from qcompile.lowering.cpu.products import routes_for
+from qcompile.lowering.cpu.products.register_tiles import BytePairRoute
 from qcompile.lowering.cuda.backend import CudaBackend
 from qcompile.targets import CPU_TARGETS, find_target
 from tests.support import c_runner, programs
@@ -127,4 +128,7 @@ def every_choice():
             routes = (
                 CudaBackend.routes if target.is_cuda else routes_for(instruction_set_for(target))
             )
-            yield from (Choice(target, route.name) for route in routes)
+            # The saturating multiply is not emulated.
+            is_emulated = target.machine == platform.machine() and target.missing_here()
+            runs = (x for x in routes if not (is_emulated and isinstance(x, BytePairRoute)))
+            yield from (Choice(target, route.name) for route in runs)

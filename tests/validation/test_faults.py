@@ -174,8 +174,11 @@ def test_saturation_in_eager_is_eagers_fault(make):
     converted = native_quantization.convert(prepared)
     saturates = bool((converted(x) - model(x)).abs().max() > 1)
     result = qcompile.validate(qcompile.compile(converted, (x,)), converted, (x,))
-    assert result.ok and len(result.notes) == saturates
-    assert not saturates or ("saturated in" in result.notes[0] and "(1)" in result.notes[0])
+    assert result.ok and bool(result.notes) == saturates
+    if saturates:
+        layer_note, whole_note = result.notes
+        assert "saturated in" in layer_note and "(1)" in layer_note
+        assert "output differs from eager" in whole_note and "saturat" in whole_note
 
 
 @pytest.mark.parametrize(
