@@ -10,11 +10,7 @@ from hypothesis import strategies as st
 from torch.export import Dim
 
 import qcompile
-from tests.support.graphs import matches_eager, op_names, schedule_of
-
-
-def whole_numbers(*shape):
-    return torch.randint(-3, 4, shape).float()
+from tests.support.graphs import matches_eager, op_names, schedule_of, whole_numbers
 
 
 @pytest.mark.parametrize("shapes", [None, (dict.fromkeys([0, 2, 3], Dim.AUTO),)])

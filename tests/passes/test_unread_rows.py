@@ -16,17 +16,13 @@ from qcompile import api
 from qcompile.ir import ops
 from qcompile.passes.pipeline import optimize
 from qcompile.testing import snapshots
-from tests.support.graphs import assert_same, codes, dq, q, schedule_of
+from tests.support.graphs import assert_same, codes, dq, q, schedule_of, whole_numbers
 
 
 def rows_of_products(source, inputs, shapes=None):
     captured = api.capture(source, inputs, shapes)
     graph, _ = optimize(captured.graph, captured.functions)
     return [x.shape[-2] for x in graph.nodes if isinstance(x.op, ops.MatMul)]
-
-
-def whole_numbers(*shape):
-    return torch.randint(-3, 4, shape).float()
 
 
 STEPS = {

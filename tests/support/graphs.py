@@ -42,6 +42,11 @@ def codes(*shape, dtype=torch.uint8):
     return torch.randint(low, high + 1, shape).to(dtype)
 
 
+def whole_numbers(*shape):
+    """Small enough that float sums of them are exact."""
+    return torch.randint(-3, 4, shape).float()
+
+
 def channel_parameters(count, dtype=torch.float32):
     return (torch.rand(count) * 0.03 + 0.002).to(dtype), torch.randint(0, 100, (count,))
 

@@ -50,8 +50,9 @@ def _routine_object(routine: Routine, processor: Processor) -> bytes:
     """It is the same in every model, so a process generates it once."""
     if isinstance(routine.function, bytes):
         return routine.function
-    if (key := (routine, routine.processor or processor)) not in _routine_objects:
-        _routine_objects[key] = _object_of(routine.name, routine.function, key[1])
+    processor = routine.processor or processor
+    if (key := (routine, processor)) not in _routine_objects:
+        _routine_objects[key] = _object_of(routine.name, routine.function, processor)
     return _routine_objects[key]
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from qcompile.ir import ops
 from qcompile.ir.graph import Fusion, Graph, Node
+from qcompile.ir.parameters import varying_axes
 from qcompile.ir.polynomial import Substitution
 
 
@@ -47,7 +48,7 @@ def breaking_vectors(graph: Graph, stored: Container[Node], typical: Substitutio
 
 def _last_axis(node: Node) -> int:
     """Of those that are longer than one."""
-    return max((axis for axis, size in enumerate(node.shape) if size != 1), default=-1)
+    return max(varying_axes(node), default=-1)
 
 
 def _operands(read: _Read, typical: Substitution) -> Iterator[_Read]:

@@ -11,7 +11,8 @@ from operator import ne
 
 from qcompile.ir import build, ops
 from qcompile.ir.graph import Node
-from qcompile.ir.polynomial import product
+from qcompile.ir.ops.movement import reshape_groups
+from qcompile.ir.parameters import varying_axes
 from qcompile.passes.folding.analysis import from_accumulation
 
 
@@ -41,38 +42,19 @@ def reshape_first(node: Node) -> Node | None:
     if not isinstance(node.op, ops.Reshape) or not isinstance(node.inputs[0].op, ops.Permute):
         return None
     order, (source,) = node.inputs[0].op.order, node.inputs[0].inputs
-    if not from_accumulation(source) or (groups := _groups(node.inputs[0], node)) is None:
+    if not from_accumulation(source) or source.type.size != node.type.size:
         return None
-    places = {axis: at for at, axis in enumerate(_long_axes(source))}
-    runs = sorted(([places[order[axis]] for axis in old], new) for old, new in groups)
-    if [place for run, _ in runs for place in run] != list(places.values()):
+    # Axes of size one keep their places.
+    own, new = varying_axes(source), varying_axes(node)
+    old = [axis for axis in order if axis in own]
+    groups = reshape_groups(tuple(source.shape[x] for x in old), tuple(node.shape[x] for x in new))
+    runs = sorted((old[a.start : a.stop], new[b.start : b.stop]) for a, b in groups)
+    if [axis for run, _ in runs for axis in run] != own:
         return None
-    moved = iter(axis for _, new in runs for axis in new)
+    moved = (axis for _, run in runs for axis in run)
     back = [axis if size == 1 else next(moved) for axis, size in enumerate(node.shape)]
     reshaped = build.reshape(source, [node.shape[axis] for axis in back])
     return build.permute(reshaped, [back.index(axis) for axis in range(node.rank)])
-
-
-def _long_axes(node: Node) -> list[int]:
-    return [axis for axis, size in enumerate(node.shape) if size != 1]
-
-
-def _groups(before: Node, after: Node) -> list[tuple[list[int], list[int]]] | None:
-    """The shortest runs of axes that have as many elements on both sides of a reshape."""
-    groups, old, new = [], _long_axes(before), _long_axes(after)
-    while old and new:
-        equal = (
-            (a, b)
-            for a in range(1, len(old) + 1)
-            for b in range(1, len(new) + 1)
-            if product([before.shape[x] for x in old[:a]])
-            == product([after.shape[x] for x in new[:b]])
-        )
-        if (lengths := next(equal, None)) is None:
-            return None
-        groups.append((old[: lengths[0]], new[: lengths[1]]))
-        old, new = old[lengths[0] :], new[lengths[1] :]
-    return None if old or new else groups
 
 
 def rename_sizes_first(node: Node) -> Node | None:

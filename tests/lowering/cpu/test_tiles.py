@@ -7,15 +7,10 @@ from torch.export import Dim
 
 import qcompile
 from qcompile.targets import find_target
-from tests.support.graphs import codes, dq, matches_eager, schedule_of
+from tests.support.graphs import codes, dq, matches_eager, schedule_of, whole_numbers
 from tests.support.routes import NATIVE_TARGETS
 
 WIDE = "x86-avx512vnni"
-
-
-def whole_numbers(*shape):
-    """Small enough that float sums of them are exact."""
-    return torch.randint(-3, 4, shape).float()
 
 
 def linear(columns, is_float):

@@ -109,10 +109,8 @@ class WinogradRoute(Route):
 
     def pack(self, problem: Problem) -> Node:
         assert problem.known is not None
-        points, kernel = (
-            WinogradInput(self)(problem.data),
-            self._points.fitted(problem.node.shape[3]),
-        )
+        points = WinogradInput(self)(problem.data)
+        kernel = self._points.fitted(problem.node.shape[3])
         products = PointSums(self, kernel)(points, packed_taps(problem.known, kernel))
         problem.store(problem.data, products)
         return WinogradOutput(self, problem.node.shape)(products)
@@ -204,11 +202,8 @@ def _input_launch(emitter: CpuEmitter, expander: Expander, node: Node) -> Launch
 
 
 def _output_launch(emitter: CpuEmitter, builder: KernelBuilder, node: Node) -> Launch:
-    expander, channels, (_, panels, _, width) = (
-        builder.expander,
-        node.shape[3],
-        node.inputs[0].shape,
-    )
+    expander, channels = builder.expander, node.shape[3]
+    _, panels, _, width = node.inputs[0].shape
     assert isinstance(channels, int) and isinstance(width, int)
     code, function, grid = emitter.code, emitter.function, tile_grid(node.shape)
     image, row, column, channel = (expander.loop(extent) for extent in node.shape)
