@@ -122,12 +122,18 @@ class CompiledModel:
         count, fits, call = self._latest
         if len(inputs) == count and not named and fits(*inputs):
             return call(*inputs)
-        key = tuple(x if type(x) is int else getattr(x, "shape", None) for x in inputs)
-        shortcut = None if named else self._shortcuts.get(key)
+        shortcut = None if named else self.shortcut_for(inputs)
+        return shortcut.call(*inputs) if shortcut else self._checked_call(inputs, named)
+
+    def shortcut_for(self, inputs: tuple[Any, ...]) -> Shortcut | None:
+        """There is one only if inputs just like these passed the checks in an earlier call."""
+        if len(inputs) == (latest := self._latest).inputs and latest.fits(*inputs):
+            return latest
+        shortcut = self._shortcuts.get(_shapes(inputs))
         if shortcut is None or not shortcut.fits(*inputs):
-            return self._checked_call(inputs, named, key)
+            return None
         self._latest = shortcut
-        return shortcut.call(*inputs)
+        return shortcut
 
     @property
     def runner(self) -> Runner:
@@ -139,9 +145,7 @@ class CompiledModel:
         self._loaded = self._loaded or runner_for(self._program, self._timers)
         return self._loaded
 
-    def _checked_call(
-        self, inputs: tuple[Any, ...], named: dict[str, Any], key: tuple[Any, ...]
-    ) -> Any:
+    def _checked_call(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
         if len(inputs) == 1 and not named and self._signature.is_whole_call(inputs[0]):
             return self(**inputs[0])
         device = next((x.device for x in inputs if getattr(x, "is_cuda", False)), None)
@@ -155,7 +159,7 @@ class CompiledModel:
         try:
             with growing(self.state, self.source.unsized):
                 arguments = Arguments(self._signature, inputs, named, state, self._program.target)
-                return self._run(arguments, inputs, None if named else key)
+                return self._run(arguments, inputs, None if named else _shapes(inputs))
         except SizeError:
             variant = self.source.variants(inputs) if self.source.variants else None
             if variant is None:
@@ -247,6 +251,10 @@ class CompiledModel:
         if written:
             shortcut = writing(shortcut, library, arguments.buffers, self.state, written)
         return with_sizes(shortcut, inputs, is_size) if any(is_size) else shortcut
+
+
+def _shapes(inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(x if type(x) is int else getattr(x, "shape", None) for x in inputs)
 
 
 def _unpickle(data: bytes) -> CompiledModel:

@@ -20,8 +20,8 @@ from qcompile.errors import InputError
 from qcompile.host.locks import ProcessLock
 from qcompile.host.memory import untouched_zeros
 from qcompile.runtime.calls.cpu import CpuRunner
-from qcompile.runtime.calls.tensors import NumpyTensors, numpy_dtype
-from qcompile.runtime.memory import Array
+from qcompile.runtime.calls.tensors import numpy_dtype
+from qcompile.runtime.memory import Array, address_of
 from qcompile.runtime.model import CompiledModel
 from qcompile.session.feeds import Feeds, checked_feeds
 from qcompile.signature import Header
@@ -56,7 +56,7 @@ class _Buffers:
             self._places += ((self.size + at * strides[0], strides) for at in range(shape[0]))
             self.size += shape[0] * strides[0]
         self._memory = np.frombuffer(untouched_zeros(self.size), np.uint8)
-        self.address = NumpyTensors.address(self._memory)
+        self.address = address_of(self._memory)
         self._step = runner.stepping([self.address + start for start, _ in self._places])
         self._bases: list[tuple[int, weakref.ref[Array]]] = []  # with their lengths
         self._latest: list[weakref.ref[Array]] = []
@@ -67,7 +67,7 @@ class _Buffers:
     def holds(self, pasts: Sequence[Array]) -> bool:
         """They may have come back through another library, or have been cut shorter."""
         return all(
-            NumpyTensors.address(x) == self.address + start
+            address_of(x) == self.address + start
             and all(
                 n == 1 or a == b for n, a, b in zip(x.shape, x.strides, strides[1:], strict=True)
             )
@@ -95,11 +95,8 @@ class _Buffers:
 
     def step(self, tokens: Array, past: int, logits: Array, base: Array) -> list[Array]:
         """Only the holder of a claim calls it, so calls never overlap."""
-        sizes, address = (
-            (len(tokens), past, *[self._room] * len(self._places)),
-            NumpyTensors.address,
-        )
-        self._step(sizes, [address(tokens)], address(logits))
+        sizes = (len(tokens), past, *[self._room] * len(self._places))
+        self._step(sizes, [address_of(tokens)], address_of(logits))
         views = self._views(base, past + len(tokens))
         self._latest = list(map(weakref.ref, views))
         return views
@@ -136,9 +133,8 @@ class Appending:
             return None
         pasts: list[Any] = list(map(given.get, self._names))
         buffers = self._buffers_at(pasts[0])
-        if buffers and buffers.gave_last(
-            pasts
-        ):  # checking them would take a tenth of a token's time
+        # Checking them would take a tenth of a token's time.
+        if buffers and buffers.gave_last(pasts):
             rest = {x.name: given[x.name] for x in self._others.inputs if x.name in given}
             feeds = checked_feeds(self._others, rest)
         else:
@@ -153,7 +149,7 @@ class Appending:
         return self._step(feeds["input_ids"][0].copy(), pasts, buffers) if is_plain else None
 
     def _buffers_at(self, past: Any) -> _Buffers | None:
-        return self._buffers.get(NumpyTensors.address(past)) if type(past) is np.ndarray else None
+        return self._buffers.get(address_of(past)) if type(past) is np.ndarray else None
 
     def _step(
         self, tokens: Array, pasts: list[Array], buffers: _Buffers | None

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from qcompile.errors import InputError
-from qcompile.runtime.calls.tensors import NumpyTensors, numpy_dtype
-from qcompile.runtime.memory import Array
+from qcompile.runtime.calls.tensors import numpy_dtype
+from qcompile.runtime.memory import Array, address_of
 from qcompile.session.description import type_name
 
 # ONNX's numbers for its types, which `element_type` may be.
@@ -33,7 +33,7 @@ class OrtValue:
 
     def data_ptr(self) -> int:
         self._array = np.ascontiguousarray(self._array).reshape(self._array.shape)
-        return NumpyTensors.address(self._array)
+        return address_of(self._array)
 
     def data_type(self) -> str:
         return type_name(self._array.dtype.name)

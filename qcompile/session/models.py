@@ -24,15 +24,30 @@ class Models(ABC):
     def run(self, feeds: Feeds) -> list[Array]:
         """All the outputs."""
 
-    def append(self, given: Mapping[str, Any]) -> list[Array] | None:
-        """The same, for a call that a language model serves without copying its cache."""
-        return None
+    @abstractmethod
+    def run_quickly(self, given: Mapping[str, Any]) -> list[Array] | None:
+        """The same, for the calls that have a shorter way. The feeds have not been checked."""
+
+
+def _listed(result: Any) -> list[Array]:
+    return list(result) if isinstance(result, tuple) else [result]
 
 
 def call(model: CompiledModel, feeds: Feeds) -> list[Array]:
     """For a model from ONNX, whose inputs and results do not nest."""
-    result = model(*map(feeds.__getitem__, model.entry.signature.names))
-    return list(result) if isinstance(result, tuple) else [result]
+    return _listed(model(*map(feeds.__getitem__, model.entry.signature.names)))
+
+
+def call_again(model: CompiledModel, given: Mapping[str, Any]) -> list[Array] | None:
+    """The same, if the feeds are just like some that the session has checked and given it."""
+    names = model.entry.signature.names
+    if type(given) is not dict or len(given) != len(names):
+        return None
+    shortcut = model.shortcut_for(inputs := tuple(map(given.get, names)))
+    try:
+        return shortcut and _listed(shortcut.call(*inputs))
+    except SizeError:  # in a branch that the earlier call did not take
+        return None
 
 
 def is_about_sizes(error: InputError, model: CompiledModel, feeds: Feeds) -> bool:
@@ -64,6 +79,10 @@ class Stored(Models):
                 ".onnx file instead, or compile it again: with wider bounds, with different "
                 "names for dimensions that differ, or with --dim NAME=1 for one that broadcasts."
             ) from None
+
+    def run_quickly(self, given: Mapping[str, Any]) -> list[Array] | None:
+        is_flat = self._model.entry.signature.source != "torch"
+        return call_again(self._model, given) if is_flat else None
 
     def _run_nested(self, feeds: Feeds) -> list[Array]:
         signature = self._model.entry.signature

@@ -73,7 +73,9 @@ class InferenceSession:
         if getattr(run_options, "terminate", False):
             raise Error("the call was not made, because run_options.terminate is set")
         models = self._models
-        results = models.append(input_feed) or models.run(checked_feeds(self._header, input_feed))
+        results = models.run_quickly(input_feed)
+        if results is None:
+            results = models.run(checked_feeds(self._header, input_feed))
         return [results[self._positions[name]] for name in names] if names else results
 
     def run_with_ort_values(

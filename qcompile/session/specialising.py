@@ -15,7 +15,7 @@ from qcompile.runtime.memory import Array
 from qcompile.runtime.model import CompiledModel
 from qcompile.session.appending import Appending
 from qcompile.session.feeds import Feeds
-from qcompile.session.models import Models, call, is_about_sizes
+from qcompile.session.models import Models, call, call_again, is_about_sizes
 from qcompile.session.recipes import Recipe, recipe_for
 from qcompile.session.source import Source
 from qcompile.signature import Header
@@ -56,8 +56,10 @@ class Specialising(Models):
                 self._needed = copy(error)
         self._has_tried_general = True
 
-    def append(self, given: Mapping[str, Any]) -> list[Array] | None:
-        return self._appending.run(given) if self._appending else None
+    def run_quickly(self, given: Mapping[str, Any]) -> list[Array] | None:
+        if self._appending:
+            return self._appending.run(given)
+        return self._general and call_again(self._general, given)
 
     def run(self, feeds: Feeds) -> list[Array]:
         if not self._has_tried_general:

@@ -16,6 +16,7 @@ import qcompile
 from qcompile import api, onnx_backend
 from qcompile.errors import VaryingInputError
 from qcompile.runtime.calls import threads
+from qcompile.session import session as session_module
 from qcompile.session import specialising
 from tests.support.onnx_graphs import model_of
 from tests.support.processes import run_without_compiler
@@ -112,6 +113,34 @@ def test_a_wrong_call_is_named_and_builds_nothing(described, builds, names, chan
     with pytest.raises(ValueError, match=r"\['s'\] are missing"):
         session.run(None, {"x": [[[1, 2, 3]]]})
     assert not builds
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_only_feeds_like_earlier_ones_skip_the_checks(is_stored, monkeypatch, tmp_path):
+    model = model_of(
+        "(float[n,3] x, int64[k] at) => (float[k,3] y, float[n,3] z) { y = Gather(x, at) z = Neg(x) }"
+    )
+    qcompile.compile(model).save(tmp_path / "m.qcm")
+    ours, theirs = sessions(model)
+    pair = qcompile.InferenceSession(tmp_path / "m.qcm") if is_stored else ours, theirs
+    feeds, longer = ({"x": f(n, 3), "at": np.int64([1, 0])} for n in (3, 5))
+    assert_alike(pair, feeds, longer)
+    checks, check = [], session_module.checked_feeds
+    monkeypatch.setattr(session_module, "checked_feeds", lambda *x: checks.append(0) or check(*x))
+    assert_alike(pair, feeds | {"x": -f(3, 3)}, longer, feeds)
+    assert_alike(pair, feeds, names=["z"])
+    with pytest.raises(IndexError, match="index 3 is out of range"):
+        pair[0].run(None, feeds | {"at": np.int64([1, 3])})
+    assert not checks
+    assert_alike(pair, feeds | {"x": f(3, 3).T}, feeds | {"x": f(3, 3)[::-1]})
+    for wrong, message in [
+        (feeds | {"x": f(3, 3).view(np.int32)}, "dtype float32, not int32"),
+        (feeds | {"q": f(1)}, "no input 'q'"),
+        ({"x": feeds["x"], "q": feeds["at"]}, r"\['at'\] are missing"),
+        (feeds | {"x": torch.ones(3, 3)}, "must be an array or a list, not Tensor"),
+    ]:
+        with pytest.raises(qcompile.InputError, match=message):
+            pair[0].run(None, wrong)
 
 
 def test_one_variant_serves_all_sizes_that_break_the_same_assumption(builds):

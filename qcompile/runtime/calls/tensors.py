@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cache
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from qcompile.errors import InputError, SizeError
 from qcompile.runtime.calls.runner import CallSizes, Runner
 from qcompile.runtime.calls.shortcut import Shortcut
-from qcompile.runtime.memory import Array, aligned_bytes
+from qcompile.runtime.memory import Array, address_of, aligned_array
 from qcompile.signature import Signature, TensorSpec
 
 
@@ -68,6 +69,15 @@ def _layout(x: Any) -> object:
     return type(x) is np.ndarray and (x.dtype, x.shape, x.strides, x.flags.writeable)
 
 
+def _stored(
+    spec: TensorSpec, shape: tuple[int, ...]
+) -> tuple[int, np.dtype[Any], tuple[int, ...], tuple[int, ...]]:
+    """The bytes, dtype, shape and strides of a result that is stored in this shape."""
+    dtype, order = numpy_dtype(spec.dtype), logical_order(spec)
+    strides = (dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in order)
+    return dtype.itemsize * math.prod(shape), dtype, tuple(shape[x] for x in order), tuple(strides)
+
+
 class NumpyTensors:
     @staticmethod
     def on_gpu() -> None:
@@ -82,42 +92,40 @@ class NumpyTensors:
         check_type(spec, value.dtype.name if value.dtype.isnative else value.dtype.str, value.shape)
         return [np.asarray(np.asarray(value).transpose(spec.order), order="C")]
 
-    @staticmethod
-    def address(buffer: Array) -> int:
-        return int(buffer.__array_interface__["data"][0])
-
-    own_address = address
+    address = own_address = staticmethod(address_of)
 
     @staticmethod
     def empty(dtype: str, shape: tuple[int, ...]) -> Array:
         element = numpy_dtype(dtype)
-        return aligned_bytes(element.itemsize * math.prod(shape)).view(element).reshape(shape)
+        return aligned_array(element.itemsize * math.prod(shape), element, shape)
 
     @staticmethod
     def is_taken_as_is(value: Any, buffer: Array) -> bool:
-        return type(value) is np.ndarray and NumpyTensors.address(value) == NumpyTensors.address(
-            buffer
-        )
+        return type(value) is np.ndarray and address_of(value) == address_of(buffer)
 
     @staticmethod
     def shortcut(
         runner: Runner, signature: Signature, sizes: CallSizes, inputs: Sequence[Array]
     ) -> Shortcut:
         specs = [spec for spec in signature.outputs if isinstance(spec, TensorSpec)]
-        layouts = list(map(_layout, inputs))
-        shapes = zip(specs, sizes.output_shapes, strict=False)
-        made = [numpy_dtype(spec.dtype).itemsize * math.prod(shape) for spec, shape in shapes]
-        run = runner.prepared(sizes, [*(x.nbytes for x in inputs), *made])
+        layouts, made = list(map(_layout, inputs)), list(map(_stored, specs, sizes.output_shapes))
+        run = runner.prepared(sizes, [*(x.nbytes for x in inputs), *(size for size, *_ in made)])
 
         def fits(*arrays: Any) -> bool:
             return layouts == list(map(_layout, arrays))
 
-        def call(*arrays: Any) -> Any:
-            outputs = list(map(NumpyTensors.empty, (x.dtype for x in specs), sizes.output_shapes))
-            run(map(NumpyTensors.address, (*arrays, *outputs)))
-            return signature.result.fill(map(NumpyTensors.result, specs, ([x] for x in outputs)))
+        def call_for_one(*arrays: Any) -> Any:
+            output = aligned_array(*made[0])
+            run(map(address_of, (*arrays, output)))
+            return output
 
-        return Shortcut(len(inputs), fits, call)
+        def call(*arrays: Any) -> Any:
+            outputs = list(starmap(aligned_array, made))
+            run(map(address_of, (*arrays, *outputs)))
+            return signature.result.fill(iter(outputs))
+
+        is_one = signature.result.kind == "leaf"
+        return Shortcut(len(inputs), fits, call_for_one if is_one else call)
 
     @staticmethod
     def result(spec: TensorSpec, buffers: list[Array]) -> Any:

@@ -19,7 +19,7 @@ from qcompile.runtime.calls.cpu import CpuRunner
 from qcompile.runtime.calls.runner import CallSizes, Runner
 from qcompile.runtime.calls.shortcut import Shortcut
 from qcompile.runtime.calls.tensors import NumpyTensors, check_type, logical_order
-from qcompile.runtime.memory import out_of_memory
+from qcompile.runtime.memory import address_of, out_of_memory
 from qcompile.signature import Signature, TensorSpec
 
 _NATIVE_DTYPES = {"uint8": "quint8", "int8": "qint8", "int32": "qint32"}
@@ -97,9 +97,7 @@ class TorchTensors:
         return [_as_stored(spec, _codes_in_place(value, spec.dtype)), *parameters]
 
     def address(self, buffer: Any) -> int:
-        return (
-            buffer.data_ptr() if isinstance(buffer, torch.Tensor) else NumpyTensors.address(buffer)
-        )
+        return buffer.data_ptr() if isinstance(buffer, torch.Tensor) else address_of(buffer)
 
     # Quicker, for what is known to be a tensor.
     own_address: Any = staticmethod(torch.Tensor.data_ptr)

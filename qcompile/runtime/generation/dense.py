@@ -11,10 +11,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from qcompile.errors import InputError, UnsupportedError
-from qcompile.runtime.calls.tensors import NumpyTensors
 from qcompile.runtime.generation.caches import ELEMENT_BYTES, Cache, Part, Text
 from qcompile.runtime.generation.homes import Buffer, Step
-from qcompile.runtime.memory import Array
+from qcompile.runtime.memory import Array, address_of
 from qcompile.runtime.model import CompiledModel
 
 
@@ -75,7 +74,7 @@ class DenseCache(Cache):
         if text.cached + first > stop:
             raise UnsupportedError("this decoder gives no logits from both sides of its switch")
         for piece in _pieces(text.tokens[text.cached : stop], first, self.decoding.piece):
-            self._runs[text]((len(piece), text.cached), [piece], NumpyTensors.address(logits))
+            self._runs[text]((len(piece), text.cached), [piece], address_of(logits))
             text.cached += len(piece)
 
 

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from qcompile.runtime.calls.tensors import NumpyTensors
 from qcompile.runtime.generation.blocks import Block, Pool
 from qcompile.runtime.generation.caches import ELEMENT_BYTES, Cache, FullError, Part, Text
 from qcompile.runtime.generation.homes import Step
-from qcompile.runtime.memory import Array
+from qcompile.runtime.memory import Array, address_of
 from qcompile.runtime.model import CompiledModel
 
 _IDLE_LENGTHS = 4  # the tokens of the texts that are kept only for their starts, in `max_length`s
@@ -128,7 +127,7 @@ class PagedCache(Cache):
             self._run, self._addresses = self._home.stepping(addresses), addresses
         done = 0
         for piece in _pieces(parts, self.decoding.piece):
-            self._step(piece, NumpyTensors.address(logits) + done * logits.strides[0])
+            self._step(piece, address_of(logits) + done * logits.strides[0])
             done += sum(x.rows for x in piece)
         return logits
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from qcompile.errors import InputError
-from qcompile.runtime.calls.tensors import NumpyTensors
 from qcompile.runtime.executable import ENCODER
 from qcompile.runtime.generation.blocks import Block
 from qcompile.runtime.generation.caches import Part, Text
 from qcompile.runtime.generation.paged import PagedCache, table_row
 from qcompile.runtime.generation.tokens import checked_tokens
+from qcompile.runtime.memory import address_of
 from qcompile.runtime.model import CompiledModel
 
 
@@ -75,7 +75,7 @@ class SourceCache(PagedCache):
             self._make_room(len(pages[0]) * self._sources.block_bytes, "a source")
             blocks = [self._sources.take(self.budget) for _ in pages[0]]
             for at, block in enumerate(blocks):
-                self._sources.fill(block, [NumpyTensors.address(x[at]) for x in pages])
+                self._sources.fill(block, [address_of(x[at]) for x in pages])
         return Encoded(int(length), blocks)
 
     def _reusable(self, other: Text, count: int) -> int:
