@@ -62,6 +62,38 @@ def test_numpy_in_gives_numpy_out(compiled):
     assert np.array_equal(result, rows(table, INDEX).numpy())
 
 
+def test_repeated_calls_on_arrays_give_fresh_aligned_results_in_the_examples_order():
+    def model(x):
+        return x.flip(1), x[:0], x[0, 0, 0, 0], x.to(torch.bfloat16)
+
+    example = codes(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    compiled, results = qcompile.compile(model, (example,)), []
+    for start in range(1, 4):
+        memory = np.frombuffer(codes(124).numpy().tobytes(), np.uint8, 120, start)  # read-only
+        x = memory.reshape(2, 4, 5, 3).transpose(0, 3, 1, 2)
+        results.append(compiled(x))
+        for ours, theirs in zip(results[-1], model(torch.tensor(x)), strict=True):
+            np.testing.assert_array_equal(ours.astype(np.float32), theirs.float(), strict=True)
+    assert compiled.shortcut_for((x,))
+    assert {x.strides for x, *_ in results} == {example.stride()}
+    addresses = {x.ctypes.data for each in results for x in each if x.size}
+    assert len(addresses) == 9
+    assert {x % 64 for x in addresses} == {0}
+
+
+def test_the_report_of_bad_indices_tells_of_one_of_them():
+    count, tables = 1 << 16, (codes(5), codes(1000))
+    good = torch.zeros(count, dtype=torch.int64)
+    compiled = qcompile.compile(lambda x, y, i, j: x[i] ^ y[j], (*tables, good, good.clone()))
+    assert len(compiled.report.kernels) == 1
+    with pytest.raises(IndexError, match="index 5 is out of range"):  # the first, as in eager
+        compiled(*tables, torch.cat([torch.tensor([5, 6]), good[2:]]), good)
+    early = torch.arange(count) < count // 2  # so that two threads meet different ones
+    for _ in range(200):
+        with pytest.raises(IndexError, match=r"index (7 .* size 5|-2000 .* size 1000)$"):
+            compiled(*tables, early * 7, ~early * -2000)
+
+
 @pytest.mark.parametrize(
     ("table", "message"),
     [

@@ -12,10 +12,9 @@ from qcompile.ir.polynomial import Dim
 from qcompile.ir.types import U8
 from qcompile.lowering.codegen.code import Code
 from qcompile.lowering.codegen.intrinsics import Intrinsics
-from qcompile.lowering.codegen.memory import Memory, Words
+from qcompile.lowering.codegen.memory import Memory
 from qcompile.lowering.codegen.values import Index, Value
-from qcompile.lowering.planning.kernel import Argument, CallFrame, CheckNumber, Launch
-from qcompile.runtime import frame
+from qcompile.lowering.planning.kernel import Argument, Launch
 
 
 class KernelFunction(ABC):
@@ -25,12 +24,15 @@ class KernelFunction(ABC):
         self.code, self.intrinsics = code, intrinsics
         self._arguments: dict[Argument, Value] = {}
         self._memories: dict[Node, Memory] = {}
-        self._call: Words | None = None
         self._constants: dict[bytes, Node] = {}
 
     @abstractmethod
     def launch(self, pieces: Dim, work: Dim) -> Launch:
         """Ends the function."""
+
+    @abstractmethod
+    def report_bad_index(self, check: Node, index: Value, size: Index) -> None:
+        """Only the first report of a call counts, so that its three words tell of one error."""
 
     @abstractmethod
     def _next_argument(self) -> Value: ...
@@ -51,11 +53,3 @@ class KernelFunction(ABC):
         if data not in self._constants:
             self._constants[data] = build.constant(np.frombuffer(data, U8))
         return self._constants[data]
-
-    def report_bad_index(self, check: Node, index: Value, size: Index) -> None:
-        if self._call is None:
-            with self.code.writing_to(self.code.top):
-                self._call = self.code.words_at(self.argument(CallFrame()))
-        self._call.store(frame.STATUS, self.argument(CheckNumber(check)))
-        self._call.store(frame.BAD_INDEX, index)
-        self._call.store(frame.BAD_AXIS_SIZE, size)

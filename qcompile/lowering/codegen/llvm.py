@@ -32,6 +32,14 @@ _ENTRIES = ("qcompile_sizes", "qcompile_run", "qcompile_stage")
 _ENDLESS = 2**62
 _MOST_UNROLLED = 1024
 _LARGEST_OBJECT_BYTES = 64 << 20
+_CLAIM = """
+define i64 @claim(i64 %address, i64 %value) {
+  %word = inttoptr i64 %address to ptr
+  %outcome = cmpxchg ptr %word, i64 0, i64 %value monotonic monotonic
+  %before = extractvalue { i64, i1 } %outcome, 0
+  ret i64 %before
+}
+"""
 
 
 @dataclass(frozen=True)
@@ -100,7 +108,7 @@ class LlvmCode(Code):
         )
 
     def written_in_llvm(self, source: str, name: str, operands: Sequence[Value]) -> Value:
-        """Calls a function of LLVM's own language, for types that TVM lacks. It is inlined.
+        """Calls a function of LLVM's own language, for what TVM lacks. It is inlined.
 
         The result has the type of the first operand.
         """
@@ -113,6 +121,10 @@ class LlvmCode(Code):
         dtype, lanes = operands[0].dtype, operands[0].lanes
         call = tirx.call_pure_extern(tir_type(dtype, lanes), name, *(x.expr for x in operands))
         return self.bind(call, dtype, lanes)
+
+    def claim(self, address: Value, value: Value) -> Value:
+        """Whether this thread changed the word from 0 to the value. Only one can."""
+        return self.written_in_llvm(_CLAIM, "claim", [address, value]).equals(0)
 
     def effect(self, intrinsic: str, *operands: Any) -> None:
         """An intrinsic with no result."""

@@ -10,9 +10,10 @@ from functools import partial, reduce
 import numpy as np
 
 from qcompile.ir.arithmetic import Loop, ceil_divide, floor_divide, maximum, minimum
+from qcompile.ir.graph import Node
 from qcompile.ir.ops.reduction import identity
 from qcompile.ir.polynomial import Dim, product
-from qcompile.ir.types import I32, is_float
+from qcompile.ir.types import I32, I64, is_float
 from qcompile.lowering.codegen import functions
 from qcompile.lowering.codegen.channel_lines import AlongLines, along, line_in
 from qcompile.lowering.codegen.emitter import Emitter, is_vectorizable
@@ -25,7 +26,8 @@ from qcompile.lowering.codegen.values import Index, Value, folded, unsigned_divi
 from qcompile.lowering.cpu.isa.record import InstructionSet
 from qcompile.lowering.loops.scalar import Apply, Reduction, Scalar
 from qcompile.lowering.planning.arena import aligned
-from qcompile.lowering.planning.kernel import Launch, Routine, ThreadScratch
+from qcompile.lowering.planning.kernel import CallFrame, CheckNumber, Launch, Routine, ThreadScratch
+from qcompile.runtime import frame
 
 # The same on every target and for symbolic sizes, so that a float sum always has one order.
 REDUCTION_LANES = 32
@@ -71,6 +73,13 @@ class CpuFunction(KernelFunction):
     def call(self, routine: Routine, *arguments: Index) -> None:
         self._routines[routine.name] = routine
         self.code.extern(routine.name, *map(self.code.value, arguments))
+
+    def report_bad_index(self, check: Node, index: Value, size: Index) -> None:
+        call, number = self.argument(CallFrame()), self.argument(CheckNumber(check))
+        with self.code.when(self.code.claim(call + frame.STATUS * I64.itemsize, number)):
+            words = self.code.words_at(call)
+            words.store(frame.BAD_INDEX, index)
+            words.store(frame.BAD_AXIS_SIZE, size)
 
     def _next_argument(self) -> Value:
         return self._table.load(len(self._arguments))
