@@ -1,25 +1,28 @@
 """The shapes of a product's tiles, and the margins that it writes between."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
 import qcompile
+from qcompile.lowering.cpu.isa import instruction_set_for
 from qcompile.targets import find_target
 from tests.support.graphs import codes, dq, matches_eager, schedule_of, whole_numbers
-from tests.support.routes import NATIVE_TARGETS
+from tests.support.routes import NATIVE_TARGETS, every_choice
 
 WIDE = "x86-avx512vnni"
 
 
-def linear(columns, is_float):
+def linear(columns, is_float, terms=20):
     """A layer, and a function that makes its input."""
     if is_float:
-        w = whole_numbers(columns, 20)
-        return lambda x: F.linear(x, w), lambda rows: whole_numbers(rows, 20)
-    w = codes(columns, 20, dtype=torch.int8)
-    return lambda x: F.linear(dq(x, 1.0, 7), dq(w, 1.0, 0)), lambda rows: codes(rows, 20)
+        w = whole_numbers(columns, terms)
+        return lambda x: F.linear(x, w), lambda rows: whole_numbers(rows, terms)
+    w = codes(columns, terms, dtype=torch.int8)
+    return lambda x: F.linear(dq(x, 1.0, 7), dq(w, 1.0, 0)), lambda rows: codes(rows, terms)
 
 
 @pytest.mark.skipif(bool(find_target(WIDE).missing_here()), reason="needs AVX-512 VNNI")
@@ -37,6 +40,31 @@ def test_the_last_tile_is_only_as_high_as_its_rows_need(target, columns, is_floa
     compiled = qcompile.compile(model, (data(40),), target, ({0: Dim.AUTO},))
     assert "the last of" in schedule_of(compiled) or "amx" in schedule_of(compiled)
     for x in map(data, range(26)):
+        assert torch.equal(compiled(x), model(x))
+
+
+LOW_TILES = [
+    x
+    for x in every_choice()
+    if x.target.name in ("x86-avx2", "x86-avx512vnni", "arm-dotprod")
+    and x.route.endswith(("float", "clipped bytes", "vnni", "dot product"))
+    and not x.route.startswith("centred")
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("choice", LOW_TILES, ids=str)
+@pytest.mark.parametrize("columns", [128, 8 * 128 + 37])
+def test_one_row_takes_several_panels_at_once(choice, columns):
+    model, data = linear(columns, choice.route == "float", terms=70)
+    x, several = data(1), data(2)
+    compiled = choice.compile(model, x)
+    (width,) = re.findall(r"1 x (\d+) tiles", schedule_of(compiled))
+    assert int(width) == 8 * instruction_set_for(choice.target).floats.n
+    assert torch.equal(compiled(x), model(x))
+    compiled = choice.compile(model, several, shapes=({0: Dim.AUTO},))
+    assert re.search(r"the last of .*\b1 row", schedule_of(compiled))
+    for x in map(data, (1, 2, 25)):
         assert torch.equal(compiled(x), model(x))
 
 

@@ -174,9 +174,9 @@ class ProductSchedule:
         weighted = maximum(self._row_count, _ROWS_PER_READ)
         each = geometry.words * WORD + _EPILOGUE_TERMS  # a word of bytes or of one float alike
         terms = geometry.batch[0] * weighted * geometry.columns * each
-        lower = " or ".join(map(str, self._loop.lower_heights))
+        loop, lower = self._loop, " or ".join(map(str, self._loop.lower_heights))
         self._builder.add(
             emitter.function.launch(piece_count(terms, _TERMS_PER_PIECE), result.type.size),
-            f"{self._loop.name}, {self._loop.tile_rows} x {self._kernel.columns} tiles"
-            + f", the last of {lower} rows" * bool(lower),
+            f"{loop.name}, {loop.tile_rows} x {loop.tile_panels * self._kernel.columns} tiles"
+            + f", the last of {lower} {'row' if lower == '1' else 'rows'}" * bool(lower),
         )

@@ -9,15 +9,16 @@ from functools import partial
 
 from qcompile.ir.arithmetic import ceil_divide, interval
 from qcompile.ir.graph import Node
-from qcompile.ir.polynomial import Dim, product
+from qcompile.ir.polynomial import Dim, Symbol, product, single_atom
 from qcompile.ir.types import I32, I64
 from qcompile.ir.views import without_reshapes
+from qcompile.lowering.codegen.code import Code
 from qcompile.lowering.codegen.memory import Memory, Variable
 from qcompile.lowering.codegen.summation import PRODUCT_BLOCK, BlockedSums
 from qcompile.lowering.codegen.values import Index, Value, joined, register_dtype, unsigned_divided
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa.record import Microkernel
-from qcompile.lowering.cpu.products.fetching import fetch_in_streams
+from qcompile.lowering.cpu.products.fetching import fetch_for_few_rows
 from qcompile.lowering.products.geometry import Axis, Product
 from qcompile.lowering.products.instruction import WORD
 
@@ -67,7 +68,10 @@ class TileLoop:
     streams_weights = False
     # Blocks of weights are wider where each costs work on the rows.
     fewest_block_columns, block_widening = 32, 1
-    lower_heights: Sequence[int] = ()  # of the tiles that `multiply` wrote for the last rows
+    busy_sums = 8  # vectors of them that keep the multipliers busy
+    # What `multiply` wrote: the panels of a tile, and the heights of the tiles for the last rows.
+    tile_panels = 1
+    lower_heights: Sequence[int] = ()
 
     def __init__(
         self, emitter: CpuEmitter, node: Node, kernel: Microkernel, *, in_panels: bool = True
@@ -84,13 +88,22 @@ class TileLoop:
         groups = ceil_divide(self.geometry.row_count, kernel.m)
         self.rows = self.tile_rows = tile_height(kernel.rows // kernel.m, groups) * kernel.m
         self.name = kernel.name
+        widest = self._panels_at_once(self.rows) * kernel.columns
+        self.fewest_block_columns = max(self.fewest_block_columns, widest)
+
+    @property
+    def often_has_one_row(self) -> bool:
+        """Whether the rows are one symbolic size, such as a batch or a decoder's new tokens."""
+        rows = self.geometry.row_count
+        return isinstance(single_atom(rows), Symbol) and interval(rows)[0] <= 1
 
     def multiply(self, block: Block) -> None:
         """A matmul whose rows vary also has lower tiles, since a short text may leave half idle."""
         if not isinstance(self.geometry.row_count, int) and not self.geometry.interleaved:
             groups = self.rows // self.kernel.m
-            lower = {-(-groups * quarters // 4) for quarters in (2, 3)} - {groups}
-            self.lower_heights = sorted((x * self.kernel.m for x in lower), reverse=True)
+            lower = {-(-groups * quarters // 4) for quarters in (2, 3)}
+            lower.update([1] * self.often_has_one_row)
+            self.lower_heights = sorted((x * self.kernel.m for x in lower - {groups}), reverse=True)
         write = partial(self._tiles, block, self.rows)
         for height in self.lower_heights:
             own = partial(self._tiles, block, height)
@@ -98,39 +111,59 @@ class TileLoop:
         write()
 
     def _tiles(self, block: Block, height: int) -> None:
+        """A low tile takes several panels at once, so that its sums hide a multiply's latency."""
+        code, kernel = self.code, self.kernel
         starts = [block.start_of(row) for row in range(height)]
-        zero = self.code.constant(0, self.kernel.sums).spread(self.kernel.m * self.kernel.n)
-        with self.code.loop(self.code.opaque(block.panels)) as panel:
+        zero = code.constant(0, kernel.sums).spread(kernel.m * kernel.n)
+        together = min(self._panels_at_once(height), block.most_panels)
+        if height == self.rows:
+            self.tile_panels = together
+
+        def multiply(panel: Value, count: int) -> None:
             tile = [
-                [Variable(self.code, zero) for _ in range(self.kernel.vectors)]
-                for _ in starts[:: self.kernel.m]
+                [Variable(code, zero) for _ in range(count * kernel.vectors)]
+                for _ in starts[:: kernel.m]
             ]
             self.accumulate(tile, starts, block, block.first_panel + panel)
             self.keep(tile, block, 0, panel)
 
+        in_groups(code, block.panels, together, multiply)
+
+    def _panels_at_once(self, height: int) -> int:
+        if self.emitter.isa.fetch_streams:  # it fetches as many pages as it can already
+            return 1
+        return max(self.busy_sums // (height // self.kernel.m * self.kernel.vectors), 1)
+
     def accumulate(self, tile: Tile, starts: Sequence[Value], block: Block, panel: Value) -> None:
         geometry, index = self.geometry, self.emitter.index
         size = self.emitter.index_value(geometry.words * self.step_bytes)
-        first, pitch = panel * size, index(self.step_bytes)
+        first, pitch, apart = panel * size, index(self.step_bytes), size
         if not self._in_panels:
             place = panel - unsigned_divided(panel, index(self.panels)) * index(self.panels)
-            first, pitch = (
-                (panel - place) * size + place * self.step_bytes,
-                index(self.panels * self.step_bytes),
-            )
-        prefetch = block.prefetcher(self.weights, first, size)
-        is_one_tile = isinstance(geometry.row_count, int) and geometry.row_count <= self.rows
+            first = (panel - place) * size + place * self.step_bytes
+            pitch, apart = index(self.panels * self.step_bytes), size.like(self.step_bytes)
+        firsts = [first + apart * at for at in range(len(tile[0]) // self.kernel.vectors)]
+        prefetch = self._prefetcher(block, first, size, tile)
         run = ceil_divide(geometry.run, geometry.depth), geometry.depth
         sums = BlockedSums(
             self.code, [x for row in tile for x in row], geometry.words, PRODUCT_BLOCK
         )
         with self._steps(run, starts, sums) as (number, offsets):
-            if self._in_panels and is_one_tile and (streams := self.emitter.isa.fetch_streams):
-                fetch_in_streams(self.weights, first + number * pitch, self.step_bytes, streams)
-            elif self._in_panels:
-                prefetch(number * self.step_bytes)
-            self.step(tile, self.data, offsets, self.vectors(self.weights, first + number * pitch))
+            prefetch(done := number * pitch)
+            vectors = [x for first in firsts for x in self.vectors(self.weights, first + done)]
+            self.step(tile, self.data, offsets, vectors)
         sums.finish()
+
+    def _prefetcher(
+        self, block: Block, first: Value, size: Value, tile: Tile
+    ) -> Callable[[Value], None]:
+        """The hardware keeps up with several panels by itself, and a hint would only slow it."""
+        if not self._in_panels or len(tile[0]) > self.kernel.vectors:
+            return lambda _: None
+        if len(tile) > 1 and interval(self.geometry.row_count)[1] > self.rows:
+            return block.prefetcher(self.weights, first, size)
+        streams = self.emitter.isa.fetch_streams
+        return lambda done: fetch_for_few_rows(self.weights, first + done, self.step_bytes, streams)
 
     @contextmanager
     def _steps(
@@ -217,6 +250,16 @@ def walk(
                 offset += at * index(stride * element_bytes)
                 number = number * index(extent) + at
         yield number, offset
+
+
+def in_groups(code: Code, count: Index, size: int, body: Callable[[Value, int], None]) -> None:
+    """`body` takes the first of some steps and their number, which is 1 for those left over."""
+    groups = count // size if isinstance(count, int) else unsigned_divided(count, size)
+    with code.loop(code.opaque(groups), step=size) as first:
+        body(first, size)
+    if size > 1 and (isinstance(count, Value) or count % size):
+        with code.loop(code.opaque(count - groups * size), groups * size) as step:
+            body(step, 1)
 
 
 def tile_height(most: int, count: Dim) -> int:

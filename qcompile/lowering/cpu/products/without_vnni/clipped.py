@@ -7,6 +7,7 @@ sum overflow. Then `clipped_tiles` multiplies them, and adds what was clipped of
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 from qcompile.ir import build
@@ -18,7 +19,11 @@ from qcompile.lowering.cpu.isa.record import BytePairs, InstructionSet
 from qcompile.lowering.cpu.products.register_tiles import BytePairRoute
 from qcompile.lowering.cpu.products.tile_loop import Block, TileLoop
 from qcompile.lowering.cpu.products.without_vnni import clipping
-from qcompile.lowering.cpu.products.without_vnni.clipped_tiles import Arguments, routine
+from qcompile.lowering.cpu.products.without_vnni.clipped_tiles import (
+    ONE_ROW_PANELS,
+    Arguments,
+    routine,
+)
 from qcompile.lowering.cpu.products.without_vnni.clipping import CHUNK, SPAN, UNIT_STEPS
 from qcompile.lowering.cpu.products.without_vnni.staging import RAW, SCRATCH_PLANES
 from qcompile.lowering.products.instruction import WORD
@@ -95,7 +100,17 @@ class ClippedLoop(TileLoop):
             first_tile=block.first_tile,
             fetching_shift=max(block.fetching_tiles.bit_length() - 1, 0),
         )
-        self.emitter.function.call(routine(self._pairs, self.tile_rows), *arguments)
+
+        def call(height: int) -> None:
+            self.emitter.function.call(routine(self._pairs, height), *arguments)
+
+        if self.often_has_one_row:
+            self.lower_heights = [1]
+            self.code.either(block.rows.equals(1), partial(call, 1), partial(call, self.tile_rows))
+        else:
+            call(self.tile_rows)
+        if self.tile_rows == 1 and block.most_panels >= ONE_ROW_PANELS:
+            self.tile_panels = ONE_ROW_PANELS
 
     def _centre(self, start: Value) -> Value:
         """Any code gives the exact result, and the mean is fastest."""

@@ -6,14 +6,15 @@ stay in 16 bits for a whole run of steps. The quieter the data, the longer the r
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 from typing import Generic, NamedTuple, TypeVar
 
 from qcompile.ir.types import I8, I16, I32, U8
 from qcompile.lowering.codegen.llvm import LlvmCode
 from qcompile.lowering.codegen.memory import Variable
-from qcompile.lowering.codegen.values import U32, Value, unsigned_divided
+from qcompile.lowering.codegen.values import U32, Index, Value, unsigned_divided
 from qcompile.lowering.cpu.isa.record import BytePairs
+from qcompile.lowering.cpu.products.tile_loop import in_groups
 from qcompile.lowering.cpu.products.without_vnni.clipping import (
     LEVELS,
     UNIT_BYTES,
@@ -24,6 +25,7 @@ from qcompile.lowering.cpu.products.without_vnni.staging import DIGIT_BITS, DIGI
 from qcompile.lowering.planning.kernel import Routine
 from qcompile.lowering.products.instruction import WORD
 
+ONE_ROW_PANELS = 4  # that are read side by side, since one stream leaves memory idle
 _Number = TypeVar("_Number", covariant=True)
 
 
@@ -89,14 +91,20 @@ class _Tiles:
 
     def _panels(self, tile_rows: int, planes: Value, length: int) -> None:
         """In runs of `length` units, which divides their number."""
-        code, rows = self._code, self._given.rows
-        tiles = unsigned_divided(rows + max(tile_rows - 2, 0), tile_rows)
-        with code.loop(self._given.panels) as panel:
-            with code.loop(tiles) as tile:
-                self._tile(panel, tile, tile * tile_rows, tile_rows, planes, length)
-            if tile_rows > 1:
-                with code.when(tiles * tile_rows < rows):
-                    self._tile(panel, tiles, rows - 1, 1, planes, length)
+        code, rows, panels = self._code, self._given.rows, self._given.panels
+
+        def tile(number: Index, row: Index, height: int, panel: Value, count: int = 1) -> None:
+            self._tile(panel, count, number, code.value(row), height, planes, length)
+
+        if tile_rows == 1:
+            in_groups(code, panels, ONE_ROW_PANELS, partial(tile, 0, 0, 1))
+            return
+        tiles = unsigned_divided(rows + (tile_rows - 2), tile_rows)
+        with code.loop(panels) as panel:
+            with code.loop(tiles) as number:
+                tile(number, number * tile_rows, tile_rows, panel)
+            with code.when(tiles * tile_rows < rows):
+                tile(tiles, rows - 1, 1, panel)
 
     def _vectors(self, offset: Value) -> list[Value]:
         size = self._vector_bytes
@@ -111,10 +119,17 @@ class _Tiles:
         return row * self._given.sums_pitch + panel * self._step_bytes + vector * self._vector_bytes
 
     def _tile(
-        self, panel: Value, number: Value, row: Value, rows: int, planes: Value, length: int
+        self,
+        panel: Value,
+        panels: int,
+        number: Index,
+        row: Value,
+        rows: int,
+        planes: Value,
+        length: int,
     ) -> None:
         code, given, pairs, lanes = self._code, self._given, self._pairs, self._kernel.n
-        offsets = range(0, self._step_bytes, self._vector_bytes)
+        offsets = range(0, panels * self._step_bytes, self._vector_bytes)
         zero = code.constant(0, I32).spread(lanes)
         tile = [[Variable(code, zero) for _ in offsets] for _ in range(rows)]
         first, shift, one = panel * self._panel_bytes, given.fetching_shift, code.constant(1)
@@ -133,7 +148,8 @@ class _Tiles:
                 words = (self._word(at + begin * WORD).bits_as(I16) for at in firsts)
                 sums = [[word for _ in offsets] for word in words]
                 for unit in (begin + at for at in range(length)):
-                    self._weights.prefetch(fetched + unit * fetch_size, level=2)
+                    if panels == 1:
+                        self._weights.prefetch(fetched + unit * fetch_size, level=2)
                     places = [start + unit * UNIT_BYTES for start in starts]
                     self._add_unit(sums, places, first + unit * unit_size)
                 for wide, narrow in zip(tile, sums, strict=True):
@@ -146,8 +162,10 @@ class _Tiles:
                 self._sums.store(self._place(row + at, panel, vector), line[vector].get() + centred)
 
     def _add_unit(self, sums: list[list[Value]], places: list[Value], weights: Value) -> None:
+        panels = range(len(sums[0]) // self._kernel.vectors)
+        firsts = [weights + self._panel_bytes * at for at in panels]
         for step in range(UNIT_STEPS):
-            vectors = self._vectors(weights + step * self._step_bytes)
+            vectors = [x for at in firsts for x in self._vectors(at + step * self._step_bytes)]
             for line, place in zip(sums, places, strict=True):
                 data = self._word(place + step * WORD).bits_as(I8)
                 for at, vector in enumerate(vectors):

@@ -65,6 +65,8 @@ def _word_offsets(geometry: Geometry) -> Array:
 class PairedLoop(TileLoop):
     """Follows the lists that `pairing` made."""
 
+    busy_sums = 1  # each panel has a list of its own
+
     def __init__(self, emitter: CpuEmitter, node: Node, pairs: BytePairs, name: str) -> None:
         super().__init__(emitter, node, pairs.kernel)
         self._pairs, self.name = pairs, name
