@@ -35,7 +35,7 @@ class Carried:
     first: Node
     readers: tuple[Node, ...]
     writer: Node
-    buffers: tuple[Node, Node]
+    buffers: tuple[Node, ...]  # none if the writer is a row of a stack
 
 
 @dataclass(frozen=True)

@@ -108,20 +108,26 @@ class _Scope:
         op = node.op
         assert isinstance(op, ops.Loop)
         count, results = op.states, build.results(node)
-        buffers = [(x.op(node), x.op(node)) for x in results[1 : 1 + count]]
         stacks = {at - 1: x for at, x in wanted.items() if at > count}
-        homes = {at: pair[0] for at, pair in enumerate(buffers)} | stacks
-        body, writers = self._arm(op.body, operands, homes)
+        # A state that is also stacked is read from its row. Any other has two buffers.
+        made = list(map(without_reshapes, op.body.outputs))
+        rows = {made[at]: at for at in stacks}
+        places = [rows.get(made[at], at) for at in range(count)]
+        buffers = [
+            (x.op(node), x.op(node)) if places[at] == at else ()
+            for at, x in enumerate(results[1 : 1 + count])
+        ]
+        homes = {at: pair[0] for at, pair in enumerate(buffers) if pair} | stacks
+        body, outputs = self._arm(op.body, operands, homes)
+        writers = dict(zip(homes, outputs, strict=True))
         last = tuple(x.op() for x in op.body.inputs[:count])
         closing = Graph(last, (ops.Size(op.step.value)(), *last))
         end, _ = self._arm(
             closing, operands[:count], {at: x for at, x in wanted.items() if at <= count}
         )
         readers = zip(op.body.inputs, last, strict=False)
-        states = list(map(Carried, operands, readers, writers, buffers))
-        return Repetition(
-            node, (body, end), states, dict(zip(writers[count:], stacks.values(), strict=True))
-        )
+        states = list(map(Carried, operands, readers, map(writers.__getitem__, places), buffers))
+        return Repetition(node, (body, end), states, {writers[at]: x for at, x in stacks.items()})
 
 
 def make_plan(graph: Graph, required: set[Node], lower: Lower, sources: Container[Op]) -> Plan:

@@ -43,6 +43,29 @@ def test_an_artifact_with_a_loop_runs_from_c():
     assert c_runner.run(qcompile.compile(collatz, (torch.tensor(6),)), torch.tensor(27)) == 111
 
 
+@TARGETS
+def test_a_state_that_is_also_stacked_is_written_once(target):
+    model = model_of(
+        """(float[3] a, float[3] b, float[n,3] xs)
+        => (float[3] c, float[3] d, float[n,3] ys, float[n,3] zs) {
+        c, d, ys, zs, dropped = Scan<num_scan_inputs=1, body=step
+            (float[3] s, float[3] t, float[3] x)
+            => (float[3] s2, float[3] t2, float[3] y, float[3] z, float[3] w) {
+            s2 = Add(t, x) t2 = Mul(s, x) y = Identity(s2) z = Neg(t) w = Identity(t2) }>(a, b, xs)
+        }"""
+    )
+    compiled = qcompile.compile(model, target=target)
+    assert sum("in a loop" in x.schedule for x in compiled.report.kernels) == 3
+    for steps in (0, 1, 2, 5):
+        a, b, xs = s, t, _ = floats(3), floats(3) + 1, floats(steps, 3)
+        ys, zs = np.empty_like(xs), np.empty_like(xs)
+        for at, x in enumerate(xs):
+            zs[at], s, t = -t, t + x, s * x
+            ys[at] = s
+        for ours, theirs in zip(compiled(a, b, xs), (s, t, ys, zs), strict=True):
+            np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
 def test_a_carried_integer_is_a_size():
     def model(x):
         steps, total = torch.while_loop(

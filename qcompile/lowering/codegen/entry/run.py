@@ -128,7 +128,7 @@ class RunFunction:
         going = Variable(code, is_going())
         with code.while_(going):
             inner, is_odd = enter(), (taken.get() & 1) > 0
-            for state in loop.states:
+            for state in (x for x in loop.states if x.buffers):
                 self._moving[state.writer] = is_odd.select(*map(self._address, state.buffers))
             for row, stack in loop.stacks.items():
                 self._moving[row] = self._address(stack) + inner(op.step.value * row.type.nbytes)
