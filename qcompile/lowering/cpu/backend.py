@@ -21,7 +21,7 @@ from qcompile.lowering.cpu.attention import lower_attention, prepare_attention, 
 from qcompile.lowering.cpu.attention.paged import lower_paged_attention
 from qcompile.lowering.cpu.emitter import CpuEmitter
 from qcompile.lowering.cpu.isa import instruction_set_for
-from qcompile.lowering.cpu.pieces import PIECE_BYTES, SCALAR_COST, piece_count
+from qcompile.lowering.cpu.pieces import FORMULA_COST, PIECE_BYTES, SCALAR_COST, piece_count
 from qcompile.lowering.cpu.products import routes_for, steady_routes
 from qcompile.lowering.cpu.reorder import lower_reorder, reordered_in_place
 from qcompile.lowering.cpu.schedules import SCHEDULES
@@ -94,7 +94,7 @@ class CpuBackend(Backend):
             methods = self._table_methods(nest, is_scalar and not name.endswith("vectors"))
             names.append(", ".join([name, *methods]))
             work.append(nest.size * (SCALAR_COST if is_scalar else writer.widest_bytes))
-            work += _bytes_reduced(nest)
+            work += nest.size * (writer.formulas * FORMULA_COST), *_bytes_reduced(nest)
         pieces = piece_count(total(work), PIECE_BYTES * (1 + len(nests) // 8))
         return emitter.function.launch(pieces, total([x.size for x in wholes])), names
 

@@ -21,5 +21,5 @@ def divides_evenly(steps: int) -> bool:
     return steps >= 3 * (-steps % _MANY_THREADS)
 
 
-# The cost of one element outside a vector, in bytes of a plain copy.
-SCALAR_COST = 8
+# In bytes of a plain copy: one element outside a vector, and one function such as `exp` within one.
+SCALAR_COST, FORMULA_COST = 8, 16

@@ -8,6 +8,7 @@ from functools import cached_property
 from qcompile.ir import ops
 from qcompile.ir.arithmetic import Loop, interval, is_nonnegative, recombine
 from qcompile.ir.graph import Node
+from qcompile.ir.ops.elementwise import APPROXIMATE
 from qcompile.ir.ops.reduction import Reducer
 from qcompile.ir.polynomial import Atom, Dim, Substitution, Symbol, atoms_of, short_key, symbols_of
 from qcompile.ir.types import I64, Array, DType, name_of
@@ -210,3 +211,9 @@ def dims_under(*roots: Scalar | Dim) -> list[Dim]:
     for item in walk(*roots):
         dims += item.dims if isinstance(item, Scalar) else item.operands
     return dims
+
+
+def long_formulas(value: Scalar, loop: Loop) -> int:
+    """How many functions such as `exp` each step of the loop computes."""
+    steps = (x.op for x in walk(value) if isinstance(x, Apply) and loop in x.symbols)
+    return sum(isinstance(op, ops.Math) and op.function in APPROXIMATE for op in steps)

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from operator import add
 
-from qcompile.ir import ops
 from qcompile.ir.arithmetic import Loop, flat_index, recombine, split_index
 from qcompile.ir.graph import Node
-from qcompile.ir.ops.elementwise import APPROXIMATE
 from qcompile.ir.polynomial import total
 from qcompile.lowering.backend import KernelBuilder
 from qcompile.lowering.codegen.emitter import Emitter
 from qcompile.lowering.codegen.iteration import in_vectors
 from qcompile.lowering.codegen.memory import Memory
 from qcompile.lowering.codegen.values import Index, Value
-from qcompile.lowering.loops.scalar import Apply, Provided, walk
+from qcompile.lowering.loops.scalar import Provided, long_formulas
 from qcompile.lowering.planning.margins import parts_of
 
 
@@ -44,9 +42,7 @@ class Epilogue:
             self.store(memory.load(place * dtype.itemsize, dtype, lanes))
 
         # Narrow results need more sums to fill a vector, and a long formula to hide its latency.
-        formulas = (x.op for x in walk(self._value) if isinstance(x, Apply))
-        is_long = any(isinstance(op, ops.Math) and op.function in APPROXIMATE for op in formulas)
-        is_wide = is_long or self._result.dtype.itemsize <= 2
+        is_wide = self._result.dtype.itemsize <= 2 or long_formulas(self._value, self._column) > 0
         lanes = emitter.function.intrinsics.epilogue_lanes * (1 + is_wide)
         in_vectors(emitter, self._column, first_column, count, lanes, store)
 

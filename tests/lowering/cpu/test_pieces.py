@@ -71,6 +71,12 @@ def test_attention_over_a_few_tokens_is_shared():
     assert max(api.lowered(captured, find_target("x86-avx2"))[0].pieces) >= 12
 
 
+@pytest.mark.parametrize(("function", "is_shared"), [(torch.tanh, True), (torch.relu, False)])
+def test_a_small_tensor_is_shared_if_its_formula_is_long(function, is_shared):
+    captured = api.capture(lambda x: function(x), [torch.randn(8, 1024)])
+    assert (max(api.lowered(captured, find_target("x86-avx2"))[0].pieces) > 1) == is_shared
+
+
 def test_a_row_is_not_cut_into_pieces_that_would_each_reduce_it():
     captured = api.capture(lambda x: x - x.amax(1, keepdim=True), [torch.randn(3, 40_000)])
     assert max(api.lowered(captured, find_target("x86-avx2"))[0].pieces) == 3

@@ -10,11 +10,13 @@ from functools import reduce
 
 from qcompile.ir.arithmetic import Loop, floor_divide, is_nonnegative, maximum
 from qcompile.ir.polynomial import Dim, Substitution, atoms_of, product, terms_of
+from qcompile.ir.types import F32
 from qcompile.lowering.codegen.emitter import natural_lanes
 from qcompile.lowering.codegen.iteration import serially
 from qcompile.lowering.codegen.nest_writer import NestWriter
 from qcompile.lowering.codegen.values import Index, Value
 from qcompile.lowering.cpu.emitter import CpuEmitter
+from qcompile.lowering.cpu.pieces import FORMULA_COST
 from qcompile.lowering.loops.scalar import (
     Apply,
     Branch,
@@ -23,6 +25,7 @@ from qcompile.lowering.loops.scalar import (
     Reduction,
     Scalar,
     Segment,
+    long_formulas,
     walk,
 )
 
@@ -43,7 +46,13 @@ class CpuNestWriter(NestWriter):
         width = self.emitter.function.intrinsics.vector_bytes
         if any(isinstance(item, Segment) for item in walk(self.nest.value)):
             return 2 * width  # eight registers of sums for each pass over the indices
-        return natural_lanes(self.nest.value, width)
+        # Two registers hide a long formula's latency.
+        fewest = 2 * width // F32.itemsize if self.formulas else 1
+        return max(natural_lanes(self.nest.value, width), fewest)
+
+    @property
+    def formulas(self) -> int:
+        return sum(long_formulas(self.nest.value, loop) for loop in self.nest.loops[-1:])
 
     @property
     def widest_bytes(self) -> int:
@@ -98,6 +107,7 @@ class CpuNestWriter(NestWriter):
         """Gives the start and length of each run of the inner loop; a long one is cut to share
         it.
         """
+        weight += self.formulas * FORMULA_COST // self.widest_bytes
         chunk = max(4 * _GRAIN // (weight * self.widest_bytes), _SHORTEST_RUN)
         others = product([loop.extent for loop in outer if loop not in self.nest.ordered])
         is_brief = isinstance(inner.extent, int) and inner.extent < 2 * chunk
