@@ -118,7 +118,8 @@ def test_a_wrong_call_is_named_and_builds_nothing(described, builds, names, chan
 @pytest.mark.parametrize("is_stored", [False, True])
 def test_only_feeds_like_earlier_ones_skip_the_checks(is_stored, monkeypatch, tmp_path):
     model = model_of(
-        "(float[n,3] x, int64[k] at) => (float[k,3] y, float[n,3] z) { y = Gather(x, at) z = Neg(x) }"
+        """(float[n,3] x, int64[k] at) => (float[k,3] y, float[n,3] z)
+        { y = Gather(x, at) z = Neg(x) }"""
     )
     qcompile.compile(model).save(tmp_path / "m.qcm")
     ours, theirs = sessions(model)
