@@ -59,7 +59,7 @@ class Specialising(Models):
     def run_quickly(self, given: Mapping[str, Any]) -> list[Array] | None:
         if self._appending:
             return self._appending.run(given)
-        return self._general and call_again(self._general, given)
+        return call_again(self._general, given) if self._general else None
 
     def run(self, feeds: Feeds) -> list[Array]:
         if not self._has_tried_general:
