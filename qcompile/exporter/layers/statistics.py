@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from qcompile.exporter.layers.precision import widened
 from qcompile.ir import build, ops
+from qcompile.ir.arithmetic import interval
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import product
-from qcompile.ir.types import I64
+from qcompile.ir.types import I32, I64
 
 
 def mean_of(x: Node, axes: Sequence[int]) -> Node:
@@ -21,7 +22,16 @@ def first_position(x: Node, best: Node, positions: Node, axes: Sequence[int]) ->
     found = build.math(
         "or", build.math("eq", widened(x), best), build.math("ne", widened(x), widened(x))
     )
-    return build.reduce("min", build.where(found, positions, build.scalar(2**62, I64)), axes)
+    none = build.scalar(2 ** (8 * positions.dtype.itemsize - 2), positions.dtype)
+    return build.reduce("min", build.where(found, positions, none), axes)
+
+
+def position_along(x: Node, best: Node, axis: int, *, last: bool = False) -> Node:
+    """In 32 bits where they suffice, since a vector holds twice as many."""
+    dtype = I32 if interval(x.shape[axis])[1] <= 2**30 else I64
+    order = build.cast(build.iota(x.shape[axis], axis, x.rank), dtype)
+    found = first_position(x, best, build.math("neg", order) if last else order, [axis])
+    return build.cast(build.math("neg", found) if last else found, I64)
 
 
 def moments(x: Node, axes: Sequence[int], correction: float = 0) -> tuple[Node, Node, Node]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -12,8 +13,11 @@ from qcompile.ir import build, ops
 from qcompile.ir.arithmetic import ceil_divide, maximum
 from qcompile.ir.evaluate import precomputed
 from qcompile.ir.graph import Node
+from qcompile.ir.ops.reduction import identity
 from qcompile.ir.polynomial import Dim
 from qcompile.ir.types import I64
+
+_FEWEST_SHARED = 16  # windows that read each pixel
 
 
 def within(windows: Node) -> range:
@@ -57,30 +61,41 @@ class Windows:
         ]
         return replace(self, kernel=kernel)
 
+    def _along(self, at: int, padded: Node) -> Node:
+        return build.windows(
+            padded, at + 1, self.counts[at], self.kernel[at], self.strides[at], self.dilations[at]
+        )
+
     def _of(self, padded: Node) -> Node:
         for at in reversed(range(len(self.counts))):
-            padded = build.windows(
-                padded,
-                at + 1,
-                self.counts[at],
-                self.kernel[at],
-                self.strides[at],
-                self.dilations[at],
-            )
+            padded = self._along(at, padded)
         return padded
 
-    def for_choosing(self, pixels: Node, loser: float) -> Node:
-        """The windows, with padding that never wins."""
+    def _with_losers(self, at: int, pixels: Node, loser: float, after: Sequence[Dim]) -> Node:
+        """Padding that never wins."""
+        if (widths := (self.before[at], after[at])) == (0, 0):
+            return pixels
         # A dense window that reaches the padding holds the edge too, so repeating that is harmless.
-        is_dense = set(self.dilations) == {1}
-        for axis, widths in enumerate(zip(self.before, self.after(pixels), strict=True), 1):
-            if widths != (0, 0):
-                pixels = (
-                    ops.Pad(axis, *widths, "edge")(pixels)
-                    if is_dense
-                    else build.pad_with(pixels, axis, *widths, build.scalar(loser, pixels.dtype))
-                )
+        if set(self.dilations) == {1}:
+            return ops.Pad(at + 1, *widths, "edge")(pixels)
+        return build.pad_with(pixels, at + 1, *widths, build.scalar(loser, pixels.dtype))
+
+    def for_choosing(self, pixels: Node, loser: float) -> Node:
+        after = self.after(pixels)
+        for at in range(len(self.counts)):
+            pixels = self._with_losers(at, pixels, loser, after)
         return self._of(pixels)
+
+    def largest(self, pixels: Node) -> Node:
+        """Windows that overlap much take one axis at a time, and so share their rows' maxima."""
+        loser, after = identity("max", pixels.dtype), self.after(pixels)
+        if math.prod(self.kernel) < _FEWEST_SHARED * math.prod(self.strides):
+            windows = self.for_choosing(pixels, loser)
+            return build.reduce("max", windows, within(windows))
+        for at in reversed(range(len(self.counts))):
+            windows = self._along(at, self._with_losers(at, pixels, loser, after))
+            pixels = build.reduce("max", windows, [at + 2])
+        return pixels
 
     def for_adding(self, pixels: Node) -> Node:
         inside = self._within(pixels)

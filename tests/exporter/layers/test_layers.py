@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import qcompile
-from tests.support.graphs import codes, dq, matches_eager, q, schedule_of
+from qcompile.ir import ops
+from tests.support.graphs import assert_same, codes, dq, matches_eager, q, schedule_of
 
 FLOAT_LAYERS = [
     "x @ x.mT, x[0] @ x[1, 0, 0], x[0, 0, 0] @ x.mT, x[:1] @ x.mT[:, :1], F.linear(x, "
@@ -82,6 +83,32 @@ def test_max_pooling_runs_on_the_codes():
     )
     other = codes(3, 40, 20, 7)
     assert torch.equal(compiled(other), model(other))
+
+
+@pytest.mark.parametrize("window", [(5, 1, 2), ((9, 4), (2, 1), (4, 1), 2, True)])
+def test_large_windows_are_pooled_one_axis_at_a_time(window):
+    def model(x, real):
+        return q(F.max_pool2d(dq(x), *window)), F.max_pool2d(real, *window, return_indices=True)
+
+    def images(*shape):
+        real = torch.randint(-9, 1, shape).float()
+        real[(real == 0) & (torch.randn(shape) > 0)] = -0.0  # eager keeps the first zero's sign
+        real[0, 0, 3, 4] = torch.nan
+        return codes(*shape), real
+
+    shapes = [{2: Dim.AUTO, 3: Dim.AUTO}] * 2
+    compiled = matches_eager(model, *images(2, 9, 20, 13), dynamic_shapes=shapes)
+    steps = (x.op for x in compiled.source.captured.graph.nodes if isinstance(x.op, ops.Reduce))
+    assert [len(x.axes) for x in steps if x.function == "max"] == [1] * 4
+    other = images(2, 9, 17, 30)
+    assert_same(compiled(*other), model(*other))
+
+
+def test_the_position_of_a_maximum_is_found_in_32_bits():
+    x = torch.randint(-3, 4, (7, 100)).float()
+    x[2, 50] = x[2, 70] = torch.nan
+    graph = matches_eager(lambda x: (x.argmax(1), x.min(0)), x).source.captured.graph
+    assert {x.dtype.name for x in graph.nodes if isinstance(x.op, ops.Reduce)} == {"float32", "int32"}
 
 
 def test_a_negative_scale_turns_the_order_round():

@@ -63,8 +63,7 @@ def _windows(
     return Windows(image.size, size, strides, dilations, per_axis(padding, image.spatial, 0))
 
 
-def _largest(call: Call, image: _Image, windows: Node, positions: Node) -> Any:
-    best = build.reduce("max", windows, within(windows))
+def _largest(call: Call, image: _Image, best: Node, windows: Node, positions: Node) -> Any:
     if not isinstance(call.result, list | tuple):
         return image.restored(best)
     # Eager takes the first of equal numbers, but the last NaN.
@@ -96,7 +95,8 @@ def max_pool(
     image = _Image(call, x)
     windows = _windows(image, kernel, stride, padding, dilation)
     values = windows.for_choosing(image.pixels, identity("max", image.pixels.dtype))
-    return _largest(call, image, values, windows.for_choosing(_positions(image), 2**62))
+    positions = windows.for_choosing(_positions(image), 2**62)
+    return _largest(call, image, windows.largest(image.pixels), values, positions)
 
 
 @translates(
@@ -168,7 +168,7 @@ def adaptive_max_pool(call: Call, x: Node, size: Any) -> list[Node]:
     windows, positions = (
         _adaptive_windows(each, image.size)[0] for each in (image.pixels, _positions(image))
     )
-    return _largest(call, image, windows, positions)
+    return _largest(call, image, build.reduce("max", windows, within(windows)), windows, positions)
 
 
 def _has_symbolic_step(call: Call) -> bool:

@@ -13,11 +13,11 @@ from qcompile.exporter.fx.tensors import dtype_of
 from qcompile.exporter.layers.precision import operand_as, widened
 from qcompile.exporter.layers.products import matmul_of
 from qcompile.exporter.layers.statistics import (
-    first_position,
     inverse_root,
     log_softmax_of,
     mean_of,
     moments,
+    position_along,
     product_of,
 )
 from qcompile.ir import build, ops
@@ -84,7 +84,7 @@ def argmax(call: Call, x: Node, dim: int | None = None, *_: Any) -> Any:
     x = build.flatten(x) if dim is None or not x.rank else x
     axis = axis_of(dim or 0, x.rank)
     best = extreme(call, "max" if "max" in call.name else "min", x, [axis])
-    position = first_position(x, best, build.iota(x.shape[axis], axis, x.rank), [axis])
+    position = position_along(x, best, axis)
     return results(call, position) if "arg" in call.name else results(call, best, position)
 
 

@@ -56,7 +56,7 @@ def max_pool(
     image = as_image(widened(x))
     windows, _ = _windows(call, image, geometry, ceil_mode)
     values = windows.for_choosing(image, identity("max", image.dtype))
-    best = build.reduce("max", values, within(values))
+    best = windows.largest(image)
     places = windows.for_choosing(as_image(build.reshape(build.iota(x.type.size), x.shape)), 2**62)
     found = first_position(values, best, places, within(values))
     if storage_order:

@@ -13,7 +13,7 @@ from qcompile.exporter.sizes import static
 from qcompile.ir import build, ops
 from qcompile.ir.graph import Node
 from qcompile.ir.polynomial import product
-from qcompile.ir.types import I64, is_float, is_integer
+from qcompile.ir.types import is_float, is_integer
 
 _MOST_SPELLED_FACTORS = 32
 
@@ -84,9 +84,7 @@ def position_of_extreme(
     axis = axis_of(axis, x.rank)
     call.sizes.require(x.shape[axis] - 1, f"{x.shape[axis]} >= 1")
     best = build.reduce("max" if call.name == "ArgMax" else "min", widened(x), [axis])
-    direction = build.scalar(-1 if select_last_index else 1, I64)
-    order = build.math("mul", build.iota(x.shape[axis], axis, x.rank), direction)
-    found = build.math("mul", statistics.first_position(x, best, order, [axis]), direction)
+    found = statistics.position_along(x, best, axis, last=bool(select_last_index))
     return without(found, [axis], keepdims)
 
 
@@ -97,7 +95,7 @@ def mark_greatest(call: Call, x: Node, *, axis: int | None = None) -> Node:
         rows, along = flatten(call, x, axis=1 if axis is None else axis), 1
     places = build.iota(rows.shape[along], along, rows.rank)
     best = build.reduce("max", widened(rows), [along])
-    is_first = build.math("eq", places, statistics.first_position(rows, best, places, [along]))
+    is_first = build.math("eq", places, statistics.position_along(rows, best, along))
     return build.reshape(build.cast(is_first, x.dtype), x.shape)
 
 
