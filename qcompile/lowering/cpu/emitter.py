@@ -9,11 +9,12 @@ from functools import partial, reduce
 
 import numpy as np
 
+from qcompile.ir import ops
 from qcompile.ir.arithmetic import Loop, ceil_divide, floor_divide, maximum, minimum
 from qcompile.ir.graph import Node
 from qcompile.ir.ops.reduction import identity
 from qcompile.ir.polynomial import Dim, product
-from qcompile.ir.types import I32, I64, is_float
+from qcompile.ir.types import I32, I64, TensorType, is_float
 from qcompile.lowering.codegen import functions
 from qcompile.lowering.codegen.channel_lines import AlongLines, along, line_in
 from qcompile.lowering.codegen.emitter import Emitter, is_vectorizable
@@ -32,7 +33,7 @@ from qcompile.runtime import frame
 # The same on every target and for symbolic sizes, so that a float sum always has one order.
 REDUCTION_LANES = 32
 _CHAINS = 4  # registers that hide the latency of a maximum
-_UNROLLED_STEPS = 25
+UNROLLED_STEPS = 25
 _MOST_STACK_BYTES = 4096
 
 
@@ -61,6 +62,14 @@ class CpuFunction(KernelFunction):
         )
         offset, self._scratch_bytes = self._scratch_bytes, aligned(self._scratch_bytes + size)
         return self.code.memory_at(first + self._thread * stride + offset)
+
+    def scratch_tensor(self, tensor: TensorType) -> Node:
+        """The same, for scalars to load from."""
+        assert isinstance(tensor.nbytes, int)
+        node = ops.Input(-1, tensor)()
+        with self.code.writing_to(self.code.top):
+            self._memories[node] = self.scratch(tensor.nbytes)
+        return node
 
     @contextmanager
     def piece_by_piece(self) -> Iterator[None]:
@@ -194,7 +203,7 @@ class CpuEmitter(Emitter):
 
         def one_by_one() -> None:
             whole = product([each.extent for each in loops])
-            is_unrolled = isinstance(whole, int) and whole <= _UNROLLED_STEPS
+            is_unrolled = isinstance(whole, int) and whole <= UNROLLED_STEPS
             inner = product(list(steps[1:]))
             for at in range(count) if is_unrolled and isinstance(count, int) else [None]:
                 with (
@@ -207,9 +216,7 @@ class CpuEmitter(Emitter):
         if len(steps) > 1 or not in_lanes:
             one_by_one()
         elif (
-            isinstance(count, int)
-            and count <= _UNROLLED_STEPS
-            and isinstance(reduction.body, Apply)
+            isinstance(count, int) and count <= UNROLLED_STEPS and isinstance(reduction.body, Apply)
         ):
             self._short_row(reduction, result, count)
         elif isinstance(count, int):

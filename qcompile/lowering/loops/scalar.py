@@ -181,12 +181,26 @@ class Rewrite(Substitution):
         super().__init__(values, facts)
         self._scalars: dict[str, Scalar] = {}
 
+    def _may_change(self, scalar: Scalar) -> bool:
+        return bool(self.facts) or not self._replaced.isdisjoint(scalar.symbols)
+
     def scalar(self, scalar: Scalar) -> Scalar:
-        if not self.facts and self._replaced.isdisjoint(scalar.symbols):
+        if not self._may_change(scalar):
             return scalar
         if scalar.key not in self._scalars:
             self._scalars[scalar.key] = scalar.rebuilt(self)
         return self._scalars[scalar.key]
+
+
+class Replacing(Rewrite):
+    """Puts other scalars in the places of those with these keys."""
+
+    def __init__(self, scalars: Mapping[str, Scalar]) -> None:
+        super().__init__({})
+        self._scalars.update(scalars)
+
+    def _may_change(self, scalar: Scalar) -> bool:
+        return True
 
 
 def walk(*roots: Scalar | Dim) -> Iterator[Scalar | Atom]:

@@ -9,7 +9,15 @@ from torch.export import Dim
 
 import qcompile
 from tests.lowering.cpu.machine_code import assembly
-from tests.support.graphs import assert_same, codes, dq, matches_eager, q, schedule_of
+from tests.support.graphs import (
+    assert_same,
+    codes,
+    dq,
+    matches_eager,
+    q,
+    schedule_of,
+    whole_numbers,
+)
 
 SIZES = [1, 7, 8, 15, 16, 17, 31, 32, 33, 63, 64, 65, 130]
 
@@ -160,3 +168,40 @@ def test_a_short_row_has_the_same_bits_in_vectors_as_one_by_one(length):
 def test_a_short_softmax_takes_its_powers_in_vectors():
     code = assembly(lambda x: x.softmax(-1), (torch.randn(40, 16),))
     assert re.search(r"vfmadd\d+ps", code) and not re.search(r"vfmadd\d+ss", code)
+
+
+@pytest.mark.parametrize("shape", [(3, 32), (2, 5, 49), (70, 1000), (2, 4099)])
+def test_a_softmax_keeps_its_powers_and_has_the_bits_of_one_that_computes_them_twice(shape):
+    def model(x):
+        return x.softmax(-1), q((x * 2).softmax(-1), 1 / 255, 0)
+
+    x = torch.randn(shape) * 9
+    x[0, ..., :3], x[1, ..., -1] = -torch.inf, torch.nan
+    fixed, varying = (
+        qcompile.compile(model, (x,), dynamic_shapes=s) for s in (None, [{x.ndim - 1: Dim.AUTO}])
+    )
+    assert schedule_of(fixed).count("terms kept") == 2
+    assert "terms kept" not in schedule_of(varying)
+    torch.testing.assert_close(fixed(x)[0], model(x)[0], equal_nan=True)
+    assert_same(fixed(x), varying(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
+@pytest.mark.parametrize(("rows", "columns"), [(1024, 70), (1024, 1024), (1019, 45)])
+def test_crowded_rows_get_whole_lines_at_once(rows, columns, dtype):
+    compiled = matches_eager(
+        lambda x: F.pad(x.T, (0, 1024 - rows)).contiguous(), codes(rows, columns).to(dtype)
+    )
+    assert "16 in a row" in schedule_of(compiled)
+
+
+def test_sums_of_columns_take_several_vectors_at_once():
+    def model(x):
+        return x.sum(0)
+
+    example = whole_numbers(300, 96)
+    loads = re.findall(r"vaddps\s+(\d*)\(.*%ymm", assembly(model, (example,)))
+    assert {"32", "64", "96"} <= set(loads)
+    compiled = qcompile.compile(model, (example,), dynamic_shapes=[{1: Dim.AUTO}])
+    for x in (whole_numbers(300, columns) for columns in SIZES):
+        assert torch.equal(compiled(x), model(x))

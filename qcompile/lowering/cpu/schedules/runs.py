@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 from qcompile.ir.arithmetic import Loop, minimum
@@ -12,11 +13,11 @@ from qcompile.lowering.codegen.emitter import VECTOR_STRIDES, is_vectorizable
 from qcompile.lowering.codegen.iteration import in_vectors
 from qcompile.lowering.codegen.values import Index, shuffle
 from qcompile.lowering.cpu.emitter import REDUCTION_LANES
+from qcompile.lowering.cpu.schedules.kept_rows import repeated_terms, with_row_kept
 from qcompile.lowering.cpu.schedules.writer import (
     CpuNestWriter,
     reduces,
     reduction_steps,
-    shortest_run,
 )
 from qcompile.lowering.loops.nests import is_short, stride
 from qcompile.lowering.loops.scalar import Load, Reduction, Rewrite, Scalar, walk
@@ -64,25 +65,32 @@ def vector_runs(writer: CpuNestWriter) -> str | None:
         return None
     if is_short(inner) and _reduces_in_lanes(writer.nest.value, inner):
         return None
+    repeated = repeated_terms(writer.nest.value, inner)
+    with (
+        writer.runs(outer, inner, reduction_steps(writer.nest.value, inner)) as (start, count),
+        with_row_kept(writer, repeated) if repeated else nullcontext(writer) as own,
+    ):
+        by_vectors = partial(_by_vectors, own, start, count)
+        if _is_long_copy(writer, inner):
+            _copy_block(writer, inner, start, count, by_vectors)
+            return f"vector runs of {inner.extent}, or block copies"
+        by_vectors()
+    return f"vector runs of {inner.extent}" + ", with their terms kept" * bool(repeated)
+
+
+def _by_vectors(writer: CpuNestWriter, start: Index, count: Index) -> None:
+    emitter, (*outer, inner) = writer.emitter, writer.nest.loops
     ahead = _rows_ahead(writer, outer[-1], inner) if outer else []
 
     def copy(lanes: int) -> None:
         for load, offset in ahead:
-            writer.emitter.function.memory(load.buffer).prefetch(
+            emitter.function.memory(load.buffer).prefetch(
                 writer.index(offset * load.dtype.itemsize)
             )
         writer.copy(lanes)
 
-    with writer.runs(outer, inner, reduction_steps(writer.nest.value, inner)) as (start, count):
-        unroll, least = writer.unrolled(2, inner), shortest_run(inner)
-        by_vectors = partial(
-            in_vectors, writer.emitter, inner, start, count, writer.lanes, copy, unroll, least
-        )
-        if not _is_long_copy(writer, inner):
-            by_vectors()
-            return f"vector runs of {inner.extent}"
-        _copy_block(writer, inner, start, count, by_vectors)
-    return f"vector runs of {inner.extent}, or block copies"
+    unroll, least = writer.unrolled(2, inner), writer.shortest_run(inner)
+    in_vectors(emitter, inner, start, count, writer.lanes, copy, unroll, least)
 
 
 def _is_long_copy(writer: CpuNestWriter, inner: Loop) -> bool:

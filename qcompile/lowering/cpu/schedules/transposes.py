@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from qcompile.ir.arithmetic import Loop, ceil_divide
+from qcompile.ir.arithmetic import Loop, ceil_divide, minimum
 from qcompile.ir.polynomial import Dim, coefficient, symbols_of
 from qcompile.lowering.codegen.emitter import is_vectorizable
 from qcompile.lowering.codegen.iteration import serially
@@ -17,7 +17,7 @@ from qcompile.lowering.loops.scalar import Load, walk
 _LANE_BYTES = 16
 _MOST_STAGED_COLUMNS = 4096
 # Rows this far apart share so few sets of the first-level cache that more of them evict each other.
-_CROWDED_PITCH, _MOST_CROWDED_ROWS = 1024, 32
+_CROWDED_PITCH, _MOST_CROWDED_ROWS, _CROWDED_TILES = 1024, 32, 16
 
 
 def transposed(vectors: list[Value]) -> list[Value]:
@@ -40,12 +40,16 @@ def transposed(vectors: list[Value]) -> list[Value]:
     return vectors
 
 
+def _is_crowded(writer: CpuNestWriter, place: Dim, rows: Loop) -> bool:
+    step, size = stride(place, rows), writer.result.dtype.itemsize
+    return isinstance(step, int) and step != 0 and step * size % _CROWDED_PITCH == 0
+
+
 def _tile_shape(writer: CpuNestWriter, rows: Loop) -> tuple[int, int]:
     size = writer.result.dtype.itemsize
     side, wide = _LANE_BYTES // size, writer.emitter.function.intrinsics.vector_bytes // size
     loads = [x for x in walk(writer.nest.value) if isinstance(x, Load)]
-    steps = [stride(x, rows) for x in (writer.nest.target, *(load.offset for load in loads))]
-    if any(isinstance(step, int) and step and step * size % _CROWDED_PITCH == 0 for step in steps):
+    if any(_is_crowded(writer, x, rows) for x in (writer.nest.target, *(x.offset for x in loads))):
         wide = min(wide, _MOST_CROWDED_ROWS)
     return wide if not isinstance(rows.extent, int) or rows.extent >= wide else side, side
 
@@ -107,31 +111,28 @@ def transpose(writer: CpuNestWriter) -> str | None:
     if _never_fits(margins):
         return None
 
+    # The shorter way goes inside, so that its cache lines are finished before they are evicted.
+    is_wide = isinstance(rows.extent, int) and (
+        not isinstance(inner.extent, int) or inner.extent >= rows.extent
+    )
+    # Crowded rows leave the cache at once, so each gets several whole lines before the next.
+    is_crowded = rows.extent != lanes and _is_crowded(writer, writer.nest.target, rows)
+    run = _CROWDED_TILES if is_wide and is_crowded else 1
+
     def tiles() -> None:
-        down, across = (
-            writer.new_loop(ceil_divide(rows.extent, lanes)),
-            writer.new_loop(ceil_divide(inner.extent, side)),
+        emitter, count = writer.emitter, ceil_divide(inner.extent, side)
+        down, across = map(
+            writer.new_loop, (ceil_divide(rows.extent, lanes), ceil_divide(count, run))
         )
-        # The shorter way goes inside, so that its cache lines are finished before they are evicted.
-        is_wide = isinstance(rows.extent, int) and (
-            not isinstance(inner.extent, int) or inner.extent > rows.extent
-        )
-        with writer.over(
-            [
-                *(x for x in outer if x is not rows),
-                *([across, down] if is_wide else [down, across]),
-            ],
-            lanes * side,
-        ):
-            _write_tile(
-                writer,
-                rows,
-                writer.block_start(down, lanes, rows),
-                writer.block_start(across, side, inner),
-            )
+        order = [across, down] if is_wide else [down, across]
+        with writer.over([*(x for x in outer if x is not rows), *order], lanes * side * run):
+            row, first = writer.block_start(down, lanes, rows), across.value * run
+            steps = emitter.index(minimum(count - first, run)) if run > 1 else 1
+            with emitter.code.loop(steps, writer.index(first * side), side) as column:
+                _write_tile(writer, rows, row, column.at_most(emitter.index(inner.extent - side)))
 
     writer.where_it_fits(margins, tiles, lambda: elements(writer))
-    return f"transpose {lanes} x {side} tiles"
+    return f"transpose {lanes} x {side} tiles" + f", {run} in a row" * (run > 1)
 
 
 def gather_columns(writer: CpuNestWriter) -> str | None:

@@ -15,8 +15,9 @@ from qcompile.lowering.codegen.emitter import natural_lanes
 from qcompile.lowering.codegen.iteration import serially
 from qcompile.lowering.codegen.nest_writer import NestWriter
 from qcompile.lowering.codegen.values import Index, Value
-from qcompile.lowering.cpu.emitter import CpuEmitter
+from qcompile.lowering.cpu.emitter import UNROLLED_STEPS, CpuEmitter
 from qcompile.lowering.cpu.pieces import FORMULA_COST
+from qcompile.lowering.loops.nests import SHORT_LOOP
 from qcompile.lowering.loops.scalar import (
     Apply,
     Branch,
@@ -33,7 +34,7 @@ from qcompile.lowering.loops.scalar import (
 _GRAIN = 4096
 _TYPICAL_SEGMENT = 16
 _MOST_UNROLLED_OPS = 8
-_SHORTEST_RUN = 64
+_SHORTEST_RUN = 32
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,10 @@ class CpuNestWriter(NestWriter):
         width = self.emitter.function.intrinsics.vector_bytes
         if any(isinstance(item, Segment) for item in walk(self.nest.value)):
             return 2 * width  # eight registers of sums for each pass over the indices
-        # Two registers hide a long formula's latency.
-        fewest = 2 * width // F32.itemsize if self.formulas else 1
-        return max(natural_lanes(self.nest.value, width), fewest)
+        # Several registers hide the latency of a long formula, or of each step of a reduction.
+        steps = max((reduction_steps(self.nest.value, x) for x in self.nest.loops[-1:]), default=1)
+        registers = 4 if steps > UNROLLED_STEPS else 2 if steps > SHORT_LOOP or self.formulas else 0
+        return max(natural_lanes(self.nest.value, width), registers * width // F32.itemsize)
 
     @property
     def formulas(self) -> int:
@@ -108,7 +110,7 @@ class CpuNestWriter(NestWriter):
         it.
         """
         weight += self.formulas * FORMULA_COST // self.widest_bytes
-        chunk = max(4 * _GRAIN // (weight * self.widest_bytes), _SHORTEST_RUN)
+        chunk = max(4 * _GRAIN // (weight * self.widest_bytes), self._shortest_chunk)
         others = product([loop.extent for loop in outer if loop not in self.nest.ordered])
         is_brief = isinstance(inner.extent, int) and inner.extent < 2 * chunk
         if (
@@ -127,6 +129,14 @@ class CpuNestWriter(NestWriter):
             start = self.index(chunks.value * chunk)
             rest = self.emitter.index(inner.extent) - start
             yield start, (rest < 2 * chunk).select(rest, chunk)
+
+    @property
+    def _shortest_chunk(self) -> int:
+        return max(self.lanes, _SHORTEST_RUN)
+
+    def shortest_run(self, inner: Loop) -> int:
+        """Of those that `runs` gives, as a nest is written only where it is not empty."""
+        return min(math.gcd(*terms_of(inner.extent).values()), self._shortest_chunk)
 
     def indexed_loads(self) -> list[tuple[Load, Fetched]]:
         """The loads through exactly one index tensor, unless a branch may guard them."""
@@ -148,11 +158,6 @@ def reduces(value: Scalar, loop: Loop) -> bool:
 def reduces_rows(value: Scalar, loop: Loop) -> bool:
     """Whether all steps of the loop share a reduction, which each part of it would repeat."""
     return any(isinstance(x, Reduction) and loop not in x.symbols for x in walk(value))
-
-
-def shortest_run(inner: Loop) -> int:
-    """Of those that `runs` gives, as a nest is written only where it is not empty."""
-    return min(math.gcd(*terms_of(inner.extent).values()), _SHORTEST_RUN)
 
 
 def reduction_steps(value: Scalar, loop: Loop) -> int:
