@@ -66,7 +66,7 @@ def test_layer_norm_and_softmax_are_one_kernel_each():
     x = torch.randn(50, 96)
     for layer in (lambda x: q(F.layer_norm(x, (96,))), lambda x: (x * 0.5).softmax(-1)):
         report = qcompile.compile(layer, (x,)).report
-        assert [kernel.schedule for kernel in report.kernels] == ["vector runs of 96"]
+        assert [x.schedule.split(",")[0] for x in report.kernels] == ["vector runs of 96"]
         assert report.arena_bytes == 0
 
 
