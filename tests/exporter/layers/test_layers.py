@@ -108,7 +108,10 @@ def test_the_position_of_a_maximum_is_found_in_32_bits():
     x = torch.randint(-3, 4, (7, 100)).float()
     x[2, 50] = x[2, 70] = torch.nan
     graph = matches_eager(lambda x: (x.argmax(1), x.min(0)), x).source.captured.graph
-    assert {x.dtype.name for x in graph.nodes if isinstance(x.op, ops.Reduce)} == {"float32", "int32"}
+    assert {x.dtype.name for x in graph.nodes if isinstance(x.op, ops.Reduce)} == {
+        "float32",
+        "int32",
+    }
 
 
 def test_a_negative_scale_turns_the_order_round():

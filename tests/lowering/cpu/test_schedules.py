@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import qcompile
+from qcompile.lowering.cpu.schedules import runs
 from tests.lowering.cpu.machine_code import assembly
 from tests.support.graphs import (
     assert_same,
@@ -170,20 +171,28 @@ def test_a_short_softmax_takes_its_powers_in_vectors():
     assert re.search(r"vfmadd\d+ps", code) and not re.search(r"vfmadd\d+ss", code)
 
 
-@pytest.mark.parametrize("shape", [(3, 32), (2, 5, 49), (70, 1000), (2, 4099)])
-def test_a_softmax_keeps_its_powers_and_has_the_bits_of_one_that_computes_them_twice(shape):
+@pytest.mark.parametrize("length", [9, 49, 4099, Dim.AUTO])
+def test_a_softmax_keeps_its_powers_and_has_the_bits_of_one_that_computes_them_twice(
+    length, monkeypatch
+):
     def model(x):
         return x.softmax(-1), q((x * 2).softmax(-1), 1 / 255, 0)
 
-    x = torch.randn(shape) * 9
-    x[0, ..., :3], x[1, ..., -1] = -torch.inf, torch.nan
-    fixed, varying = (
-        qcompile.compile(model, (x,), dynamic_shapes=s) for s in (None, [{x.ndim - 1: Dim.AUTO}])
-    )
-    assert schedule_of(fixed).count("terms kept") == 2
-    assert "terms kept" not in schedule_of(varying)
-    torch.testing.assert_close(fixed(x)[0], model(x)[0], equal_nan=True)
-    assert_same(fixed(x), varying(x))
+    def scores(length):
+        x = torch.randn(3, 5, length) * 9
+        x[0, :, 1:3], x[1, 0, -1] = -torch.inf, torch.nan
+        return x
+
+    is_symbolic = length is Dim.AUTO
+    examples = [*map(scores, [40, *SIZES, 8192, 8193] if is_symbolic else [length])]
+    shapes = [{2: length}] if is_symbolic else None
+    once = qcompile.compile(model, examples[:1], dynamic_shapes=shapes)
+    monkeypatch.setattr(runs, "repeated_terms", lambda *_: None)
+    twice = qcompile.compile(model, examples[:1], dynamic_shapes=shapes)
+    assert [schedule_of(x).count("terms kept") for x in (once, twice)] == [2, 0]
+    for x in examples:
+        torch.testing.assert_close(once(x)[0], model(x)[0], equal_nan=True)
+        assert_same(once(x), twice(x))
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
@@ -193,6 +202,16 @@ def test_crowded_rows_get_whole_lines_at_once(rows, columns, dtype):
         lambda x: F.pad(x.T, (0, 1024 - rows)).contiguous(), codes(rows, columns).to(dtype)
     )
     assert "16 in a row" in schedule_of(compiled)
+
+
+def test_rows_of_a_symbolic_length_may_be_crowded_or_not():
+    def model(x):
+        return x.T.contiguous()
+
+    compiled = matches_eager(model, torch.randn(50, 21), dynamic_shapes=[{0: Dim.AUTO}])
+    assert "16 in a row" in schedule_of(compiled)
+    for x in (torch.randn(rows, 21) for rows in (0, 3, 255, 256, 257, 4096)):
+        assert torch.equal(compiled(x), model(x))
 
 
 def test_sums_of_columns_take_several_vectors_at_once():

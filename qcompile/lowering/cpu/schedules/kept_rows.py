@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 
-from qcompile.ir.arithmetic import Loop
+from qcompile.ir.arithmetic import Loop, interval
 from qcompile.ir.types import TensorType
 from qcompile.lowering.codegen.iteration import in_vectors
-from qcompile.lowering.cpu.emitter import REDUCTION_LANES
 from qcompile.lowering.cpu.schedules.writer import CpuNestWriter
 from qcompile.lowering.loops.scalar import (
     Load,
@@ -21,12 +19,13 @@ from qcompile.lowering.loops.scalar import (
     walk,
 )
 
-_LONGEST_ROW = 1 << 16  # every thread gets room for one
+# Every thread gets room for a row. A longer one computes its terms twice.
+_LONGEST_ROW, _LONGEST_SYMBOLIC_ROW = 1 << 16, 1 << 13
 
 
 def repeated_terms(value: Scalar, inner: Loop) -> Reduction | None:
     """A reduction of the row, whose costly terms the innermost loop would compute again."""
-    if not isinstance(inner.extent, int) or not REDUCTION_LANES <= inner.extent <= _LONGEST_ROW:
+    if interval(inner.extent)[0] > _LONGEST_ROW:
         return None
     keys = {x.key for x in walk(value)}
     of_rows = (x for x in walk(value) if isinstance(x, Reduction) and inner not in x.symbols)
@@ -41,19 +40,24 @@ def _term(reduction: Reduction, inner: Loop) -> Scalar:
     return Rewrite({reduction.loops[0]: inner.value}).scalar(reduction.body)
 
 
-@contextmanager
-def with_row_kept(writer: CpuNestWriter, reduction: Reduction) -> Iterator[CpuNestWriter]:
-    """Writes the terms to scratch memory, and gives a writer that reads them from there."""
+def with_row_kept(
+    writer: CpuNestWriter, reduction: Reduction, write: Callable[[CpuNestWriter], None]
+) -> None:
+    """Puts the terms in scratch memory, and gives `write` a nest that reads them from there."""
     emitter, inner = writer.emitter, writer.nest.loops[-1]
     term = _term(reduction, inner)
-    row = emitter.function.scratch_tensor(TensorType(term.dtype, (inner.extent,)))
+    room = inner.extent if isinstance(inner.extent, int) else _LONGEST_SYMBOLIC_ROW
+    row = emitter.function.scratch_tensor(TensorType(term.dtype, (room,)))
+    places = {term: inner, reduction.body: reduction.loops[0]}
+    loads = Replacing({x.key: Load(row, "kept", loop.value) for x, loop in places.items()})
 
     def keep(lanes: int) -> None:
         place = writer.index(inner.value * term.dtype.itemsize)
         emitter.function.memory(row).store(place, emitter.value(term).spread(lanes))
 
-    in_vectors(emitter, inner, 0, emitter.index(inner.extent), writer.lanes, keep)
-    places = {term: inner, reduction.body: reduction.loops[0]}
-    loads = Replacing({x.key: Load(row, "kept", loop.value) for x, loop in places.items()})
-    with emitter.guarded():  # the loads no longer say which row they belong to
-        yield replace(writer, nest=replace(writer.nest, value=loads.scalar(writer.nest.value)))
+    def once() -> None:
+        in_vectors(emitter, inner, 0, emitter.index(inner.extent), writer.lanes, keep)
+        with emitter.guarded():  # the loads do not say which row they belong to
+            write(replace(writer, nest=replace(writer.nest, value=loads.scalar(writer.nest.value))))
+
+    writer.where_it_fits([room - inner.extent], once, lambda: write(writer))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 
 from qcompile.ir.arithmetic import Loop, minimum
@@ -65,17 +64,16 @@ def vector_runs(writer: CpuNestWriter) -> str | None:
         return None
     if is_short(inner) and _reduces_in_lanes(writer.nest.value, inner):
         return None
-    repeated = repeated_terms(writer.nest.value, inner)
-    with (
-        writer.runs(outer, inner, reduction_steps(writer.nest.value, inner)) as (start, count),
-        with_row_kept(writer, repeated) if repeated else nullcontext(writer) as own,
-    ):
-        by_vectors = partial(_by_vectors, own, start, count)
+    with writer.runs(outer, inner, reduction_steps(writer.nest.value, inner)) as (start, count):
+        by_vectors = partial(_by_vectors, start=start, count=count)
         if _is_long_copy(writer, inner):
-            _copy_block(writer, inner, start, count, by_vectors)
+            _copy_block(writer, inner, start, count, partial(by_vectors, writer))
             return f"vector runs of {inner.extent}, or block copies"
-        by_vectors()
-    return f"vector runs of {inner.extent}" + ", with their terms kept" * bool(repeated)
+        if repeated := repeated_terms(writer.nest.value, inner):
+            with_row_kept(writer, repeated, by_vectors)
+            return f"vector runs of {inner.extent}, with their terms kept"
+        by_vectors(writer)
+    return f"vector runs of {inner.extent}"
 
 
 def _by_vectors(writer: CpuNestWriter, start: Index, count: Index) -> None:

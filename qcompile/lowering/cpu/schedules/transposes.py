@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from qcompile.ir.arithmetic import Loop, ceil_divide, minimum
+from qcompile.ir.arithmetic import Loop, ceil_divide, choose, minimum, remainder
 from qcompile.ir.polynomial import Dim, coefficient, symbols_of
 from qcompile.lowering.codegen.emitter import is_vectorizable
 from qcompile.lowering.codegen.iteration import serially
@@ -40,18 +40,20 @@ def transposed(vectors: list[Value]) -> list[Value]:
     return vectors
 
 
-def _is_crowded(writer: CpuNestWriter, place: Dim, rows: Loop) -> bool:
-    step, size = stride(place, rows), writer.result.dtype.itemsize
-    return isinstance(step, int) and step != 0 and step * size % _CROWDED_PITCH == 0
-
-
 def _tile_shape(writer: CpuNestWriter, rows: Loop) -> tuple[int, int]:
     size = writer.result.dtype.itemsize
     side, wide = _LANE_BYTES // size, writer.emitter.function.intrinsics.vector_bytes // size
     loads = [x for x in walk(writer.nest.value) if isinstance(x, Load)]
-    if any(_is_crowded(writer, x, rows) for x in (writer.nest.target, *(x.offset for x in loads))):
+    steps = [stride(x, rows) for x in (writer.nest.target, *(load.offset for load in loads))]
+    if any(isinstance(step, int) and step and step * size % _CROWDED_PITCH == 0 for step in steps):
         wide = min(wide, _MOST_CROWDED_ROWS)
     return wide if not isinstance(rows.extent, int) or rows.extent >= wide else side, side
+
+
+def _tiles_in_a_row(writer: CpuNestWriter, rows: Loop) -> Dim:
+    """Crowded rows leave the cache at once, so each gets several whole lines before the next."""
+    pitch = (stride(writer.nest.target, rows) or 1) * writer.result.dtype.itemsize
+    return choose(-remainder(pitch, _CROWDED_PITCH), _CROWDED_TILES, 1)
 
 
 def _never_fits(margins: list[Dim]) -> bool:
@@ -115,9 +117,7 @@ def transpose(writer: CpuNestWriter) -> str | None:
     is_wide = isinstance(rows.extent, int) and (
         not isinstance(inner.extent, int) or inner.extent >= rows.extent
     )
-    # Crowded rows leave the cache at once, so each gets several whole lines before the next.
-    is_crowded = rows.extent != lanes and _is_crowded(writer, writer.nest.target, rows)
-    run = _CROWDED_TILES if is_wide and is_crowded else 1
+    run = _tiles_in_a_row(writer, rows) if is_wide and rows.extent != lanes else 1
 
     def tiles() -> None:
         emitter, count = writer.emitter, ceil_divide(inner.extent, side)
@@ -127,12 +127,12 @@ def transpose(writer: CpuNestWriter) -> str | None:
         order = [across, down] if is_wide else [down, across]
         with writer.over([*(x for x in outer if x is not rows), *order], lanes * side * run):
             row, first = writer.block_start(down, lanes, rows), across.value * run
-            steps = emitter.index(minimum(count - first, run)) if run > 1 else 1
+            steps = emitter.index(minimum(count - first, run)) if run != 1 else 1
             with emitter.code.loop(steps, writer.index(first * side), side) as column:
                 _write_tile(writer, rows, row, column.at_most(emitter.index(inner.extent - side)))
 
     writer.where_it_fits(margins, tiles, lambda: elements(writer))
-    return f"transpose {lanes} x {side} tiles" + f", {run} in a row" * (run > 1)
+    return f"transpose {lanes} x {side} tiles" + f", up to {_CROWDED_TILES} in a row" * (run != 1)
 
 
 def gather_columns(writer: CpuNestWriter) -> str | None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 
 from qcompile.ir.arithmetic import Loop, floor_divide, is_nonnegative, maximum
 from qcompile.ir.polynomial import Dim, Substitution, atoms_of, product, terms_of
@@ -79,11 +79,12 @@ class CpuNestWriter(NestWriter):
             fast()
             return
 
-        def guarded() -> None:
+        def guarded(write: Callable[[], object]) -> None:
             with self.emitter.guarded():
-                fast()
+                write()
 
-        self.emitter.code.either(reduce(Value.__and__, tests), guarded, plain)
+        sides = (partial(guarded, x) for x in (fast, plain))
+        self.emitter.code.either(reduce(Value.__and__, tests), *sides)
 
     def block_start(self, blocks: Loop, size: int, loop: Loop) -> Value:
         """The last block overlaps the one before it, so every block is whole."""
