@@ -66,6 +66,8 @@ def _widened_step(sums: Value, data: Value, weights: Value) -> Value:
 
 
 class _Loop(TileLoop):
+    busy_sums = 1  # tiny sums are judged by the tile, so a wider one would change their bits
+
     def accumulate(self, tile: Tile, starts: Sequence[Value], block: Block, panel: Value) -> None:
         """A tile whose sums are all tiny is done again in float32, which has subnormal numbers."""
         super().accumulate(tile, starts, block, panel)
