@@ -88,7 +88,7 @@ def test_single_elements_are_rescaled_in_vectors(width):
     assert "joined into vectors, fixed-point rescale" in schedule_of(compiled)
 
 
-@pytest.mark.parametrize(("width", "rows"), [(1000, 64), (1024, 32)])
+@pytest.mark.parametrize(("width", "rows"), [(1000, 64), (1024, 32), (2048, 16), (4096, 16)])
 def test_rows_that_share_cache_sets_are_turned_in_narrower_bands(width, rows):
     def model(x, i):
         return q(dq(x)[:, i])
@@ -202,6 +202,17 @@ def test_crowded_rows_get_whole_lines_at_once(rows, columns, dtype):
         lambda x: F.pad(x.T, (0, 1024 - rows)).contiguous(), codes(rows, columns).to(dtype)
     )
     assert "16 in a row" in schedule_of(compiled)
+
+
+@pytest.mark.parametrize(("rows", "height"), [(512, 16), (1024, 8), (3072, 8), (1000, 16)])
+def test_a_tile_writes_no_more_rows_than_their_cache_sets_hold(rows, height):
+    def model(x):
+        return x.T.contiguous()
+
+    x = torch.randn(rows, 37)
+    wide = qcompile.compile(model, (x,), "x86-avx512vnni")
+    assert f"transpose {height} x 4 tiles" in schedule_of(wide)
+    matches_eager(model, x)
 
 
 def test_rows_of_a_symbolic_length_may_be_crowded_or_not():

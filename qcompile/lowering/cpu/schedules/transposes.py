@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from qcompile.ir.arithmetic import Loop, ceil_divide, choose, minimum, remainder
@@ -16,8 +17,10 @@ from qcompile.lowering.loops.scalar import Load, walk
 
 _LANE_BYTES = 16
 _MOST_STAGED_COLUMNS = 4096
-# Rows this far apart share so few sets of the first-level cache that more of them evict each other.
-_CROWDED_PITCH, _MOST_CROWDED_ROWS, _CROWDED_TILES = 1024, 32, 16
+# Lines this far apart share a set of the first-level cache, and a set holds at least so many.
+_SET_PITCH, _SET_LINES = 4096, 8
+# Rows this far apart share so few sets that they soon evict each other.
+_CROWDED_PITCH, _CROWDED_TILES = 1024, 16
 
 
 def transposed(vectors: list[Value]) -> list[Value]:
@@ -43,10 +46,13 @@ def transposed(vectors: list[Value]) -> list[Value]:
 def _tile_shape(writer: CpuNestWriter, rows: Loop) -> tuple[int, int]:
     size = writer.result.dtype.itemsize
     side, wide = _LANE_BYTES // size, writer.emitter.function.intrinsics.vector_bytes // size
-    loads = [x for x in walk(writer.nest.value) if isinstance(x, Load)]
-    steps = [stride(x, rows) for x in (writer.nest.target, *(load.offset for load in loads))]
-    if any(isinstance(step, int) and step and step * size % _CROWDED_PITCH == 0 for step in steps):
-        wide = min(wide, _MOST_CROWDED_ROWS)
+    loads = [x.offset for x in walk(writer.nest.value) if isinstance(x, Load)]
+    for offset in (writer.nest.target, *loads):
+        if isinstance(step := stride(offset, rows), int) and step:
+            # A line that is evicted half written costs much more than one that is read again.
+            pitch = _SET_PITCH if offset is writer.nest.target else _CROWDED_PITCH
+            sets = _SET_PITCH // math.gcd(step * size, pitch)
+            wide = max(min(wide, sets * _SET_LINES), side)
     return wide if not isinstance(rows.extent, int) or rows.extent >= wide else side, side
 
 
