@@ -68,6 +68,18 @@ def test_one_row_takes_several_panels_at_once(choice, columns):
         assert torch.equal(compiled(x), model(x))
 
 
+def test_one_row_of_bfloat16_takes_one_panel_as_many_rows_do():
+    w = whole_numbers(1024, 64).bfloat16()
+
+    def width(rows):
+        x = whole_numbers(rows, 64).bfloat16()
+        compiled = qcompile.compile(lambda x: F.linear(x, w), (x,), "x86-avx512bf16")
+        (found,) = re.findall(r"bfloat16 pairs, \d+ x (\d+) tiles", schedule_of(compiled))
+        return found
+
+    assert width(1) == width(48)
+
+
 FIRST, SECOND = whole_numbers(16, 16, 1, 1), whole_numbers(16, 16, 3, 3)
 
 
